@@ -1,0 +1,1 @@
+"""infeed beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,1 @@
+"""Blocks of rows, stored by column, and the kernels that move their bytes."""

@@ -1,0 +1,36 @@
+"""Small helpers for index arrays."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Indices = NDArray[np.int64]
+
+
+def address_of(array: Array) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
+
+
+def starts_of(sizes: Indices) -> Indices:
+    """Where each run begins when runs of these sizes lie end to end."""
+    return sizes.cumsum() - sizes
+
+
+def counting(sizes: Indices) -> Indices:
+    """0..size-1 for each size, joined: [2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(sizes.sum()) - starts_of(sizes).repeat(sizes)
+
+
+def inverse(permutation: Indices) -> Indices:
+    result = np.empty_like(permutation)
+    result[permutation] = np.arange(len(permutation))
+    return result
+
+
+def object_array(values: Sequence[Any]) -> Array:
+    """A 1-D array of exactly these objects; `np.array` would look inside them."""
+    return np.fromiter(values, object, len(values))

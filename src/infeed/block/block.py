@@ -1,0 +1,167 @@
+"""The block: many rows, stored by column, with their origins, positions and faults."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from infeed.block import columns as storage
+from infeed.block.arrays import Array, Indices
+from infeed.block.columns import Column, Objects
+from infeed.block.faults import Fault
+from infeed.block.positions import NO_POSITIONS, Positions
+from infeed.block.structure import LEAF, MIXED, Structure
+from infeed.block.values import columns_of
+
+_NO_ROWS = np.empty(0, np.int64)
+
+
+class Block:
+    """Never changed once made.
+
+    `faults` is None, or an object array with a `Fault` at each poison row and None elsewhere. The columns
+    hold a filler for a poison row.
+    """
+
+    __slots__ = ("_nbytes", "columns", "faults", "origins", "positions", "structure")
+
+    def __init__(
+        self,
+        structure: Structure,
+        columns: Sequence[Column],
+        origins: Indices,
+        positions: Positions = NO_POSITIONS,
+        faults: Array | None = None,
+    ) -> None:
+        self.structure, self.columns, self.origins, self.positions = structure, columns, origins, positions
+        self.faults = faults if faults is not None and faults.any() else None
+        self._nbytes = -1
+
+    @staticmethod
+    def of_rows(rows: Sequence[Any], origins: Indices, positions: Positions = NO_POSITIONS) -> "Block":
+        """A block of captured elements, in which a `Fault` stands for a poison row."""
+        if Fault not in set(map(type, rows)):
+            return Block(*columns_of(rows), origins, positions)
+        faults = {index: row for index, row in enumerate(rows) if type(row) is Fault}
+        good = [row for row in rows if type(row) is not Fault]
+        return Block.around_faults(columns_of(good) if good else None, faults, origins, positions)
+
+    @staticmethod
+    def around_faults(
+        good: tuple[Structure, Sequence[Column]] | None,
+        faults: Mapping[int, Fault],
+        origins: Indices,
+        positions: Positions = NO_POSITIONS,
+    ) -> "Block":
+        """A block with poison rows at the keys of `faults`, and the rows of `good`, if any, between them."""
+        marks = np.full(len(origins), None, object)
+        marks[list(faults)] = list(faults.values())
+        if good is None:
+            return Block(LEAF, [Objects([None] * len(origins))], origins, positions, marks)
+        indices = np.maximum((~marks.astype(bool)).cumsum() - 1, 0)
+        return Block(good[0], [column.take(indices) for column in good[1]], origins, positions, marks)
+
+    @staticmethod
+    def join(blocks: Sequence["Block"]) -> "Block":
+        if len(blocks) == 1:
+            return blocks[0]
+        origins = np.concatenate([block.origins for block in blocks])
+        positions = Positions.joined([block.positions for block in blocks])
+        if any(block.faults is not None for block in blocks):
+            marks = np.concatenate([np.full(len(b), None) if b.faults is None else b.faults for b in blocks])
+            good = [part for block in blocks if len(part := block.without_faults())]
+            faults = {index: marks[index] for index in marks.nonzero()[0].tolist()}
+            return Block.around_faults(Block.join(good).values if good else None, faults, origins, positions)
+        structure = blocks[0].structure
+        if any(block.structure != structure for block in blocks):
+            return Block.of_rows([row for block in blocks for row in block.rows()], origins, positions)
+        by_leaf = zip(*[block.columns for block in blocks], strict=True)
+        return Block(structure, [storage.join(parts) for parts in by_leaf], origins, positions)
+
+    def __len__(self) -> int:
+        return len(self.origins)
+
+    @property
+    def nbytes(self) -> int:
+        if self._nbytes < 0:
+            self._nbytes = sum([column.nbytes for column in self.columns])
+        return self._nbytes
+
+    @property
+    def values(self) -> tuple[Structure, Sequence[Column]]:
+        return self.structure, self.columns
+
+    def rows(self) -> list[Any]:
+        """The elements, which share this block's memory, with its `Fault` in place of each poison row."""
+        rows = list(self.structure.build_many([column.rows() for column in self.columns], len(self)))
+        if self.faults is not None:
+            for index in self.fault_rows().tolist():
+                rows[index] = self.faults[index]
+        return rows
+
+    def fault_rows(self) -> Indices:
+        return _NO_ROWS if self.faults is None else self.faults.nonzero()[0]
+
+    def fault_map(self) -> dict[int, Fault]:
+        faults = self.faults
+        return {} if faults is None else {index: faults[index] for index in self.fault_rows().tolist()}
+
+    def without_faults(self) -> "Block":
+        return self if self.faults is None else self.take((~self.faults.astype(bool)).nonzero()[0])
+
+    def slice(self, start: int, stop: int) -> "Block":
+        """A view of consecutive rows."""
+        if start == 0 and stop >= len(self):
+            return self
+        return Block(
+            self.structure,
+            [column.slice(start, stop) for column in self.columns],
+            self.origins[start:stop],
+            self.positions.slice(start, stop),
+            None if self.faults is None else self.faults[start:stop],
+        )
+
+    def take(self, indices: Indices) -> "Block":
+        """These rows, each at most once. The positions hold only if `indices` ascend."""
+        return Block(
+            self.structure,
+            [column.take(indices) for column in self.columns],
+            self.origins.take(indices, axis=0),
+            self.positions.take(indices),
+            None if self.faults is None else self.faults.take(indices),
+        )
+
+    def select(self, wanted: Array) -> "Block":
+        """The rows that the boolean array marks, and every sticky fault."""
+        for index, fault in self.fault_map().items():
+            wanted[index] |= fault.sticky
+        indices = wanted.nonzero()[0]
+        if len(indices) and indices[-1] - indices[0] + 1 == len(indices):
+            return self.slice(int(indices[0]), int(indices[-1]) + 1)
+        return self.take(indices)
+
+    def at(self, positions: Positions) -> "Block":
+        block = Block(self.structure, self.columns, self.origins, positions, self.faults)
+        block._nbytes = self._nbytes
+        return block
+
+    def with_origins(self, origins: Indices) -> "Block":
+        return Block(self.structure, self.columns, origins, self.positions, self.faults)
+
+    def with_values(self, structure: Structure, columns: Sequence[Column]) -> "Block":
+        return Block(structure, columns, self.origins, self.positions, self.faults)
+
+    def shared(self) -> "Block":
+        """The same rows, for someone who may change them while this block is kept."""
+        return self.with_values(self.structure, [storage.shared(column) for column in self.columns])
+
+    def detached(self) -> "Block":
+        """The same rows without positions, holding on to no memory but their own."""
+        columns = [storage.detached(column) for column in self.columns]
+        return Block(self.structure, columns, self.origins.copy(), NO_POSITIONS, self.faults)
+
+    def uniform(self) -> "Block":
+        """This fault-free block by column, if its rows nest alike after all; else still MIXED."""
+        if self.structure != MIXED:
+            return self
+        return Block.of_rows(self.rows(), self.origins, self.positions)

@@ -1,0 +1,41 @@
+"""Where rows came from: an int64 array with one line for each row.
+
+LABEL stands for the source's name, RECORD is the row's number there, and SUB its number inside that
+record. KEY differs between all the rows of an epoch, whatever the sharding and the folder of the files,
+and so keys their randomness.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from infeed.block.arrays import Indices
+from infeed.block.hashing import hash_counters
+
+LABEL, RECORD, SUB, KEY = range(4)
+WHOLE_RECORD = -1
+BATCH = -2
+
+
+def new_origins(label: int, records: Indices, salt: int) -> Indices:
+    origins = np.empty((len(records), 4), np.int64)
+    origins[:, LABEL] = label
+    origins[:, RECORD] = records
+    origins[:, SUB] = WHOLE_RECORD
+    origins[:, KEY] = records + salt
+    return origins
+
+
+def rekeyed(origins: Indices, offsets: Indices | int) -> Indices:
+    """Origins for rows that would otherwise share a key, and that `offsets` tells apart."""
+    result = origins.copy()
+    result[:, KEY] = hash_counters(0, origins[:, KEY]) + offsets
+    return result
+
+
+def describe(origin: Indices, labels: Mapping[int, str]) -> str:
+    label, record, sub = origin[:KEY].tolist()
+    place = f"record {record} of {labels.get(label, 'the source')}"
+    if sub == BATCH:
+        return f"the batch that starts with {place}"
+    return place if sub == WHOLE_RECORD else f"row {sub} of the element that starts with {place}"

@@ -1,0 +1,64 @@
+"""The state from which a stream resumes, for each row of a block, worked out only when someone asks.
+
+The functions in here outlive their blocks, so they must not hold on to payload, or to earlier positions.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from infeed.block.arrays import Indices
+
+# Plain JSON data. None is the start of any stream.
+State = Any
+Mark = Callable[[], State]
+StateAfter = Callable[[int], State]
+
+
+def fixed(state: State) -> Mark:
+    return lambda: state
+
+
+class Positions:
+    __slots__ = ("_parts",)
+
+    def __init__(self, parts: Sequence[tuple[StateAfter, range]]) -> None:
+        self._parts = parts
+
+    @classmethod
+    def of(cls, state_after: StateAfter, count: int, start: int = 0) -> "Positions":
+        """Row i has the state `state_after(start + i)`."""
+        return cls([(state_after, range(start, start + count))])
+
+    @classmethod
+    def joined(cls, positions: Sequence["Positions"]) -> "Positions":
+        return cls([part for each in positions for part in each._parts])
+
+    def mark(self, row: int) -> Mark:
+        """The state just after `row`, for later."""
+        for state_after, rows in self._parts:
+            if row < len(rows):
+                return partial(state_after, rows[row])
+            row -= len(rows)
+        raise IndexError("these rows have no position")
+
+    def after(self, row: int) -> State:
+        return self.mark(row)()
+
+    def slice(self, start: int, stop: int) -> "Positions":
+        parts = []
+        for state_after, rows in self._parts:
+            if start < len(rows) and stop > 0:
+                parts.append((state_after, rows[max(start, 0) : stop]))
+            start, stop = start - len(rows), stop - len(rows)
+        return Positions(parts)
+
+    def take(self, indices: Indices) -> "Positions":
+        return Positions.of(lambda row: self.after(int(indices[row])), len(indices))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A block goes to another process without its positions.
+        return Positions, ((),)
+
+
+NO_POSITIONS = Positions(())

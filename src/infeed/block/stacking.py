@@ -1,0 +1,224 @@
+"""From rows to batches: stack them, or pad and stack them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from infeed.block.arrays import Array, Indices, object_array, starts_of
+from infeed.block.columns import Column, Dense, Objects, Ragged, as_objects, join
+from infeed.block.memory import Memory
+from infeed.block.spec import Shape, cast_exactly
+
+_LARGEST_BATCH_BYTES = 1 << 46
+
+
+class BadRow(Exception):
+    """Row `index` cannot be part of its batch."""
+
+    def __init__(self, index: int, error: Exception) -> None:
+        self.index, self.error = int(index), error
+
+
+@dataclass(frozen=True)
+class Padding:
+    """How to pad one field. None in `shape`, or as `shape`, means the largest size in the batch."""
+
+    shape: Shape | None = None
+    value: Any = None
+    multiple: int = 1
+    left: bool = False
+
+
+def padding_item(value: Any, dtype: Any, field: str) -> Any:
+    """The padding value as one item of the field; TypeError if the field cannot hold it."""
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    if isinstance(dtype, np.dtype):
+        given = np.zeros((), dtype) if value is None else np.asarray(value)
+        item = cast_exactly(given, dtype, round_floats=type(value) is float)
+        if item is not None and item.ndim == 0:
+            return item
+    elif value is None:
+        return None if dtype is object else dtype()
+    elif isinstance(value, dtype):
+        return value
+    name = getattr(dtype, "__name__", dtype)
+    raise TypeError(f"the padding value for {field} must be a scalar that {name} holds exactly, not {value!r}")
+
+
+@dataclass(frozen=True)
+class Stacker:
+    """Turns one field's rows into batches."""
+
+    field: str
+    padding: Padding | None
+    memory: Memory
+    parallel: bool | None = None
+
+    def __call__(self, column: Column, sizes: Indices) -> Column:
+        """One row for each batch; batch b is the next `sizes[b]` rows, at least one."""
+        if isinstance(column, Dense):
+            shape = column.array.shape[1:]
+            if self._is_padded(shape) and sizes.min() == sizes.max():
+                return Dense(column.array.reshape(len(sizes), sizes[0], *shape))
+            if self._is_padded(shape):
+                shapes = np.array([(size, *shape) for size in sizes.tolist()], np.int64)
+                return Ragged.packed(np.ascontiguousarray(column.array).reshape(-1), shapes)
+            column = column.ragged()
+        if isinstance(column, Ragged) and not column.is_bytes:
+            return self._pad(column, sizes)
+        objects = as_objects(column)
+        spans = zip(starts_of(sizes).tolist(), sizes.cumsum().tolist(), strict=True)
+        if objects.text and self._is_padded(()):
+            return Objects([objects.array[start:stop] for start, stop in spans])
+        batches: list[Column] = []
+        for start, stop in spans:
+            try:
+                batches.append(self._stack_objects(objects.array[start:stop].tolist()))
+            except BadRow as bad:
+                raise BadRow(start + bad.index, bad.error) from None
+        return join(batches) if len(batches) == 1 else Objects([batch.rows()[0] for batch in batches])
+
+    def _is_padded(self, shape: tuple[int, ...]) -> bool:
+        """Whether rows that all have this shape need no padding."""
+        if self.padding is None:
+            return True
+        wanted = (None,) * len(shape) if self.padding.shape is None else self.padding.shape
+        multiple = self.padding.multiple
+        pairs = zip(wanted, shape, strict=False)
+        return len(wanted) == len(shape) and all(
+            size % multiple == 0 if want is None else want == size for want, size in pairs
+        )
+
+    def _padded_shapes(self, shapes: Indices, sizes: Indices) -> Indices:
+        """The shape of a row in each batch."""
+        starts = starts_of(sizes)
+        if self.padding is None:
+            firsts = shapes[starts]
+            expected = firsts.repeat(sizes, axis=0)
+            if not np.array_equal(shapes, expected):
+                row = (shapes != expected).any(axis=1).argmax()
+                got, first = tuple(shapes[row].tolist()), tuple(expected[row].tolist())
+                raise BadRow(row, self._shapes_differ(got, first))
+            return firsts
+        self._check_rank(0, shapes.shape[1], shapes.shape[1])
+        padded: Indices = np.maximum.reduceat(shapes, starts, axis=0) if shapes.shape[1] else shapes[starts]
+        padded += -padded % self.padding.multiple
+        limits = [(axis, size) for axis, size in enumerate(self.padding.shape or ()) if size is not None]
+        too_long = [
+            (over.argmax(), axis, size) for axis, size in limits if (over := shapes[:, axis] > size).any()
+        ]
+        if too_long:
+            row, axis, size = min(too_long)
+            message = f"{self.field} has size {shapes[row, axis]} on axis {axis}, above its padded size {size}"
+            raise BadRow(row, ValueError(message))
+        for axis, size in limits:
+            padded[:, axis] = size
+        return padded
+
+    def _shapes_differ(self, got: tuple[int, ...], first: tuple[int, ...]) -> ValueError:
+        return ValueError(
+            f"{self.field} has shape {got}, but {first} in the first row of its batch: use padded_batch"
+        )
+
+    def _check_rank(self, row: int, rank: int, first: int) -> None:
+        shape = self.padding.shape if self.padding else None
+        if shape is not None and rank != len(shape):
+            raise BadRow(
+                row, ValueError(f"{self.field} has rank {rank}, but its padded shape is {list(shape)}")
+            )
+        if rank != first:
+            raise BadRow(row, ValueError(f"{self.field} has rank {rank}, but {first} in the batch's first row"))
+
+    def _pad(self, column: Ragged, sizes: Indices) -> Column:
+        from infeed.block import kernels
+
+        padded = self._padded_shapes(column.shapes, sizes)
+        shapes = np.concatenate([sizes[:, None], padded], axis=1)
+        if self.padding is None and column.flat is not None and _lie_in_order(column, sizes):
+            return column.viewed(column.addresses[starts_of(sizes)], shapes)
+        padding = self.padding or Padding()
+        value = padding_item(padding.value, column.dtype, self.field).reshape(1).view(np.uint8).copy()
+        if shapes.prod(axis=1, dtype=float).sum() * len(value) > _LARGEST_BATCH_BYTES:
+            raise ValueError(
+                f"{self.field} would be padded to {shapes.max(axis=0).tolist()}, which is too large"
+            )
+        flat = self.memory.empty(int(shapes.prod(axis=1).sum()), column.dtype)
+        batches = Ragged.packed(flat, shapes)
+        rows = np.ascontiguousarray(column.addresses), np.ascontiguousarray(column.shapes)
+
+        def copy(start: int, stop: int) -> None:
+            kernels.pad(*rows, sizes, padded, batches.addresses, value, padding.left, start, stop)
+
+        self.memory.copy(copy, len(column), flat.nbytes, self.parallel)
+        return Dense(flat.reshape(len(sizes), *shapes[0])) if (shapes == shapes[0]).all() else batches
+
+    def _stack_objects(self, values: list[Any]) -> Column:
+        """One batch, of rows that may differ in type."""
+        if self.padding:
+            values = [_nested_array(value) if isinstance(value, list) else value for value in values]
+        ranks = [value.ndim if isinstance(value, np.ndarray) else 0 for value in values]
+        is_numpy = [isinstance(value, np.ndarray | np.generic) for value in values]
+        if not self.padding and not all(is_numpy):
+            # An empty list has become an empty array, which does not suit its list neighbours.
+            lists = any(isinstance(value, list) for value in values)
+            values = [[] if lists and getattr(value, "shape", None) == (0,) else value for value in values]
+            return Objects([object_array(values)])
+        for row, rank in enumerate(ranks):
+            self._check_rank(row, rank, ranks[0])
+        if not all(is_numpy):
+            return Objects([object_array(values)])
+        sizes = np.array([len(values)])
+        if not any(value.dtype.hasobject for value in values):
+            return self._pad(Ragged.of_arrays(self._promoted(values)), sizes)
+        shape = self._padded_shapes(np.array([value.shape for value in values]), sizes)[0].tolist()
+        batch = np.empty((len(values), *shape), object)
+        padding = self.padding or Padding()
+        if self.padding:
+            kind = next((type(value.flat[0]) for value in values if value.size), type(padding.value or b""))
+            batch.fill(padding_item(padding.value, kind if kind in (bytes, str) else object, self.field))
+        for row, value in zip(batch, values, strict=True):
+            spans = zip(value.shape, shape, strict=True)
+            row[tuple(slice(full - size, full) if padding.left else slice(size) for size, full in spans)] = (
+                value
+            )
+        return Objects([batch])
+
+    def _promoted(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        """The arrays in one dtype that holds all their values. An empty one has no say."""
+        dtypes = {array.dtype for array in arrays}
+        if len(dtypes) == 1:
+            return arrays
+        voters = {array.dtype for array in arrays if array.size} or dtypes
+        try:
+            dtype = np.result_type(*voters)
+        except TypeError:
+            dtype = arrays[0].dtype
+        if dtype.kind == "f" and all(voter.kind in "biu" for voter in voters):
+            dtype = np.dtype(np.uint64)
+        promoted = []
+        for row, array in enumerate(arrays):
+            cast = cast_exactly(np.asarray(array), dtype, round_floats=False)
+            if cast is None:
+                raise BadRow(
+                    row,
+                    TypeError(f"{self.field} has {array.dtype} values that its batch's {dtype} cannot hold"),
+                )
+            promoted.append(cast)
+        return promoted
+
+
+def _lie_in_order(column: Ragged, sizes: Indices) -> bool:
+    """Whether each batch's rows lie end to end already."""
+    follows = (column.addresses + column.items * column.dtype.itemsize)[:-1] == column.addresses[1:]
+    follows[sizes.cumsum()[:-1] - 1] = True
+    return bool(follows.all())
+
+
+def _nested_array(values: list[Any]) -> Array:
+    """A list of text or objects as an array, so that it can be padded."""
+    if values and all(isinstance(item, list) and len(item) == len(values[0]) for item in values):
+        return np.stack([_nested_array(item) for item in values])
+    return object_array(values)

@@ -1,0 +1,1 @@
+"""The fluent, immutable facade: argument checks and docstrings."""

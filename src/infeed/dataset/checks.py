@@ -1,0 +1,56 @@
+"""Argument checks that several methods share."""
+
+import operator
+from typing import Any
+
+from infeed.block.spec import Signature, Spec
+from infeed.options import AUTOTUNE
+from infeed.plan.node import Entropy
+
+_EXECUTORS = (None, "threads", "processes", "ray")
+
+
+def integer(name: str, value: Any, least: int | None = None) -> int:
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def tunable(name: str, value: Any) -> int:
+    number = integer(name, value)
+    if number < 1 and number != AUTOTUNE:
+        raise ValueError(f"{name} must be at least 1, or AUTOTUNE, not {number}")
+    return number
+
+
+def function(name: str, value: Any) -> Any:
+    if not callable(value):
+        raise TypeError(f"{name} must be callable, not a {type(value).__name__}")
+    return value
+
+
+def seed(value: Any) -> int | Entropy:
+    return Entropy() if value is None else integer("seed", value)
+
+
+def signature(spec: Spec | None) -> Signature | None:
+    return None if spec is None else Signature(spec)
+
+
+def execution(num_parallel_calls: Any, deterministic: Any, executor: Any) -> dict[str, Any]:
+    """The fields that say how a parallel stage runs. Naming an executor implies AUTOTUNE."""
+    if executor not in _EXECUTORS:
+        raise ValueError(f"executor must be 'threads', 'processes', 'ray' or None, not {executor!r}")
+    if deterministic not in (None, True, False):
+        raise TypeError(f"deterministic must be True, False or None, not {deterministic!r}")
+    if num_parallel_calls is None:
+        parallelism = AUTOTUNE if executor else None
+    else:
+        parallelism = tunable("num_parallel_calls", num_parallel_calls)
+    return {"parallelism": parallelism, "deterministic": deterministic, "executor": executor}

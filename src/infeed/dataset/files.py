@@ -1,0 +1,109 @@
+"""The datasets that read files."""
+
+import codecs
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from infeed.block.spec import Spec, TensorSpec
+from infeed.dataset import checks
+from infeed.dataset.base import DatasetBase, derived
+from infeed.dataset.dataset import Dataset
+from infeed.formats.opening import compression_of
+from infeed.formats.paths import PathLike, find_files
+from infeed.formats.source import FileSource
+from infeed.formats.text import TextFile
+from infeed.formats.tfrecord import TFRecordFile
+from infeed.iterator.pipeline import Pipeline
+from infeed.ops.interleave.node import DEFAULT_CYCLE_LENGTH, Interleave
+from infeed.ops.lookup import file_list
+from infeed.options import AUTOTUNE
+from infeed.plan.node import File
+
+Paths = PathLike | Iterable[PathLike] | Dataset
+
+
+@dataclass(frozen=True)
+class _Opener:
+    """The function of the interleave that reads several files."""
+
+    make: Callable[..., FileSource]
+    known: dict[str, File]
+    __name__: str
+
+    def __call__(self, path: Any) -> Dataset:
+        if isinstance(path, str) and path in self.known:
+            return Dataset(derived(self.make(file=self.known[path])))
+        return Dataset(read_files(path, self.make))
+
+
+def read_files(
+    paths: Paths,
+    make: Callable[..., FileSource],
+    num_parallel_reads: int | None = None,
+    spec: Callable[[], Spec] | None = None,
+) -> Pipeline:
+    """Read `make(file=...)` for each path: one after another, or a row in turn from `num_parallel_reads`."""
+    cycle = 1 if num_parallel_reads is None else checks.tunable("num_parallel_reads", num_parallel_reads)
+    files = [] if isinstance(paths, DatasetBase) else find_files(paths)
+    sample = make(file=files[0] if files else File("", 0))
+    if len(files) == 1:
+        return derived(sample)
+    names = paths if isinstance(paths, DatasetBase) else Dataset(derived(file_list(files)))
+    merged = Interleave(
+        inputs=(names.plan,),
+        function=_Opener(make, {file.path: file for file in files}, sample.kind),
+        cycle_length=DEFAULT_CYCLE_LENGTH if cycle == AUTOTUNE else cycle,
+        parallelism=AUTOTUNE,
+        inner_spec=spec,
+        name=sample.name,
+    )
+    return derived(merged, [names])
+
+
+class TFRecordDataset(Dataset):
+    """The records of TFRecord files, as `bytes`. Checksums are always verified.
+
+    `filenames` is a path, a URL, a glob, a list of them or a dataset of them. `compression_type` is "GZIP",
+    "ZLIB" or ""; None goes by the extension. A damaged file gives its good records, then `DataLossError`.
+    """
+
+    def __init__(
+        self,
+        filenames: Paths,
+        compression_type: str | None = None,
+        buffer_size: int | None = None,
+        num_parallel_reads: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        compression = None if compression_type is None else compression_of("", compression_type)
+        size = None if buffer_size is None else checks.integer("buffer_size", buffer_size, 0)
+        make = partial(TFRecordFile, compression=compression, buffer_size=size, name=name)
+        super().__init__(read_files(filenames, make, num_parallel_reads, partial(TensorSpec, (), bytes)))
+
+
+class TextLineDataset(Dataset):
+    """The lines of text files, as `str`, without their line ends or a byte-order mark.
+
+    A line that is not in `encoding` is a `DataLossError` at its place; the other lines still arrive.
+    """
+
+    def __init__(
+        self,
+        filenames: Paths,
+        encoding: str = "utf-8",
+        *,
+        compression_type: str | None = None,
+        num_parallel_reads: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        try:
+            "".encode(encoding := codecs.lookup(encoding).name)
+        except LookupError:
+            raise ValueError(
+                f"{encoding!r} is not a text encoding; compression goes in compression_type="
+            ) from None
+        compression = None if compression_type is None else compression_of("", compression_type)
+        make = partial(TextFile, encoding=encoding, compression=compression, name=name)
+        super().__init__(read_files(filenames, make, num_parallel_reads, partial(TensorSpec, (), str)))

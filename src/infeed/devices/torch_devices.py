@@ -1,0 +1,123 @@
+"""torch devices.
+
+For CUDA, a copy is queued on a side stream and followed by an event. The host memory is held until the
+event has passed. The consumer's stream waits for the event, and `record_stream` keeps the allocator from
+reusing the device memory while that stream may still read it.
+"""
+
+import os
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+
+from infeed.block.arrays import Array
+from infeed.block.structure import Structure, flatten, map_leaves
+from infeed.devices.base import Device, InFlight, is_numeric
+
+# A field below this size travels in one copy with the other small ones.
+_SMALL_BYTES = 1 << 18
+_ALIGNMENT = 256
+
+
+def torch_device(name: Any) -> Device:
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise ValueError(f"{name!r} is not 'numpy' or the name of a torch device: {error}") from None
+    if device.type != "cuda":
+        return TorchDevice(device)
+    count = torch.cuda.device_count()
+    if not count or (device.index or 0) >= count:
+        raise ValueError(f"the device {str(name)!r} was asked for, but torch sees {count} CUDA devices")
+    if device.index is None:
+        chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
+        device = torch.device("cuda", chosen or int(os.environ.get("LOCAL_RANK", 0)) % count)
+    return CudaDevice(device)
+
+
+def as_tensor(leaf: Array | np.generic) -> torch.Tensor:
+    """A tensor that shares the array's memory where it can."""
+    array = np.asarray(leaf)
+    if not array.dtype.isnative or not array.flags.writeable:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1:
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+class TorchDevice(Device):
+    def __init__(self, device: torch.device) -> None:
+        self._device, self.is_host = device, device.type == "cpu"
+
+    def send(self, element: Any) -> Any:
+        return map_leaves(self._leaf, element)
+
+    def _leaf(self, leaf: Any) -> Any:
+        if not is_numeric(leaf):
+            return leaf
+        return as_tensor(leaf) if self.is_host else as_tensor(leaf).to(self._device)
+
+
+class _Copying(InFlight):
+    def __init__(
+        self, structure: Structure, leaves: list[Any], buffers: list[torch.Tensor], event: Any
+    ) -> None:
+        self._structure, self._leaves, self._buffers, self._event = structure, leaves, buffers, event
+
+    def wait(self) -> Any:
+        for buffer in self._buffers:
+            stream = torch.cuda.current_stream(buffer.device)
+            stream.wait_event(self._event)
+            buffer.record_stream(stream)
+        return self._structure.build(self._leaves)
+
+
+class CudaDevice(Device):
+    is_host = False
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._being_read: deque[tuple[Any, list[torch.Tensor]]] = deque()
+        self.allocate = lambda nbytes: self._pinned(nbytes).numpy()
+
+    def _pinned(self, nbytes: int) -> torch.Tensor:
+        # Without this, a new thread would make a context on GPU 0.
+        with torch.cuda.device(self._device):
+            return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+
+    def send(self, element: Any) -> Any:
+        while self._being_read and self._being_read[0][0].query():
+            self._being_read.popleft()
+        structure, leaves = flatten(element)
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            tensors = {index: as_tensor(leaf) for index, leaf in enumerate(leaves) if is_numeric(leaf)}
+            direct = [
+                i
+                for i, t in tensors.items()
+                if t.nbytes >= _SMALL_BYTES and t.is_contiguous() and t.is_pinned()
+            ]
+            hosts = [tensors.pop(index) for index in direct]
+            staging, offsets = self._staged(list(tensors.values()))
+            buffers = [host.to(self._device, non_blocking=True) for host in (*hosts, staging)]
+            event = self._stream.record_event()
+        self._being_read.append((event, [*hosts, staging]))
+        for index, buffer in zip(direct, buffers, strict=False):
+            leaves[index] = buffer
+        for (index, tensor), offset in zip(tensors.items(), offsets, strict=True):
+            leaves[index] = buffers[-1][offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        return _Copying(structure, leaves, buffers, event)
+
+    def _staged(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, list[int]]:
+        """One pinned buffer with all the tensors, and where each begins."""
+        offsets = np.cumsum([0, *(tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors)]).tolist()
+        staging = self._pinned(offsets.pop())
+        for tensor, offset in zip(tensors, offsets, strict=True):
+            staging[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        return staging, offsets
+
+    def settle(self) -> None:
+        self._stream.synchronize()
+        self._being_read.clear()

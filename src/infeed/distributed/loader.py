@@ -1,0 +1,193 @@
+"""`distribute`: a dataset of global batches as one worker's training steps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
+
+from infeed.block.spec import unbatched_spec
+from infeed.dataset import checks
+from infeed.dataset.dataset import Dataset
+from infeed.distributed import cluster as clusters
+from infeed.distributed.placement import Placement
+from infeed.distributed.schedule import Schedule, Start
+from infeed.distributed.step_iterator import Progress, StepIterator
+from infeed.iterator.describe import before_and_after
+from infeed.ops.batch import Batch
+from infeed.plan.node import UNKNOWN_CARDINALITY, static_spec
+from infeed.rewrite.sharding import run_on_every_row
+
+_TAILS = ("pad", "drop", "ragged")
+_TIMEOUT_SECONDS = 30.0
+
+
+class Loader:
+    """Iterable, once for each epoch. A peek at the first step, on one rank or on all, is not an epoch."""
+
+    def __init__(self, schedule: Schedule, masked: bool = True, latest: list[Progress] | None = None) -> None:
+        self._schedule, self._masked = schedule, masked
+        self._latest = [] if latest is None else latest
+
+    def __iter__(self) -> StepIterator:
+        return StepIterator(self._schedule, self._masked, self._latest)
+
+    def batches(self) -> "Loader":
+        """The same loader, giving bare batches instead of `Step`s."""
+        if self._schedule.tail == "pad":
+            raise ValueError(
+                "without a mask, padding would pass for real rows: use tail='drop' or tail='ragged'"
+            )
+        return Loader(self._schedule, False, self._latest)
+
+    def set_epoch(self, epoch: int, step: int | None = None) -> None:
+        """Make the next iteration start at this step of this epoch, by default its first. Call it on every rank.
+
+        Straight after `load_state_dict`, naming the loaded epoch without a step keeps the loaded position.
+        """
+        schedule, epoch = self._schedule, checks.integer("epoch", epoch, 0)
+        if step is not None or not schedule.was_loaded or epoch != schedule.start.epoch:
+            schedule.start, schedule.was_loaded = Start(epoch, checks.integer("step", step or 0, 0)), False
+        self._latest.clear()
+
+    def state_dict(self) -> dict[str, str]:
+        """The position after the last step delivered; once an epoch has ended, the start of the next."""
+        running = self._latest and not self._latest[0].ended
+        return self._schedule.write(self._latest[0].place() if running else self._schedule.start)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next iteration go on from a saved position. Call it on every rank."""
+        self._schedule.load(state)
+        self._latest.clear()
+
+    def _length(self) -> int:
+        schedule = self._schedule
+        if schedule.rules.own_rows and schedule.workers > 1:
+            return UNKNOWN_CARDINALITY
+        steps, per_step = schedule.local.plan.cardinality(), schedule.local.per_step
+        if steps < 0 or schedule.tail != "drop":
+            return -(-steps // per_step) if steps > 0 else steps
+        batches = [node for node in schedule.pipeline.plan.walk() if isinstance(node, Batch)]
+        if batches and all(
+            batch.drop_remainder or batch.input.cardinality() % batch.size == 0 for batch in batches
+        ):
+            return steps // per_step
+        plan = schedule.pipeline.plan
+        while plan.movable:
+            plan = plan.input
+        return (steps - 1) // per_step if isinstance(plan, Batch) else UNKNOWN_CARDINALITY
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch, where that is known."""
+        if (length := self._length()) < 0:
+            raise TypeError("the number of steps is infinite or unknown")
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def explain(self) -> str:
+        """The sharding policy and why, the plan before and after rewriting, and work that workers repeat."""
+        schedule = self._schedule
+        lines = [
+            f"Worker {schedule.worker} of {schedule.workers}, with {schedule.placement.replicas} replicas each.",
+            f"Sharding: {schedule.policy}, because {schedule.reason}.",
+            before_and_after(schedule.pipeline.plan, schedule.local.plan),
+        ]
+        if (
+            schedule.policy == "DATA"
+            and schedule.workers > 1
+            and (repeated := run_on_every_row(schedule.local.plan))
+        ):
+            lines.append(f"Every worker runs these on every row: {', '.join(repeated)}.")
+        return "\n".join(lines)
+
+    def close(self) -> None:
+        """Leave the process group and end idle workers. Garbage collection does the same."""
+        self._schedule.close()
+        self._schedule.pipeline.shed.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _loader(
+    source: Any,
+    by_function: bool,
+    placement: Placement,
+    num_workers: int | None,
+    worker_index: int | None,
+    tail: str,
+    timeout: float,
+) -> Loader:
+    if tail not in _TAILS:
+        raise ValueError(f"tail must be 'pad', 'drop' or 'ragged', not {tail!r}")
+    if (num_workers is None) != (worker_index is None):
+        raise ValueError("num_workers and worker_index are given together")
+    cluster, sharded = clusters.discover(), placement.sharded
+    workers, worker = (sharded.workers, sharded.worker) if sharded else (cluster.size, cluster.rank)
+    if num_workers is not None:
+        given = checks.integer("num_workers", num_workers, 1), checks.integer("worker_index", worker_index, 0)
+        if sharded and given != (workers, worker):
+            raise ValueError(
+                f"the sharding makes this worker {worker} of {workers}, not {given[1]} of {given[0]}"
+            )
+        workers, worker = given
+    if worker >= workers:
+        raise ValueError(f"worker_index must be below num_workers, {workers}, not {worker}")
+    if sharded and tail == "ragged":
+        raise ValueError("a JAX global array cannot be ragged: use tail='pad' or tail='drop'")
+    dataset = source(worker, workers) if by_function else source
+    if not isinstance(dataset, Dataset):
+        raise TypeError(f"expected a Dataset to distribute, not a {type(dataset).__name__}")
+    if (spec := static_spec(dataset.plan)) is not None:
+        unbatched_spec(spec)
+    return Loader(Schedule(dataset.pipeline, placement, cluster, (workers, worker), tail, by_function, timeout))
+
+
+def distribute(
+    dataset: Dataset,
+    device: Any = "numpy",
+    *,
+    devices: Sequence[Any] | None = None,
+    num_workers: int | None = None,
+    worker_index: int | None = None,
+    tail: str = "pad",
+    timeout: float = _TIMEOUT_SECONDS,
+) -> Loader:
+    """Shard a batched dataset over the workers, split each global batch over all replicas, and prefetch.
+
+    The loader yields a `Step`, or a tuple of them with `devices`. A `jax.sharding.Sharding` as `device`
+    gives global arrays. Workers come from `torch.distributed`, `jax.distributed` or torchrun's variables,
+    unless `num_workers` and `worker_index` are given. `tail` says what a step that is not full becomes:
+    "pad" fills it with masked copies, "drop" ends the epoch, and "ragged" leaves it short. A rank that is
+    silent for `timeout` seconds while another waits for it counts as dead.
+
+    >>> loader = distribute(Dataset.range(5).batch(4), num_workers=2, worker_index=1)
+    >>> [(step.batch.tolist(), step.mask.tolist(), step.count) for step in loader]
+    [([2, 3], [True, True], 4), ([4, 4], [False, False], 1)]
+    """
+    return _loader(dataset, False, Placement(device, devices), num_workers, worker_index, tail, timeout)
+
+
+def distribute_from_function(
+    fn: Callable[[int, int], Dataset],
+    device: Any = "numpy",
+    *,
+    devices: Sequence[Any] | None = None,
+    num_workers: int | None = None,
+    worker_index: int | None = None,
+    tail: str = "pad",
+    timeout: float = _TIMEOUT_SECONDS,
+) -> Loader:
+    """As `distribute`, for sharding by hand: `fn(worker_index, num_workers)` gives this worker's dataset.
+
+    Its elements are batches for one replica each.
+
+    >>> loader = distribute_from_function(lambda index, count: Dataset.range(3).shard(count, index).batch(2))
+    >>> [step.mask.tolist() for step in loader]
+    [[True, True], [True, False]]
+    """
+    return _loader(
+        checks.function("fn", fn), True, Placement(device, devices), num_workers, worker_index, tail, timeout
+    )

@@ -1,0 +1,98 @@
+"""One worker's steps, as it sees them before any agreement with the others."""
+
+import copy
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from infeed.block.block import Block
+from infeed.block.faults import Fault
+from infeed.block.positions import Mark, State
+from infeed.iterator.execution import split_at_faults
+from infeed.ops.steps.layout import COUNT, DIGEST, Layout
+from infeed.plan.context import Context
+from infeed.plan.node import Node
+from infeed.rewrite.sharding import counting_only
+
+
+class LocalStep(NamedTuple):
+    """For each replica a batch, its real rows and all its rows. `count` spans the layout's workers."""
+
+    batches: tuple[Any, ...]
+    real: list[int]
+    rows: list[int]
+    count: int
+    digest: int
+    mark: Mark
+
+
+@dataclass(frozen=True)
+class LocalSteps:
+    """`plan` gives steps. If they are for one replica each, `per_step` of them in a row make a step here."""
+
+    plan: Node
+    layout: Layout
+    per_step: int = 1
+
+    def read(self, context: Context, state: State) -> Generator[list[LocalStep], None, None]:
+        """Some steps at a time. A failed step is raised, after those before it."""
+        held: list[LocalStep] = []
+        with context.open(self.plan, state) as reader:
+            for block in (part for whole in reader for part in split_at_faults(whole)):
+                if block.faults is not None:
+                    fault: Fault = block.faults[0]
+                    raise fault.release()
+                if self.per_step == 1:
+                    yield self._steps(block)
+                    continue
+                held += self._steps(block)
+                if whole := len(held) - len(held) % self.per_step:
+                    yield [_joined(held[i : i + self.per_step]) for i in range(0, whole, self.per_step)]
+                    held = held[whole:]
+        if held:
+            yield [_joined([*held, *(emptied(held[-1]) for _ in range(self.per_step - len(held)))])]
+
+    def _steps(self, block: Block) -> list[LocalStep]:
+        counts = block.origins[:, COUNT]
+        real = self.layout.sizes(counts)
+        rows = np.maximum(real, self.layout.widths(counts)[:, None]) if self.layout.padded else real
+        marks = map(block.positions.mark, range(len(block)))
+        columns = (
+            block.rows(),
+            real.tolist(),
+            rows.tolist(),
+            counts.tolist(),
+            block.origins[:, DIGEST].tolist(),
+            marks,
+        )
+        return list(map(LocalStep, *columns))
+
+    def state_at(self, context: Context, step: int) -> State:
+        """The state after `step` steps, found without making their batches."""
+        state, wanted = self.plan.state_at(step * self.per_step), step * self.per_step
+        if state is not None:
+            return state
+        with context._replace(partitioned=True).open(counting_only(self.plan), slot="seek") as reader:
+            while wanted and (block := reader.read(wanted)):
+                wanted -= len(block)
+            return reader.mark()
+
+    def filler(self, context: Context) -> LocalStep | None:
+        """A step with no real rows, made from the worker's first; None if it has no rows at all."""
+        steps = self.read(context._replace(meter=context.meter.input("filler", "filler")), None)
+        try:
+            return next((emptied(some[0]) for some in steps), None)
+        finally:
+            steps.close()
+
+
+def emptied(step: LocalStep, mark: Mark | None = None) -> LocalStep:
+    """A copy in which no row is real."""
+    return LocalStep(copy.deepcopy(step.batches), [0] * len(step.real), step.rows, 0, 0, mark or step.mark)
+
+
+def _joined(steps: list[LocalStep]) -> LocalStep:
+    batches, real, rows = ([item for step in steps for item in step[field]] for field in range(3))
+    return LocalStep(tuple(batches), real, rows, sum(real), 0, steps[-1].mark)

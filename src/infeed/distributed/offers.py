@@ -1,0 +1,50 @@
+"""What each rank says about its next steps, and how two such offers become one."""
+
+from typing import Any, TypedDict
+
+
+class Offer(TypedDict, total=False):
+    """`steps` has, for each step that is ready: real rows, a hash of their origins, and a hash of the shapes.
+
+    `rank` is the rank that the hashes are from. `about` holds what must be equal everywhere, and `ballot`
+    is summed. With `error`, the rest means nothing.
+    """
+
+    rank: int
+    steps: list[list[int]]
+    about: dict[str, Any]
+    ballot: int
+    error: str
+
+
+_DIFFERENT_ROWS = (
+    "their rows differ: every worker must read the same data, and a generator, a filter or a stateful map "
+    "must give the same rows on each"
+)
+_DIFFERENT_SHAPES = (
+    "their batches differ in shape, and a JAX global array needs one: give padded_batch a size for every "
+    "axis in padded_shapes"
+)
+
+
+def diverged(one: int, other: int, how: str) -> Offer:
+    return {"error": f"rank {other} has diverged from rank {one}: {how}"}
+
+
+def combine(ours: Offer, theirs: Offer) -> Offer:
+    """The steps that both have ready and agree on, with their rows added up."""
+    if "error" in ours or "error" in theirs:
+        return ours if "error" in ours else theirs
+    for topic, value in ours.get("about", {}).items():
+        if (other := theirs["about"][topic]) != value:
+            return diverged(ours["rank"], theirs["rank"], f"their {topic} differ ({other} against {value})")
+    steps: list[list[int]] = []
+    for (count, *hashes), (more, *others) in zip(ours["steps"], theirs["steps"], strict=False):
+        if hashes != others:
+            if steps:
+                break
+            return diverged(
+                ours["rank"], theirs["rank"], _DIFFERENT_ROWS if hashes[0] != others[0] else _DIFFERENT_SHAPES
+            )
+        steps.append([count + more, *hashes])
+    return {**ours, "steps": steps, "ballot": ours.get("ballot", 0) + theirs.get("ballot", 0)}

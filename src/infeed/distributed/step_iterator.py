@@ -1,0 +1,186 @@
+"""One epoch of a distributed loader."""
+
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from infeed.block.positions import Mark, fixed
+from infeed.distributed.local_steps import LocalSteps
+from infeed.distributed.lockstep import Lockstep, Opening, Rules, alone
+from infeed.distributed.placement import Placement
+from infeed.distributed.schedule import Schedule, Start
+from infeed.iterator.execution import Execution
+from infeed.plan.context import Context
+from infeed.runtime.pump import ahead
+from infeed.runtime.stats import Stats
+
+_STEPS_ON_DEVICE = 3
+
+# What the devices are getting, the step's count, and the position after it.
+Sent = tuple[list[Any], Any, Mark]
+
+
+class _Producer(NamedTuple):
+    """All that the background threads need, and nothing that would keep the loader alive."""
+
+    local: LocalSteps
+    rules: Rules
+    placement: Placement
+    start: Start
+    opening: Opening | None
+    entered: threading.Event
+    partitioned: bool
+    masked: bool
+
+    def __call__(self, context: Context) -> Generator[list[Sent], None, None]:
+        steps = self._sent(context._replace(partitioned=self.partitioned))
+        if self.placement.is_host and self.opening is None:
+            return steps
+        return ahead(
+            context._replace(meter=context.meter.input("devices", "to devices")), steps, _STEPS_ON_DEVICE
+        )
+
+    def _sent(self, context: Context) -> Generator[list[Sent], None, None]:
+        local, state, send = self.local, self.start.position, self.placement.send
+        if self.start.step and state is None:
+            state = local.state_at(context, self.start.step)
+        if self.opening:
+            counted = Lockstep(context, local, self.rules, self.opening, self.entered).steps(state)
+        else:
+            counted = alone(context, local, state, self.rules)
+        try:
+            with closing(counted):
+                for steps in counted:
+                    sent = (
+                        (send(step, local.layout.padded, self.masked), count, step.mark)
+                        for step, count in steps
+                    )
+                    # A device's memory is scarce, so it gets a step at a time.
+                    yield from (
+                        filter(None, [list(sent)]) if self.placement.is_host else ([each] for each in sent)
+                    )
+        finally:
+            self.placement.settle()
+
+
+@dataclass(slots=True)
+class Progress:
+    """How far an iterator has got. The loader keeps it, without keeping the iterator."""
+
+    epoch: int
+    step: int
+    mark: Mark
+    ended: bool = False
+
+    def place(self) -> Start:
+        return Start(self.epoch, self.step, self.mark())
+
+
+class StepIterator(Iterator[Any]):
+    """An error ends the epoch on every rank, and is raised again if another step is asked for."""
+
+    def __init__(self, schedule: Schedule, masked: bool, latest: list[Progress]) -> None:
+        self._schedule, self._masked, self._latest = schedule, masked, latest
+        self._begin()
+
+    def _begin(self) -> None:
+        schedule = self._schedule
+        self._start = start = schedule.start
+        self._progress = Progress(start.epoch, start.step, fixed(start.position))
+        self._latest[:] = [self._progress]
+        self._queue: deque[Sent] = deque()
+        self._entered, self._is_entered, self._failure = threading.Event(), False, ""
+        self._execution: Execution[list[Sent]] | None = None
+        self._closed = False
+
+    def _open(self) -> Execution[list[Sent]]:
+        """Not before the first step is asked for, since a state may be loaded first."""
+        schedule = self._schedule
+        producer = _Producer(
+            schedule.local,
+            schedule.rules,
+            schedule.placement,
+            self._start,
+            schedule.opening(self._start),
+            self._entered,
+            schedule.partitioned,
+            self._masked,
+        )
+        return Execution(
+            schedule.pipeline, self._start.epoch, schedule.seeds(), producer, schedule.placement.allocate
+        )
+
+    def _enter(self) -> None:
+        if not self._is_entered:
+            self._is_entered = True
+            self._schedule.enter(self._start)
+            self._entered.set()
+
+    def __next__(self) -> Any:
+        progress = self._progress
+        if not self._is_entered and progress.step > self._start.step and not self._closed:
+            self._enter()
+        if not self._queue:
+            self._refill()
+        sent, count, progress.mark = self._queue.popleft()
+        progress.step += 1
+        return self._schedule.placement.receive(sent, count, self._masked)
+
+    def _refill(self) -> None:
+        if self._failure:
+            raise RuntimeError(f"this epoch has failed with {self._failure}; load a state to go on")
+        if self._closed or self._progress.ended:
+            raise StopIteration
+        self._execution = self._execution or self._open()
+        group = self._schedule.group
+        try:
+            if group:
+                # Waiting for a first step may be a peek, which must not be taken for a divergence.
+                group.blocked, group.committed = True, self._is_entered
+            steps = self._execution.next()
+        except BaseException as error:
+            self._failure = repr(error)
+            self._schedule.give_up(self._is_entered)
+            raise
+        finally:
+            if group:
+                group.blocked = group.committed = False
+        if steps is None:
+            if not self._closed:
+                self._enter()
+                self._progress.ended = True
+            raise StopIteration
+        self._queue.extend(steps)
+
+    def state_dict(self) -> dict[str, str]:
+        """The position after the last step delivered."""
+        return self._schedule.write(self._progress.place())
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position. The loader's later epochs follow the saved one."""
+        self._schedule.load(state)
+        if self._execution:
+            self._execution.close()
+        self._begin()
+
+    def stats(self) -> Stats:
+        """What each stage has done so far, and which limits the rate."""
+        self._execution = self._execution or self._open()
+        return self._execution.stats()
+
+    def close(self) -> None:
+        """End the threads and the worker processes. The state can still be saved."""
+        self._closed = True
+        self._queue.clear()
+        if self._execution:
+            self._execution.close()
+        self._schedule.pipeline.shed.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""One file format a module, and what they share: finding, opening and decompressing files."""

@@ -1,0 +1,163 @@
+"""Parsing serialised Examples, a block at a time."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from infeed.block.arrays import Array, Indices, address_of, counting, object_array
+from infeed.block.block import Block
+from infeed.block.columns import Column, Dense, Objects, Ragged
+from infeed.block.faults import Fault
+from infeed.block.memory import HOST
+from infeed.block.spec import Spec
+from infeed.block.structure import LEAF, dict_of
+from infeed.formats.features import KIND_NAMES, Feature, FixedLenFeature, kind_number
+from infeed.ops.chain import Step
+from infeed.ops.transform import Transform
+from infeed.plan.context import Context
+from infeed.plan.node import SpecOf
+
+_BYTE = np.dtype(np.uint8)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ParseExample(Transform):
+    kind = "parse_example"
+    native = True
+
+    features: Mapping[str, Feature]
+
+    def arguments(self) -> dict[str, Any]:
+        return {"features": sorted(self.features)}
+
+    def spec(self, of: SpecOf) -> Spec:
+        return {key: feature.spec for key, feature in self.features.items()}
+
+    @property
+    def first_task_rows(self) -> int:
+        return 64
+
+    def step(self, context: Context) -> Step:
+        return ExampleParser(self.features, self.label)
+
+
+def serialized(block: Block, stage: str) -> Ragged | Block:
+    """The block's first records; or, if its first row is not one, that row failed."""
+    if block.structure == LEAF and isinstance(column := block.columns[0], Ragged) and column.is_bytes:
+        return column
+    rows = block.rows()
+    count = next((index for index, row in enumerate(rows) if not isinstance(row, bytes)), len(rows))
+    if count:
+        return Ragged.of_bytes(rows[:count])
+    hint = ": parse before you batch" if isinstance(rows[0], np.ndarray) else ""
+    error = TypeError(f"each row must be one serialised record (bytes), not a {type(rows[0]).__name__}{hint}")
+    return Block.of_rows([Fault(error, stage, ours=True)], block.origins[:1])
+
+
+class ExampleParser:
+    def __init__(self, features: Mapping[str, Feature], stage: str) -> None:
+        self._features, self._stage = dict(features), stage
+        self._structure = dict_of(list(features))
+        self._kept: list[Any] = []
+        self._schema = np.array([self._schema_row(*item) for item in features.items()], np.int64).reshape(-1, 6)
+        # The bytes that a record takes in each feature's output.
+        self._widths = [
+            16 if size < 0 else size * (16, 4, 8)[kind - 1] for kind, size in self._schema[:, 2:4].tolist()
+        ]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The schema holds addresses.
+        return ExampleParser, (self._features, self._stage)
+
+    def _address(self, data: bytes) -> int:
+        self._kept.append(array := np.frombuffer(data + b"\0", _BYTE))
+        return address_of(array)
+
+    def _schema_row(self, key: str, feature: Feature) -> list[int]:
+        size, default = -1, 0
+        if isinstance(feature, FixedLenFeature):
+            size, values = math.prod(feature.shape), feature.default_value
+            if values is not None and feature.dtype is bytes:
+                values = np.array([(self._address(item), len(item)) for item in values.flat], np.int64)
+            default = 0 if values is None else self._address(values.tobytes())
+        return [self._address(key.encode()), len(key.encode()), kind_number(feature), size, default, 0]
+
+    def __call__(self, block: Block) -> Block:
+        records = serialized(block, self._stage)
+        if isinstance(records, Block):
+            return records
+        columns, faults = self.parse(records)
+        origins = block.origins[: len(records)]
+        if not faults:
+            return Block(self._structure, columns, origins)
+        return Block.around_faults(
+            (self._structure, columns) if len(faults) < len(records) else None, faults, origins
+        )
+
+    def parse(self, records: Ragged) -> tuple[list[Column], dict[int, Fault]]:
+        """A column for each feature, with the rows of the good records, and a fault for each of the others."""
+        from infeed.formats import example_kernels as kernels
+
+        count, lengths, schema = len(records), np.ascontiguousarray(records.items), self._schema.copy()
+        # With fixed lengths only, each record's values are moved out at once, and the arena is used again.
+        needed = lengths.sum() if (schema[:, kernels.SIZE] < 0).any() else lengths.max()
+        arena = HOST.empty(kernels.ARENA_FACTOR * int(needed) + 16)
+        outputs = [HOST.empty(count * width) for width in self._widths]
+        schema[:, kernels.OUTPUT] = [address_of(output) for output in outputs]
+        problems, start = np.empty((count, 3), np.int64), address_of(arena)
+        failed = kernels.parse(
+            np.ascontiguousarray(records.addresses), lengths, schema, start, start + len(arena), problems
+        )
+        good = np.flatnonzero(problems[:, 0] == kernels.OK) if failed else slice(None)
+        owners = (records.owners, self._kept)
+        columns = [
+            _column(f, output, count, good, arena, owners)
+            for f, output in zip(self._features.values(), outputs, strict=True)
+        ]
+        bad = np.flatnonzero(problems[:, 0]).tolist() if failed else []
+        return columns, {
+            row: Fault(ValueError(self._explain(*problems[row])), self._stage, ours=True) for row in bad
+        }
+
+    def _explain(self, code: int, index: int, detail: int) -> str:
+        from infeed.formats import example_kernels as kernels
+
+        if index < 0:
+            return "the record is not a well-formed Example"
+        key, feature = list(self._features.items())[index]
+        if code == kernels.BAD_ENCODING:
+            return f"the record is not a well-formed Example: feature {key!r} is malformed"
+        if code == kernels.MISSING:
+            return f"feature {key!r} is missing, and has no default_value"
+        if code == kernels.WRONG_KIND:
+            return f"feature {key!r} holds {KIND_NAMES[detail - 1]} values, not {KIND_NAMES[kind_number(feature) - 1]}"
+        return f"feature {key!r} has {detail} values, but its shape is {feature.spec.shape}"
+
+
+def bytes_at(pairs: Indices, owners: object) -> Ragged:
+    """Bytes values, from their addresses and lengths."""
+    return Ragged(
+        _BYTE, np.ascontiguousarray(pairs[:, 0]), np.ascontiguousarray(pairs[:, 1:]), owners, is_bytes=True
+    )
+
+
+def _column(feature: Feature, output: Array, count: int, good: Any, arena: Array, owners: object) -> Column:
+    if isinstance(feature, FixedLenFeature):
+        if feature.dtype is not bytes:
+            return Dense(output.view(feature.dtype).reshape(count, *feature.shape)[good])
+        pairs = output.view(np.int64).reshape(count, math.prod(feature.shape), 2)[good]
+        values = bytes_at(pairs.reshape(-1, 2), owners)
+        return (
+            Objects(list(object_array(values.rows()).reshape(len(pairs), *feature.shape)))
+            if feature.shape
+            else values
+        )
+    addresses, sizes = output.view(np.int64).reshape(2, count)[:, good]
+    if feature.dtype is not bytes:
+        return Ragged(feature.dtype, addresses, sizes[:, None], arena, flat=arena.view(feature.dtype))
+    words = ((addresses - address_of(arena)) // 8).repeat(sizes) + 2 * counting(sizes)
+    items = object_array(bytes_at(arena.view(np.int64)[words[:, None] + (0, 1)], owners).rows())
+    return Objects(np.split(items, sizes.cumsum())[:-1])

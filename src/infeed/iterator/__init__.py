@@ -1,0 +1,1 @@
+"""Compile a plan, deliver its rows, save and load its state."""

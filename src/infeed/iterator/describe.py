@@ -1,0 +1,40 @@
+"""Plans as text."""
+
+from typing import Any
+
+from infeed.plan.node import Node
+
+
+def _call(name: str, arguments: dict[str, Any]) -> str:
+    return f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items() if value is not None)})"
+
+
+def signature(plan: Node) -> list[str]:
+    """What a state must agree on: each operator that decides the rows, without its name and its speed settings."""
+    return [_call(node.kind, node.arguments()) for node in plan.walk() if not node.transparent]
+
+
+def _line(node: Node) -> str:
+    own = _call(node.label, {**node.arguments(), **node.hints(), "files": len(node.files) or None})
+    fused = [_call(stage.label, stage.arguments()) for stage in getattr(node, "fused", ())]
+    # A chain's earlier stages run before it, and an interleave's run on what it reads.
+    return " + ".join([*fused, own] if node.movable else [own, *fused])
+
+
+def outline(plan: Node) -> list[str]:
+    """A line for each stage, from the source down. The inputs of a stage that has several are indented."""
+    if len(plan.inputs) > 1:
+        branches = [outline(each) for each in plan.inputs]
+        above = [
+            ("- " if index == 0 else "  ") + line for lines in branches for index, line in enumerate(lines)
+        ]
+    else:
+        above = outline(plan.input) if plan.inputs else []
+    return [*above, _line(plan)]
+
+
+def before_and_after(written: Node, run: Node) -> str:
+    sections = {"As written:": written, "As run:": run}
+    return "\n".join(
+        title + "".join(f"\n  {line}" for line in outline(plan)) for title, plan in sections.items()
+    )

@@ -1,0 +1,128 @@
+"""One running epoch. The threads see only its `Run`, so dropping the handle ends them."""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from time import perf_counter
+from typing import Any, Generic, TypeVar
+
+from infeed.block.arrays import Array
+from infeed.block.block import Block
+from infeed.block.spec import Spec, observed_spec
+from infeed.iterator.pipeline import Pipeline
+from infeed.plan.context import Context
+from infeed.plan.meter import Meter
+from infeed.plan.node import Node, SpecUnknown
+from infeed.plan.stream import Cancelled
+from infeed.rewrite.rules import optimize
+from infeed.runtime.run import Run
+from infeed.runtime.shed import Shed
+from infeed.runtime.stats import Stats
+
+T = TypeVar("T")
+_MOST_PROBED_ROWS = 100
+
+
+class Execution(Generic[T]):
+    """Runs `produce`, which must hold no reference to the iterator that owns this object."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        epoch: int,
+        seeds: list[int],
+        produce: Callable[[Context], Generator[T, None, None]],
+        allocate: Callable[[int], Array] | None = None,
+    ) -> None:
+        self._run = Run(pipeline.options, pipeline.shed, allocate)
+        self._meter = Meter("consumer")
+        seed_of = dict(zip(pipeline.entropies(), seeds, strict=True))
+        deterministic = pipeline.options.deterministic is not False
+        self._items = produce(Context(self._run, optimize, self._meter, epoch, seed_of, deterministic))
+        self._lock = threading.Lock()
+        self._started = self._ended = 0.0
+        self._finalizer = weakref.finalize(self, _close, self._run, self._items)
+
+    def next(self) -> T | None:
+        """The next item; None at the end, or once closed. An exception closes the execution."""
+        start = perf_counter()
+        self._started = self._started or start
+        try:
+            with self._lock:
+                item = next(self._items, None)
+        except Cancelled:
+            return None
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._meter.waiting += perf_counter() - start
+        if item is None:
+            self._run.finished = not self._run.closed
+            self.close()
+        return item
+
+    def close(self) -> None:
+        self._ended = self._ended or perf_counter()
+        self._finalizer()
+
+    def stats(self) -> Stats:
+        return Stats(self._meter, (self._ended or perf_counter()) - self._started if self._started else 0.0)
+
+
+def _close(run: Run, items: Generator[Any, None, None]) -> None:
+    def close_streams() -> None:
+        # If another thread is inside the generator, it is being cancelled and will unwind it.
+        with contextlib.suppress(ValueError):
+            items.close()
+
+    run.close(close_streams)
+
+
+def split_at_faults(block: Block) -> Iterator[Block]:
+    """Runs of good rows, and each poison row alone."""
+    start = 0
+    for index in block.fault_rows().tolist():
+        if start < index:
+            yield block.slice(start, index)
+        yield block.slice(index, start := index + 1)
+    if start < len(block):
+        yield block.slice(start, len(block))
+
+
+def evaluate(pipeline: Pipeline, function: Callable[[Context], T], seeds: list[int] | None = None) -> T:
+    """Run something once, as in epoch 0, without counting an epoch."""
+
+    def produce(context: Context) -> Generator[list[T], None, None]:
+        yield [function(context._replace(probing=True))]
+
+    # With a shed of its own, so that ending early spares the dataset's idle workers.
+    execution = Execution(pipeline._replace(shed=Shed()), 0, seeds or pipeline.seeds(), produce)
+    with contextlib.closing(execution):
+        return (execution.next() or [])[0]
+
+
+def element_spec(pipeline: Pipeline) -> Spec:
+    """From the plan where it tells, and otherwise from the first good row of the stage that does not."""
+
+    def first_row(context: Context, node: Node) -> Spec:
+        fault = None
+        with context.open(optimize(node)) as reader:
+            for _, block in zip(range(_MOST_PROBED_ROWS), iter(lambda: reader.read(1), None), strict=False):
+                if block.faults is None:
+                    return observed_spec(block.rows()[0])
+                fault = fault or block.faults[0]
+        if fault:
+            raise fault.release()
+        raise ValueError(
+            f"{node.label} gives no row from which to learn the element_spec: pass output_signature"
+        )
+
+    def of(node: Node) -> Spec:
+        try:
+            return node.spec(of)
+        except SpecUnknown:
+            return evaluate(pipeline, lambda context: first_row(context, node))
+
+    return of(pipeline.plan)

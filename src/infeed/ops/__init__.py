@@ -1,0 +1,1 @@
+"""One operator a module: its frozen plan node, beside its block stream."""

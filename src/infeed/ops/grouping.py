@@ -1,0 +1,126 @@
+"""Cutting an input into consecutive groups of rows.
+
+A poison row takes no place in a group: it goes out alone, ahead of the group that it would have been in,
+so that no good row is lost with it. The state is the input's state before the next group, that group's
+turn in the cycle of sizes, and the number of poison rows that have gone ahead of it.
+"""
+
+from collections.abc import Callable, Sequence
+from time import thread_time
+
+import numpy as np
+
+from infeed.block.arrays import Indices
+from infeed.block.block import Block
+from infeed.block.faults import Fault
+from infeed.block.positions import Mark, Positions, State, fixed
+from infeed.block.stacking import BadRow
+from infeed.ops.calling import IN_FUNCTIONS
+from infeed.plan import sizing
+from infeed.plan.context import Context
+from infeed.plan.node import Node
+from infeed.plan.stream import Reader, Stream
+
+# Gets fault-free rows, the sizes of their groups, and the position after each group. May raise `BadRow`.
+Emit = Callable[[Block, Indices, Positions], Block]
+
+
+def poisoned(context: Context, row: Block, error: Exception, *, sticky: bool = False) -> Block:
+    """A one-row block, failed with one of infeed's own errors."""
+    fault = Fault(error, context.meter.name, sticky=sticky, ours=True).locate(
+        row.origins[0], context.run.labels
+    )
+    return Block.of_rows([fault], row.origins, row.positions)
+
+
+class Grouping:
+    def __init__(
+        self, context: Context, sizes: Sequence[int], drop_remainder: bool, emit: Emit, state: State
+    ) -> None:
+        self._context, self._sizes, self._drop_remainder, self._emit = (
+            context,
+            np.array(sizes),
+            drop_remainder,
+            emit,
+        )
+        self._input_state, self._turn, self._already_raised = state or (None, 0, 0)
+        self._mark: Mark = fixed(self._input_state)
+        self._raised = 0
+        self._held: list[Block] = []
+        self._count = 0
+        # Counts groups, not rows.
+        self._sizer = sizing.Sizer()
+
+    def stream(self, source: Node) -> Stream:
+        with self._context._replace(replayed=True).open(source, self._input_state) as reader:
+            while True:
+                poison = self._gather(reader)
+                if poison is None:
+                    ended = self._count < self._sizes[self._turn]
+                    if ended and (self._drop_remainder or not self._count):
+                        return
+                    block, is_poison = self._groups(reader.mark)
+                    if not is_poison:
+                        yield block
+                        continue
+                    poison = block
+                self._raised += 1
+                if self._raised > self._already_raised:
+                    yield poison.at(_poison_position(self._mark, self._turn, self._raised))
+
+    def _next_sizes(self, count: int) -> Indices:
+        return self._sizes[np.arange(self._turn, self._turn + count) % len(self._sizes)]
+
+    def _gather(self, reader: Reader) -> Block | None:
+        """Hold enough rows for a group, or all that are left; or stop at a poison row and return it."""
+        size, wanted = self._sizes[self._turn], int(self._next_sizes(self._sizer.rows).sum())
+        while self._count < size and (block := reader.peek(wanted - self._count)):
+            if block.faults is not None:
+                block = block.slice(0, max(int(block.fault_rows()[0]), 1))
+            reader.advance(len(block))
+            if block.faults is not None:
+                return block
+            self._held.append(block)
+            self._count += len(block)
+        return None
+
+    def _groups(self, read_so_far: Mark) -> tuple[Block, bool]:
+        """The groups that the held rows make, or a row of the first group that turns out to be poison."""
+        rows = Block.join(self._held)
+        sizes = self._next_sizes(min(self._sizer.rows, self._count))
+        sizes = sizes[: sizes.cumsum().searchsorted(self._count, "right")]
+        short = not len(sizes)
+        if short:
+            sizes = np.array([self._count])
+        while True:
+            ends = sizes.cumsum()
+            inner = Positions.of(lambda _: read_so_far(), 1) if short else rows.positions.take(ends - 1)
+            positions = _group_positions(inner, len(sizes), self._turn, len(self._sizes))
+            seconds = thread_time(), IN_FUNCTIONS.seconds
+            try:
+                block = self._emit(rows.slice(0, int(ends[-1])), sizes, positions)
+                break
+            except BadRow as bad:
+                self._sizer.rows = 1
+                if bad.index < sizes[0]:
+                    self._hold(rows.slice(0, bad.index), rows.slice(bad.index + 1, len(rows)))
+                    return poisoned(self._context, rows.slice(bad.index, bad.index + 1), bad.error), True
+                sizes = sizes[: ends.searchsorted(bad.index, "right")]
+        elapsed = max(thread_time() - seconds[0], IN_FUNCTIONS.seconds - seconds[1])
+        self._sizer.update(len(sizes), block.nbytes, elapsed)
+        self._hold(rows.slice(int(ends[-1]), len(rows)))
+        self._mark, self._turn = inner.mark(len(sizes) - 1), (self._turn + len(sizes)) % len(self._sizes)
+        self._raised = self._already_raised = 0
+        return block, False
+
+    def _hold(self, *blocks: Block) -> None:
+        self._held = [block for block in blocks if len(block)]
+        self._count = sum(map(len, blocks))
+
+
+def _group_positions(inner: Positions, count: int, turn: int, cycle: int) -> Positions:
+    return Positions.of(lambda group: [inner.after(group), (turn + group + 1) % cycle, 0], count)
+
+
+def _poison_position(mark: Mark, turn: int, raised: int) -> Positions:
+    return Positions.of(lambda _: [mark(), turn, raised], 1)

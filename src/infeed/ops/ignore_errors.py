@@ -1,0 +1,61 @@
+"""Dropping poison rows. The state is the input's, and the number dropped so far."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from infeed.block.arrays import Indices
+from infeed.block.positions import Positions, State
+from infeed.plan.context import Context
+from infeed.plan.node import Node
+from infeed.plan.stream import Stream
+
+_LOGGER = logging.getLogger("infeed")
+
+
+def _positions(inner: Positions, before: int, dropped: Indices, count: int) -> Positions:
+    return Positions.of(lambda row: [inner.after(row), before + int(dropped[row])], count)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class IgnoreErrors(Node):
+    kind = "ignore_errors"
+
+    log_warning: bool
+    max_errors: int | None
+
+    def hints(self) -> dict[str, Any]:
+        return {"max_errors": self.max_errors}
+
+    @property
+    def row_local(self) -> bool:
+        return True
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.input.batch_size
+
+    def stream(self, context: Context, state: State) -> Stream:
+        input_state, skipped = state or (None, 0)
+        with context.open(self.input, input_state) as reader:
+            for block in reader:
+                before, dropped = skipped, np.zeros(len(block), bool)
+                for index, fault in block.fault_map().items():
+                    if context.partitioned and fault.passing:
+                        fault.error.add_note(
+                            "infeed: not skipped, because other workers may have read this row"
+                        )
+                    elif self.max_errors is not None and skipped >= self.max_errors:
+                        fault.error.add_note(
+                            f"infeed: not skipped, because max_errors={self.max_errors} is used up"
+                        )
+                    else:
+                        dropped[index], skipped = True, skipped + 1
+                        context.meter.skipped += 1
+                        if self.log_warning:
+                            notes = "".join(f" ({note})" for note in getattr(fault.error, "__notes__", ()))
+                            _LOGGER.warning("skipped a row: %r%s", fault.error, notes)
+                block = block.at(_positions(block.positions, before, dropped.cumsum(), len(block)))
+                yield block if skipped == before else block.take(np.flatnonzero(~dropped))

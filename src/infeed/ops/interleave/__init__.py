@@ -1,0 +1,1 @@
+"""Interleave: a dataset for each input row, and their rows merged."""

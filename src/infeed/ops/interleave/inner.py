@@ -1,0 +1,166 @@
+"""The stream of one inner dataset, here or on an executor.
+
+Its state is the inner dataset's state, a number of rows to pass over after that, and a digest of the files
+that it reads.
+"""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+from infeed.block.arrays import Indices
+from infeed.block.block import Block
+from infeed.block.faults import Fault
+from infeed.block.hashing import hash_ints
+from infeed.block.origins import KEY
+from infeed.block.positions import Positions, State
+from infeed.ops.transform import Transform
+from infeed.options import Options
+from infeed.plan.context import Context
+from infeed.plan.meter import Meter
+from infeed.plan.node import Entropy, Node
+from infeed.plan.stream import Stream
+from infeed.runtime.run import Run
+
+_FAILED = "failed"
+
+
+class Input(NamedTuple):
+    """An outer row: its function's arguments, or its fault."""
+
+    number: int
+    arguments: tuple[Any, ...] | Fault
+    origin: Indices
+
+
+OpenInner = Callable[[Input, State], Stream]
+
+
+@dataclass(frozen=True)
+class Inner:
+    function: Callable[..., Any]
+    other_arguments: tuple[Any, ...]
+    seed: Entropy
+    fused: tuple[Transform, ...]
+    stage: str
+
+    def opener(self, context: Context) -> OpenInner:
+        return partial(self.stream, context)
+
+    def _plan(self, row: Input) -> Node | Fault:
+        if isinstance(row.arguments, Fault):
+            row.arguments.sticky = True
+            return row.arguments
+        try:
+            dataset = self.function(*row.arguments, *self.other_arguments)
+        except Exception as error:
+            return Fault(error, self.stage, sticky=True)
+        plan = getattr(dataset, "plan", None)
+        if isinstance(plan, Node):
+            return plan
+        wrong = TypeError(f"the function must return a Dataset, not a {type(dataset).__name__}")
+        return Fault(wrong, self.stage, sticky=True, ours=True)
+
+    def stream(self, context: Context, row: Input, state: State) -> Stream:
+        if state == _FAILED:
+            return
+        plan = self._plan(row)
+        if isinstance(plan, Fault):
+            if state:
+                raise plan.release()
+            plan.locate(row.origin, context.run.labels)
+            yield Block.of_rows([plan], row.origin[None], Positions.of(lambda _: _FAILED, 1))
+            return
+        nodes = list(plan.walk())
+        files = [file for node in nodes for file in node.files]
+        digest = (
+            zlib.crc32(repr([(file.path.rpartition("/")[2], file.size) for file in files]).encode())
+            if files
+            else 0
+        )
+        inner_state, passed, saved_digest = state or (None, 0, digest)
+        if digest != saved_digest:
+            paths = ", ".join(file.path for file in files[:3])
+            raise ValueError(
+                f"the state does not fit the data: the name or size of a file has changed ({paths})"
+            )
+        context = context._replace(salt=hash_ints(int(row.origin[KEY])))
+        if unseeded := [node.entropy for node in nodes if node.entropy]:
+            root = 0 if context.unshared_seeds else context.seed(self.seed)
+            own = {entropy: hash_ints(root, place) for place, entropy in enumerate(unseeded)}
+            context = context._replace(seeds={**own, **context.seeds})
+        for stage in self.fused:
+            plan = stage.over(plan)
+        with context.open(context.optimize(plan), inner_state, "inner") as reader:
+            while passed:
+                passed -= len(reader.replay(passed))
+            for block in reader:
+                yield block.at(_exact_positions(block.positions, digest, len(block)))
+
+
+def _exact_positions(inner: Positions, digest: int, count: int) -> Positions:
+    return Positions.of(lambda row: [inner.after(row), 0, digest], count)
+
+
+class RemoteInner:
+    """Each call carries the state to go on from, so any worker can answer it, and a lost one costs a retry."""
+
+    def __init__(self, inner: Inner, context: Context, kind: str, workers: int) -> None:
+        self._context = context
+        portable = context._replace(run=None, meter=None, partitioned=True, nested=True)  # type: ignore[arg-type]
+        self._executor = context.run.executor(kind, _Server(inner, portable), inner.stage)
+        self._workers, self.depth = workers, self._executor.depth
+
+    def __enter__(self) -> Self:
+        self._executor.resize(self._workers)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._executor.close()
+
+    def stream(self, row: Input, state: State) -> Stream:
+        labels = self._context.run.labels
+        source = {label: labels[label] for label in row.origin[:1].tolist() if label in labels}
+        while reply := self._executor.call((row, state, source), affinity=row.number):
+            block, after, new_labels, meter = reply
+            labels.update(new_labels)
+            self._context.meter.absorb(meter)
+            yield block.at(_counted_positions(state, after, len(block)))
+            state = after
+
+
+def _counted_positions(before: State, after: State, count: int) -> Positions:
+    if after == _FAILED:
+        return Positions.of(lambda _: after, 1)
+    inner_state, passed, _ = before or (None, 0, 0)
+    return Positions.of(lambda n: after if n == count else [inner_state, passed + n, after[2]], count, 1)
+
+
+class _Server:
+    """Runs in a worker. It keeps streams open between calls, which only saves opening them again."""
+
+    def __init__(self, inner: Inner, context: Context) -> None:
+        self._inner, self._context = inner, context
+        self._run: Run | None = None
+        self._open: dict[int, tuple[Stream, State, Meter]] = {}
+
+    def __call__(self, request: tuple[Input, State, dict[int, str]]) -> Any:
+        row, state, labels = request
+        self._run = run = self._run or Run(Options(cpu_budget=1))
+        run.labels.update(labels)
+        stream, position, meter = self._open.pop(row.number, (None, None, Meter(self._inner.stage)))
+        if stream is None or position != state:
+            stream = self._inner.stream(self._context._replace(run=run, meter=meter), row, state)
+        block = next(stream, None)
+        if block is None:
+            return None
+        after = block.positions.after(len(block) - 1)
+        self._open[row.number] = stream, after, meter
+        used = {label: run.labels[label] for label in set(block.origins[:, 0].tolist()) if label in run.labels}
+        return block, after, used, meter.drained()
+
+    def close(self) -> None:
+        if self._run:
+            self._run.close(self._open.clear)

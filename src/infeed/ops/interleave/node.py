@@ -1,0 +1,93 @@
+"""The plan node of `interleave` and `flat_map`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+from infeed.block.positions import State
+from infeed.block.spec import Spec
+from infeed.ops.interleave.feeds import Feeds
+from infeed.ops.interleave.inner import Inner, RemoteInner
+from infeed.ops.interleave.ordered import merge_in_order
+from infeed.ops.interleave.unordered import merge_as_ready
+from infeed.ops.transform import Transform
+from infeed.options import AUTOTUNE
+from infeed.plan.context import Context
+from infeed.plan.node import Entropy, Node, SpecOf, SpecUnknown, function_name
+from infeed.plan.stream import Stream
+from infeed.runtime.lanes import Lanes
+
+DEFAULT_CYCLE_LENGTH = 16
+_MOST_AUTOTUNE_THREADS = 256
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Interleave(Node):
+    kind = "interleave"
+
+    function: Callable[..., Any]
+    cycle_length: int = 1
+    block_length: int = 1
+    parallelism: int | None = None
+    deterministic: bool | None = None
+    other_arguments: tuple[Any, ...] = ()
+    executor: str | None = None
+    # Unseeded operators in the inner datasets draw on this.
+    seed: Entropy = field(default_factory=Entropy)
+    # The inner datasets' spec, for infeed's own readers.
+    inner_spec: Callable[[], Spec] | None = None
+    # Stages that a rule has moved into the inner datasets.
+    fused: tuple[Transform, ...] = ()
+
+    def arguments(self) -> dict[str, Any]:
+        cycle = {"cycle_length": self.cycle_length, "block_length": self.block_length}
+        return {"function": function_name(self.function), **(cycle if self.cycle_length > 1 else {})}
+
+    def hints(self) -> dict[str, Any]:
+        parallelism = "AUTOTUNE" if self.parallelism == AUTOTUNE else self.parallelism
+        return {
+            "num_parallel_calls": parallelism,
+            "executor": self.executor,
+            "deterministic": self.deterministic,
+        }
+
+    def spec(self, of: SpecOf) -> Spec:
+        if self.inner_spec is None:
+            raise SpecUnknown
+        return self.inner_spec()
+
+    @property
+    def row_local(self) -> bool:
+        return True
+
+    def stream(self, context: Context, state: State) -> Stream:
+        parallel = self.parallelism is not None and not context.probing
+        # A state goes on in the manner in which it was made.
+        unordered = "script" in state if state else parallel and context.may_reorder(self.deterministic)
+        ahead = self.cycle_length if parallel or unordered else 0
+        threads = (
+            min(2 * ahead, _MOST_AUTOTUNE_THREADS) if self.parallelism in (None, AUTOTUNE) else self.parallelism
+        )
+        threads = threads if ahead and threads else 0
+        # With one open input, the block length decides nothing.
+        block_length = self.block_length if self.cycle_length > 1 else 1 << 62
+        inner = Inner(self.function, self.other_arguments, self.seed, self.fused, self.label)
+        with ExitStack() as stack:
+            open_inner = inner.opener(context._replace(nested=context.nested or bool(threads)))
+            if self.executor in ("processes", "ray") and threads:
+                workers = min(threads, context.run.cpu_budget) if self.parallelism == AUTOTUNE else threads
+                remote = stack.enter_context(RemoteInner(inner, context, self.executor, workers))
+                open_inner, threads = remote.stream, workers * remote.depth
+            context.meter.executor = self.executor or "threads" * bool(threads)
+            lanes = stack.enter_context(
+                Lanes(context, threads, 2 * self.cycle_length + 1, 2 * self.block_length + 1)
+            )
+            feeds = Feeds(context, self.input, lanes, open_inner, ahead, state)
+            merge = merge_as_ready if unordered else merge_in_order
+            yield from merge(feeds, self.cycle_length, block_length, state)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FlatMap(Interleave):
+    kind = "flat_map"

@@ -1,0 +1,165 @@
+"""tf.data's order: a ring of slots, each visited for up to `block_length` rows.
+
+A visit to an empty slot opens the next input. Finding a feed finished empties its slot and ends the visit.
+Laps in which no feed runs out are planned at once, so Python runs for each block and not for each row.
+"""
+
+from time import perf_counter
+
+import numpy as np
+
+from infeed.block.arrays import Indices
+from infeed.block.block import Block
+from infeed.block.positions import State
+from infeed.ops.interleave.feeds import Feed, Feeds, Merged, Snapshot
+from infeed.plan import sizing
+from infeed.plan.stream import Stream
+
+
+class _Round:
+    """The plan for one output block."""
+
+    def __init__(self, slots: list[Feed | None], following: int) -> None:
+        self.rows = self.nbytes = 0
+        self._deadline = perf_counter() + sizing.BLOCK_SECONDS
+        self._places: dict[Feed, int] = {}
+        self._owners: list[Indices] = []
+        self._visits: list[tuple[int, int]] = []
+        self._following = following
+        # Who is in which slot from which row on.
+        self._changes: list[tuple[int, int, Snapshot | None]] = [
+            (0, slot, feed.snapshot()) for slot, feed in enumerate(slots) if feed
+        ]
+
+    @property
+    def full(self) -> bool:
+        return self.rows >= sizing.BLOCK_ROWS or self.nbytes >= sizing.BLOCK_BYTES
+
+    @property
+    def overdue(self) -> bool:
+        return self.rows > 0 and perf_counter() > self._deadline
+
+    def room(self, rows: int, nbytes: int) -> int:
+        """How many times that many rows and bytes still fit."""
+        by_bytes = (sizing.BLOCK_BYTES - self.nbytes) // max(nbytes, 1)
+        return max(1, min((sizing.BLOCK_ROWS - self.rows) // rows, by_bytes))
+
+    def change(self, slot: int, feed: Feed | None) -> None:
+        self._changes.append((self.rows, slot, feed.snapshot() if feed else None))
+
+    def _claim(self, feed: Feed, count: int) -> int:
+        feed.claim(count)
+        self.rows += count
+        self.nbytes += count * feed.row_bytes
+        return self._places.setdefault(feed, len(self._places))
+
+    def visit(self, feed: Feed, count: int) -> None:
+        self._visits.append((self._claim(feed, count), count))
+
+    def laps(self, feeds: list[Feed], block_length: int, count: int) -> None:
+        self._flush()
+        places = np.array([self._claim(feed, block_length * count) for feed in feeds])
+        self._owners.append(np.tile(places.repeat(block_length), count))
+
+    def _flush(self) -> None:
+        if self._visits:
+            places, counts = np.array(self._visits).T
+            self._owners.append(places.repeat(counts))
+            self._visits = []
+
+    def block(self, cycle_length: int, block_length: int) -> Block:
+        owners = None
+        if cycle_length > 1 and len(self._places) > 1:
+            self._flush()
+            owners = np.concatenate(self._owners)
+        merged, changes, first_following = Merged(list(self._places), owners), self._changes, self._following
+
+        def state_after(row: int) -> State:
+            past = [(slot, snapshot) for at, slot, snapshot in changes if at <= row]
+            following = max(first_following, *(snapshot.number + 1 for _, snapshot in past if snapshot))
+            ring = {slot: snapshot for slot, snapshot in dict(past).items() if snapshot}
+            given, owner = merged.given(row), merged.owner(row)
+            slot = next(slot for slot, snapshot in ring.items() if snapshot.number == owner)
+            # A feed gives whole blocks until it ends, so its count tells how far the visit has got.
+            used = (ring[slot].given + given[owner]) % block_length
+            return {
+                **merged.state(given, ring.values(), following),
+                "slots": sorted([slot, snapshot.number] for slot, snapshot in ring.items()),
+                "visit": [slot if used else (slot + 1) % cycle_length, used if cycle_length > 1 else 0],
+            }
+
+        return merged.block(state_after)
+
+
+class _Ring:
+    def __init__(self, feeds: Feeds, cycle_length: int, block_length: int, state: State) -> None:
+        self._feeds, self._block_length = feeds, block_length
+        self._slots: list[Feed | None] = [None] * cycle_length
+        self._cursor, self._used = state["visit"] if state else (0, 0)
+        for slot, number in state["slots"] if state else ():
+            self._slots[slot] = feed = feeds.restored.pop(number)
+            feed.given = self._used if slot == self._cursor else 0
+        self._open = sum(feed is not None for feed in self._slots)
+        self._input_ended = False
+
+    def next_block(self) -> Block | None:
+        plan = _Round(self._slots, self._feeds.next)
+        while not plan.full and (self._open or not self._input_ended):
+            if self._cursor == 0 and not self._used and self._take_laps(plan):
+                continue
+            feed = self._slots[self._cursor]
+            if feed and feed.available:
+                count = min(feed.available, self._block_length - self._used, plan.room(1, feed.row_bytes))
+                plan.visit(feed, count)
+                self._used += count
+                if self._used == self._block_length:
+                    self._advance()
+            elif feed is None and self._input_ended:
+                self._advance()
+            elif plan.rows and self._may_stall(feed, plan):
+                break
+            elif feed is None:
+                self._fill_slot(plan)
+            elif not self._feeds.refill(feed):
+                self._set_slot(plan, None)
+                self._advance()
+        return plan.block(len(self._slots), self._block_length) if plan.rows else None
+
+    def _may_stall(self, feed: Feed | None, plan: _Round) -> bool:
+        """Whether to deliver the rows at hand rather than go on to get more."""
+        ready = self._feeds.ready if feed is None else feed.lane.ready
+        return plan.overdue or not (ready or self._feeds.lanes.quick)
+
+    def _fill_slot(self, plan: _Round) -> None:
+        feed = self._feeds.open()
+        if feed:
+            self._set_slot(plan, feed)
+        else:
+            self._input_ended = True
+
+    def _set_slot(self, plan: _Round, feed: Feed | None) -> None:
+        self._slots[self._cursor] = feed
+        self._open += 1 if feed else -1
+        plan.change(self._cursor, feed)
+
+    def _advance(self) -> None:
+        self._cursor, self._used = (self._cursor + 1) % len(self._slots), 0
+
+    def _take_laps(self, plan: _Round) -> bool:
+        if not self._open or (self._open < len(self._slots) and not self._input_ended):
+            return False
+        feeds = [feed for feed in self._slots if feed]
+        laps = min([feed.available for feed in feeds]) // self._block_length
+        if laps < 2:
+            return False
+        lap_bytes = sum([feed.row_bytes for feed in feeds]) * self._block_length
+        laps = min(laps, plan.room(len(feeds) * self._block_length, lap_bytes))
+        if laps < 2:
+            return False
+        plan.laps(feeds, self._block_length, laps)
+        return True
+
+
+def merge_in_order(feeds: Feeds, cycle_length: int, block_length: int, state: State) -> Stream:
+    ring = _Ring(feeds, cycle_length, block_length, state)
+    yield from iter(ring.next_block, None)

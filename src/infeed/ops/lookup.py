@@ -1,0 +1,157 @@
+"""Data in memory, or mapped into it: a stage that turns indices into rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from infeed.block.block import Block
+from infeed.block.columns import Column, Dense, Objects, Ragged, lent
+from infeed.block.spec import Spec, TensorSpec, leaf_spec
+from infeed.block.structure import LEAF, MIXED, Structure, flatten, keys_of, kind_of
+from infeed.block.values import as_array, capture, column_of, columns_of, numbers_in
+from infeed.ops.chain import Step
+from infeed.ops.range import Range
+from infeed.ops.transform import Transform
+from infeed.plan import sizing
+from infeed.plan.context import Context
+from infeed.plan.node import File, SpecOf, SpecUnknown
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Lookup(Transform):
+    kind = "from_tensor_slices"
+    native = True
+
+    structure: Structure
+    columns: Sequence[Column]
+
+    def arguments(self) -> dict[str, Any]:
+        return {"fields": ", ".join(self.structure.paths()) or None}
+
+    @property
+    def first_task_rows(self) -> int:
+        row_bytes = sum(column.nbytes for column in self.columns) // max(len(self.columns[0]), 1)
+        return max(1, min(sizing.BLOCK_BYTES // max(row_bytes, 1), sizing.BLOCK_ROWS))
+
+    @property
+    def batch_size(self) -> None:
+        return None
+
+    def spec(self, of: SpecOf) -> Spec:
+        if self.structure == MIXED:
+            raise SpecUnknown
+        return self.structure.build(map(_column_spec, self.columns))
+
+    def step(self, context: Context) -> Step:
+        def look_up(block: Block) -> Block:
+            (indices,) = block.columns
+            assert isinstance(indices, Dense)
+            columns = [lent(column, indices.array) for column in self.columns]
+            return block.with_values(self.structure, [_plain_text(column) for column in columns])
+
+        return look_up
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Constant(Lookup):
+    kind = "from_tensors"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FileList(Lookup):
+    kind = "list_files"
+
+    listed: tuple[File, ...]
+
+    @property
+    def files(self) -> tuple[File, ...]:
+        return self.listed
+
+
+def _over_range(kind: type[Lookup], columns: Sequence[Column], **fields: Any) -> Lookup:
+    indices = Range(values=range(len(columns[0])), source=kind.kind)
+    return kind(inputs=(indices,), columns=columns, **fields)
+
+
+def slices_of(tree: Any, name: str | None) -> Lookup:
+    """The rows of `tree`, whose arrays are not copied."""
+    columns: list[Column] = []
+    structure = _sliced(tree, columns)
+    if not columns:
+        raise ValueError("from_tensor_slices needs at least one array or list")
+    lengths = dict(zip(structure.fields(), map(len, columns), strict=True))
+    if len(set(lengths.values())) > 1:
+        found = ", ".join(f"{field} has {length}" for field, length in lengths.items())
+        raise ValueError(f"from_tensor_slices needs the same number of rows in every field, but {found}")
+    return _over_range(Lookup, columns, structure=structure, name=name)
+
+
+def constant(element: Any, name: str | None) -> Lookup:
+    structure, leaves = flatten(capture(element))
+    if not leaves:
+        raise ValueError("from_tensors needs at least one value")
+    return _over_range(Constant, [column_of([leaf]) for leaf in leaves], structure=structure, name=name)
+
+
+def file_list(files: Sequence[File], name: str | None = None) -> Lookup:
+    paths = Objects([file.path for file in files], text=True)
+    return _over_range(FileList, [paths], structure=LEAF, listed=tuple(files), name=name)
+
+
+def _sliced(tree: Any, columns: list[Column], top: bool = True) -> Structure:
+    if hasattr(tree, "keys") and not isinstance(tree, dict):
+        tree = dict(tree) if not hasattr(tree, "__array__") or hasattr(tree, "columns") else tree
+    keys = keys_of(tree)
+    if keys is not None:
+        return Structure(kind_of(tree), keys, tuple([_sliced(tree[key], columns, False) for key in keys]))
+    array = as_array(tree)
+    if array is None and isinstance(tree, list | range):
+        array = numbers_in(list(tree))
+    elif array is None and hasattr(tree, "__array__") and not np.ma.isMaskedArray(tree):
+        array = np.asarray(tree)
+    if array is not None and array.ndim and array.dtype != object:
+        columns.append(Dense(array))
+        return LEAF
+    rows = tree if array is None else array
+    if not isinstance(rows, list) and (array is None or not array.ndim):
+        raise ValueError(f"from_tensor_slices needs arrays or lists to slice, not a {type(tree).__name__}")
+    structure, parts = columns_of([capture(row) for row in rows])
+    columns.extend(_one_dtype(part) for part in parts)
+    return structure if top or structure != MIXED else LEAF
+
+
+def _one_dtype(column: Column) -> Column:
+    """The rows of a ragged list share a dtype, as those of a rectangular one do."""
+    rows = column.rows() if isinstance(column, Objects) and not column.text else ()
+    if not rows or not all(isinstance(row, np.ndarray) and row.dtype.kind in "biuf" for row in rows):
+        return column
+    dtype = np.result_type(*({row.dtype for row in rows if row.size} or {rows[0].dtype}))
+    if any(
+        row.size and not np.array_equal(row.astype(dtype).astype(row.dtype), row, equal_nan=True)
+        for row in rows
+    ):
+        return column
+    rows = [row.astype(dtype, copy=False) for row in rows]
+    return Ragged.of_arrays(rows) if len({row.ndim for row in rows}) == 1 else Objects(rows)
+
+
+def _plain_text(column: Column) -> Column:
+    """NumPy's fixed-width strings as `str` and `bytes`."""
+    dtype = column.array.dtype if not isinstance(column, Ragged) else column.dtype
+    return column_of([capture(row) for row in column.rows()]) if dtype.kind in "SUT" else column
+
+
+def _column_spec(column: Column) -> TensorSpec:
+    if isinstance(column, Dense):
+        return TensorSpec(column.array.shape[1:], column.array.dtype)
+    if isinstance(column, Ragged):
+        sizes = [int(axis[0]) if (axis == axis[0]).all() else None for axis in column.shapes.T]
+        return TensorSpec(sizes, column.dtype)
+    kinds = set(map(type, column.array))
+    if column.text and len(kinds) == 1:
+        return TensorSpec((), kinds.pop())
+    if len(column) == 1:
+        return leaf_spec(column.array[0])
+    raise SpecUnknown

@@ -1,0 +1,146 @@
+"""A user's function on each row, or on whole columns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from infeed.block.block import Block
+from infeed.block.columns import Column, Dense, Ragged
+from infeed.block.faults import Fault
+from infeed.block.spec import Signature, Spec
+from infeed.block.structure import MIXED, flatten
+from infeed.block.values import as_array, capture, column_of
+from infeed.ops.calling import arguments_of, call_each
+from infeed.ops.chain import Step
+from infeed.ops.transform import Transform
+from infeed.plan.context import Context
+from infeed.plan.node import SpecOf, SpecUnknown, function_name
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Map(Transform):
+    kind = "map"
+
+    function: Any
+    signature: Signature | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        return {"function": function_name(self.function)}
+
+    def spec(self, of: SpecOf) -> Spec:
+        if self.signature is None:
+            raise SpecUnknown
+        return self.signature.spec
+
+    def step(self, context: Context) -> Step:
+        return EachRow(self.function, self.signature or capture, self.label)
+
+
+@dataclass(frozen=True)
+class EachRow:
+    function: Callable[..., Any]
+    take: Callable[[Any], Any]
+    stage: str
+
+    def __call__(self, block: Block) -> Block:
+        rows = call_each(self.function, arguments_of(block), self.take, self.stage)
+        return Block.of_rows(rows, block.origins[: len(rows)])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SignatureCheck(Map):
+    """Holds the rows of an operator that has no loop of its own to its `output_signature`."""
+
+    kind = "output_signature"
+
+    def arguments(self) -> dict[str, Any]:
+        return {}
+
+    def step(self, context: Context) -> Step:
+        return self._check
+
+    def _check(self, block: Block) -> Block:
+        assert self.signature is not None
+        rows = call_each(self.signature, zip(block.rows()), _unchanged, self.label)
+        return Block.of_rows(rows, block.origins[: len(rows)])
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BatchedMap(Map):
+    """`ragged` says of each input leaf whether its size is unknown, if the plan tells."""
+
+    ragged: tuple[bool, ...] | None = None
+
+    def hints(self) -> dict[str, Any]:
+        return {**super().hints(), "batched": True}
+
+    def step(self, context: Context) -> Step:
+        return _WholeColumns(self.function, self.signature, self.ragged, self.label)
+
+
+@dataclass(frozen=True)
+class _WholeColumns:
+    function: Callable[..., Any]
+    signature: Signature | None
+    ragged: tuple[bool, ...] | None
+    stage: str
+
+    def __call__(self, block: Block) -> Block:
+        block = block.uniform()
+        if block.structure != MIXED:
+            ragged = self.ragged or (None,) * len(block.columns)
+            # The function may write to its columns, and a failure needs them again.
+            columns = block.structure.build(map(_as_argument, block.shared().columns, ragged))
+            arguments = columns if type(columns) is tuple else (columns,)
+            (result,) = call_each(
+                self.function, [arguments], lambda value: self._take(value, block), self.stage
+            )
+            if isinstance(result, Block):
+                return result
+            if len(block) == 1:
+                return Block.of_rows([result], block.origins)
+        # Halving finds the rows at fault, so that block boundaries do not decide which rows fail.
+        middle = len(block) // 2
+        return Block.join([self(block.slice(0, middle)), self(block.slice(middle, len(block)))])
+
+    def _take(self, value: Any, block: Block) -> Block:
+        structure, leaves = flatten(dict(value) if hasattr(value, "keys") else value)
+        columns = [
+            _as_column(leaf, field, len(block)) for leaf, field in zip(leaves, structure.fields(), strict=True)
+        ]
+        result = Block(structure, columns, block.origins)
+        if self.signature is None:
+            return result
+        rows = [row if isinstance(row, Fault) else self.signature(row) for row in result.rows()]
+        return Block.of_rows(rows, block.origins)
+
+
+def _as_argument(column: Column, ragged: bool | None) -> Any:
+    """An array for rows of a known shape or scalars; a list for text and for rows whose sizes may vary."""
+    if isinstance(column, Dense) and (column.array.ndim == 1 or ragged is False):
+        return column.array
+    if ragged is False and isinstance(column, Ragged) and not column.is_bytes:
+        return column.gathered().reshape(len(column), *column.shapes[0])
+    rows = list(column.rows())
+    scalars = all(isinstance(row, np.generic) for row in rows)
+    return np.array(rows) if scalars or (ragged is False and isinstance(rows[0], np.ndarray)) else rows
+
+
+def _as_column(value: Any, field: str, count: int) -> Column:
+    array = as_array(value)
+    if not (isinstance(value, list) or (array is not None and array.ndim)) or len(value) != count:
+        found = (
+            f"{len(value)} rows" if isinstance(value, list) or np.ndim(array) else f"a {type(value).__name__}"
+        )
+        raise ValueError(
+            f"a batched function must return one row for each of its {count}, but {field} is {found}"
+        )
+    if array is not None and array.dtype.kind not in "OSUT":
+        return Dense(array.copy())
+    return column_of([capture(row) for row in value])

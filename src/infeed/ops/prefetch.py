@@ -1,0 +1,38 @@
+"""Reading an input ahead, on a thread of its own."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import Any
+
+from infeed.block.positions import State
+from infeed.options import AUTOTUNE
+from infeed.plan.context import Context
+from infeed.plan.node import Node
+from infeed.plan.stream import Stream
+from infeed.runtime.pump import Pump, Task
+
+# A deeper queue rides out a longer hiccup, and costs memory only while the consumer is the slower side.
+_AUTOTUNE_BLOCKS = 4
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Prefetch(Node):
+    kind = "prefetch"
+    transparent = True
+
+    buffer_size: int
+
+    def hints(self) -> dict[str, Any]:
+        return {"buffer_size": "AUTOTUNE" if self.buffer_size == AUTOTUNE else self.buffer_size}
+
+    def stream(self, context: Context, state: State) -> Stream:
+        def tasks() -> Generator[Task, None, None]:
+            with context.open(self.input, state) as reader:
+                yield from map(Task, reader)
+
+        if context.probing:
+            yield from (task.block for task in tasks())
+            return
+        depth = _AUTOTUNE_BLOCKS if self.buffer_size == AUTOTUNE else 2
+        with Pump(context, tasks(), min_rows=self.buffer_size, depth=depth) as pump:
+            yield from (task.block for task in pump)

@@ -1,0 +1,62 @@
+"""A user's function on each row, with a random generator that belongs to that row and epoch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from infeed.block.block import Block
+from infeed.block.hashing import hash_ints, hash_text
+from infeed.block.origins import KEY
+from infeed.block.values import capture
+from infeed.ops.calling import arguments_of, call_each
+from infeed.ops.chain import Step
+from infeed.ops.map import Map
+from infeed.plan.context import Context
+from infeed.plan.node import Entropy
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RandomMap(Map):
+    kind = "random_map"
+
+    seed: int | Entropy
+
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), "seed": self.seed}
+
+    def step(self, context: Context) -> Step:
+        key = row_stream_key(context, self.seed, self.kind)
+        return _EachRowWithGenerator(self.function, self.signature or capture, self.label, key)
+
+
+def row_stream_key(context: Context, seed: int | Entropy, kind: str) -> int:
+    """Passes and outer rows are in the origins, not in this key, so that the stage can move past a repeat."""
+    return hash_ints(context.seed(seed), hash_text(kind), context.epoch)
+
+
+def row_generators(key: int, block: Block) -> Iterator[np.random.Generator]:
+    """A generator for each row, good until the next: re-keying one is ten times cheaper than building one."""
+    bits = np.random.Philox(0)
+    generator, state = np.random.Generator(bits), bits.state
+    words = state["state"]["key"].view(np.int64)
+    words[0] = key
+    for words[1] in block.origins[:, KEY].tolist():
+        bits.state = state
+        yield generator
+
+
+@dataclass(frozen=True)
+class _EachRowWithGenerator:
+    function: Callable[..., Any]
+    take: Callable[[Any], Any]
+    stage: str
+    key: int
+
+    def __call__(self, block: Block) -> Block:
+        pairs = zip(arguments_of(block), row_generators(self.key, block), strict=True)
+        rows = call_each(
+            self.function, ((*each, generator) for each, generator in pairs), self.take, self.stage
+        )
+        return Block.of_rows(rows, block.origins[: len(rows)])

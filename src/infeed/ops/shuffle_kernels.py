@@ -1,0 +1,81 @@
+"""The index arithmetic of shuffles. Saved states depend on these values, so they never change."""
+
+from typing import Any
+
+import numpy as np
+
+from infeed.block.arrays import Indices
+from infeed.block.hashing import GOLDEN, MIX_1, MIX_2
+from infeed.block.jit import kernel
+
+_GOLDEN, _MIX_1, _MIX_2 = np.uint64(GOLDEN), np.uint64(MIX_1), np.uint64(MIX_2)
+_FEISTEL_ROUNDS = 6
+
+
+@kernel
+def _hash(key: Any, counter: Any) -> Any:
+    """`hashing.hash_counters` for one counter."""
+    x = np.uint64(counter) * _GOLDEN + np.uint64(key)
+    x = (x ^ (x >> np.uint64(30))) * _MIX_1
+    x = (x ^ (x >> np.uint64(27))) * _MIX_2
+    return x ^ (x >> np.uint64(31))
+
+
+@kernel
+def slide(key: int, step: int, numbers: Indices, oldest: int, slots: Indices, rewinds: Indices) -> None:
+    """Take `len(slots)` steps, each of which picks a slot and refills it with the input's next row.
+
+    `numbers` has the row number in each slot. `rewinds` gets, for each step, a row number that no row
+    in the buffer is below; it is brought up to date once in as many steps as there are slots.
+    """
+    size = len(numbers)
+    until_update = size - step % size
+    for index in range(len(slots)):
+        bits = _hash(key, step + index)
+        if size < 1 << 24:
+            slot = np.int64(((bits >> np.uint64(24)) * np.uint64(size)) >> np.uint64(40))
+        else:
+            slot = np.int64(bits % np.uint64(size))
+        slots[index] = slot
+        numbers[slot] = size + step + index
+        until_update -= 1
+        if until_update == 0:
+            oldest, until_update = numbers.min(), size
+        rewinds[index] = oldest
+
+
+@kernel
+def swap_in(places: Indices, slots: Indices, first: int, out: Indices) -> None:
+    """For each slot in turn, note the place of its row, and give it the next new place."""
+    for index in range(len(slots)):
+        out[index] = places[slots[index]]
+        places[slots[index]] = first + index
+
+
+@kernel
+def permute(key: int, length: int, indices: Indices, out: Indices) -> None:
+    """A permutation of `range(length)` in constant memory: a Feistel network, walked until it is in range."""
+    bits = 2
+    while (length - 1) >> bits:
+        bits += 1
+    low_bits = np.uint64(bits // 2)
+    low_mask = (np.uint64(1) << low_bits) - np.uint64(1)
+    high_mask = (np.uint64(1) << np.uint64(bits - bits // 2)) - np.uint64(1)
+    keys = np.empty(_FEISTEL_ROUNDS, np.uint64)
+    for turn in range(_FEISTEL_ROUNDS):
+        keys[turn] = _hash(key, turn)
+    # Whole passes rather than a loop for each index: independent iterations overlap in the CPU.
+    pending = np.arange(len(indices))
+    out[:] = indices
+    count = len(indices)
+    while count:
+        kept = 0
+        for index in pending[:count]:
+            high, low = np.uint64(out[index]) >> low_bits, np.uint64(out[index]) & low_mask
+            for turn in range(0, _FEISTEL_ROUNDS, 2):
+                high ^= _hash(keys[turn], low) & high_mask
+                low ^= _hash(keys[turn + 1], high) & low_mask
+            out[index] = np.int64((high << low_bits) | low)
+            pending[kept] = index
+            kept += out[index] >= length
+        count = kept

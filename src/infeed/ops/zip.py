@@ -1,0 +1,91 @@
+"""The rows of several inputs side by side. The state is the list of their states."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from infeed.block.block import Block
+from infeed.block.positions import Positions, State
+from infeed.block.spec import Spec
+from infeed.block.structure import LEAF, MIXED, Structure
+from infeed.plan.context import Context
+from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Fetch, Node, SpecOf
+from infeed.plan.stream import Stream
+
+
+def _grafted(structure: Structure, leaves: Iterator[Structure]) -> Structure:
+    if structure.kind is None:
+        return next(leaves)
+    return structure._replace(children=tuple([_grafted(child, leaves) for child in structure.children]))
+
+
+def side_by_side(structure: Structure, blocks: Sequence[Block]) -> Block:
+    """Equally long blocks as the leaves of `structure`. A row is poison if any of its parts is."""
+    inner = [block.positions for block in blocks]
+    positions = Positions.of(lambda row: [each.after(row) for each in inner], len(blocks[0]))
+    faults = None
+    for block in blocks:
+        for index, fault in block.fault_map().items():
+            assert block.faults is not None
+            faults = block.faults.copy() if faults is None else faults
+            faults[index] = faults[index] if faults[index] and not fault.sticky else fault
+    parts = [LEAF if block.structure == MIXED else block.structure for block in blocks]
+    columns = [column for block in blocks for column in block.columns]
+    zipped = Block(_grafted(structure, iter(parts)), columns, blocks[0].origins, positions, faults)
+    if any(block.structure == MIXED for block in blocks):
+        return Block.of_rows(zipped.rows(), zipped.origins, positions)
+    return zipped
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Zip(Node):
+    """`structure` has an input at each leaf."""
+
+    kind = "zip"
+
+    structure: Structure
+
+    def arguments(self) -> dict[str, Any]:
+        return {"fields": ", ".join(self.structure.paths())}
+
+    def cardinality(self) -> int:
+        lengths = [each.cardinality() for each in self.inputs]
+        if UNKNOWN_CARDINALITY in lengths:
+            return UNKNOWN_CARDINALITY
+        return min((length for length in lengths if length >= 0), default=INFINITE_CARDINALITY)
+
+    def spec(self, of: SpecOf) -> Spec:
+        return self.structure.build(map(of, self.inputs))
+
+    @property
+    def batch_size(self) -> int | None:
+        sizes = {each.batch_size for each in self.inputs}
+        return sizes.pop() if len(sizes) == 1 else None
+
+    @property
+    def indexable(self) -> bool:
+        return all(each.indexable for each in self.inputs)
+
+    def index(self, context: Context) -> Fetch:
+        fetches = [each.index(context) for each in self.inputs]
+        return lambda indices: side_by_side(self.structure, [fetch(indices) for fetch in fetches])
+
+    def state_at(self, row: int) -> State:
+        states = [each.state_at(row) for each in self.inputs]
+        return None if None in states else states
+
+    def stream(self, context: Context, state: State) -> Stream:
+        with ExitStack() as stack:
+            pairs = enumerate(zip(self.inputs, state or [None] * len(self.inputs), strict=True))
+            readers = [stack.enter_context(context.open(*pair, slot)) for slot, pair in pairs]
+            while True:
+                heads = []
+                for reader in readers:
+                    if (head := reader.peek()) is None:
+                        return
+                    heads.append(head)
+                count = min(map(len, heads))
+                for reader in readers:
+                    reader.advance(count)
+                yield side_by_side(self.structure, [head.slice(0, count) for head in heads])

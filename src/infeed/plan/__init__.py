@@ -1,0 +1,1 @@
+"""The contracts between operators: plan nodes, block streams and their context."""

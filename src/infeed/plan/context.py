@@ -1,0 +1,100 @@
+"""What a stream gets from its surroundings."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from infeed.block.hashing import hash_ints, hash_text, signed
+from infeed.block.memory import Memory
+from infeed.block.positions import State
+from infeed.plan.meter import Meter
+from infeed.plan.node import Entropy, Node
+from infeed.plan.stream import Reader
+
+
+class Executor(Protocol):
+    """Runs one function somewhere else. The caller's threads provide the concurrency and keep the order."""
+
+    # How many calls to keep in flight for each worker.
+    depth: int
+
+    def resize(self, workers: int) -> None: ...
+
+    def ready(self) -> bool:
+        """Whether a call would start at once, rather than wait for a worker to come up."""
+
+    def call(self, argument: Any, affinity: int | None = None) -> Any:
+        """Block until `function(argument)` returns. Calls with one affinity prefer one worker."""
+
+    def close(self) -> None: ...
+
+
+class Runtime(Protocol):
+    """The resources of one iterator. `infeed.runtime.run.Run` provides them."""
+
+    cpu_budget: int
+    ram_budget: int
+    # For batches: pinned when a GPU is the target.
+    memory: Memory
+    labels: dict[int, str]
+    closed: bool
+    # Whether the iteration ran to its end, so that another epoch is likely.
+    finished: bool
+
+    def executor(self, kind: str, function: Callable[[Any], Any], stage: str) -> Executor: ...
+
+    def spawn(self, name: str, target: Callable[[], None]) -> None: ...
+
+    def on_close(self, callback: Callable[[], None]) -> Callable[[], None]: ...
+
+    def wait(self, condition: threading.Condition, timeout: float | None = None) -> None: ...
+
+
+class Context(NamedTuple):
+    """Immutable; a node hands its inputs a changed copy with `_replace`."""
+
+    run: Runtime
+    # Applies the rewrite rules to a plan that a user's function returned.
+    optimize: Callable[[Node], Node]
+    meter: Meter
+    epoch: int
+    seeds: Mapping[Entropy, int]
+    # `Options.deterministic`, for the stages that have no argument of their own.
+    deterministic: bool = True
+    # Tells apart the passes of the enclosing repeats and the outer rows of the enclosing interleaves.
+    salt: int = 0
+    # Another worker, or another reading, must see the same rows in the same order.
+    partitioned: bool = False
+    # Those workers have agreed on no seeds.
+    unshared_seeds: bool = False
+    # A restore reads rows of this stream again, and must meet them in the same order.
+    replayed: bool = False
+    # This is an inner dataset of a parallel interleave, which has its own threads.
+    nested: bool = False
+    # Only the first row is wanted, for `element_spec`, and nothing may be used up or stored.
+    probing: bool = False
+
+    def open(self, node: Node, state: State = None, slot: object = 0) -> Reader:
+        """Start reading `node`. `slot` tells apart the inputs of one stage in the statistics."""
+        meter = self.meter.input((slot, node.label), node.label)
+        return Reader(node.stream(self._replace(meter=meter), state), state, meter, self.run)
+
+    def salted(self, salt: int) -> "Context":
+        return self._replace(salt=signed(self.salt + salt))
+
+    def label(self, source: str) -> int:
+        """The number that stands for a source's name in origins."""
+        number = hash_text(source)
+        self.run.labels[number] = source
+        return number
+
+    def seed(self, seed: int | Entropy) -> int:
+        return self.seeds[seed] if isinstance(seed, Entropy) else seed
+
+    def random_key(self, seed: int | Entropy, kind: str) -> int:
+        """The key of an operator's random stream in this epoch, pass and outer row."""
+        return hash_ints(self.seed(seed), hash_text(kind), self.epoch, self.salt)
+
+    def may_reorder(self, deterministic: bool | None) -> bool:
+        """Whether a parallel stage with this argument may deliver rows as they are ready."""
+        return not self.partitioned and not (self.deterministic if deterministic is None else deterministic)

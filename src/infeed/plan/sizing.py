@@ -1,0 +1,22 @@
+"""How large blocks are. No output depends on these values, and the tests vary them to prove it."""
+
+BLOCK_ROWS = 1 << 13
+BLOCK_BYTES = 1 << 22
+BLOCK_SECONDS = 0.01
+# How much a reader takes from a file at a time.
+READ_BYTES = 1 << 20
+_GROWTH = 8
+
+
+class Sizer:
+    """The number of rows for the next block: one at first, then as many as fit in the time and the bytes."""
+
+    def __init__(self) -> None:
+        self.rows = 1
+        self.seconds = BLOCK_SECONDS
+
+    def update(self, rows: int, nbytes: int, seconds: float = 0.0) -> None:
+        """Learn from a block that was just made."""
+        by_bytes = rows * BLOCK_BYTES // max(nbytes, 1)
+        by_time = int(rows * self.seconds / max(seconds, 1e-9))
+        self.rows = max(1, min(self.rows * _GROWTH, by_bytes, by_time, BLOCK_ROWS))

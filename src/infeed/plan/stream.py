@@ -1,0 +1,101 @@
+"""Streams of blocks, and the reader through which one stage pulls from another.
+
+A stream is a generator of blocks. It starts from a state, gives every row the position from which the
+next row would follow, reports a failed row as a poison row, and frees what it holds when it is closed.
+An exception that it raises ends the iteration.
+"""
+
+from collections.abc import Generator, Iterator
+from time import perf_counter
+from typing import Protocol, Self
+
+from infeed.block.block import Block
+from infeed.block.positions import Mark, State, fixed
+from infeed.plan.meter import ACCOUNTED, Meter
+
+Stream = Generator[Block, None, None]
+
+
+class Cancelled(BaseException):
+    """Unwinds a thread whose iterator was closed. It is no Exception, so no stage takes it for a fault."""
+
+
+class Closable(Protocol):
+    closed: bool
+
+
+class Reader:
+    """Hands out a stream's rows in pieces of the caller's choice, never empty, and times the stream.
+
+    One thread at a time may use it. `mark` is the position after the last row handed out.
+    """
+
+    __slots__ = ("_block", "_offset", "_run", "_stream", "mark", "meter")
+
+    def __init__(self, stream: Stream, state: State, meter: Meter, run: Closable) -> None:
+        self._stream, self._run = stream, run
+        self._block: Block | None = None
+        self._offset = 0
+        self.mark: Mark = fixed(state)
+        self.meter = meter
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Iterator[Block]:
+        while (block := self.read()) is not None:
+            yield block
+
+    def close(self) -> None:
+        self._block = None
+        self._stream.close()
+
+    def _current(self) -> Block | None:
+        if self._run.closed:
+            raise Cancelled
+        if self._block is None:
+            accounted, start = ACCOUNTED.seconds, perf_counter()
+            self._block, self._offset = next(filter(None, self._stream), None), 0
+            elapsed = perf_counter() - start
+            self.meter.busy += elapsed - (ACCOUNTED.seconds - accounted)
+            ACCOUNTED.seconds = accounted + elapsed
+            if self._block is not None:
+                self.meter.rows += len(self._block)
+                self.meter.nbytes += self._block.nbytes
+        return self._block
+
+    def peek(self, limit: int | None = None) -> Block | None:
+        """What `read` would return, without consuming it."""
+        block = self._current()
+        if block is None:
+            return None
+        return block.slice(self._offset, len(block) if limit is None else self._offset + limit)
+
+    def read(self, limit: int | None = None) -> Block | None:
+        """The next rows, at most `limit` and at most what one block holds; None at the end."""
+        rows = self.peek(limit)
+        if rows is not None:
+            self.advance(len(rows))
+        return rows
+
+    def advance(self, count: int) -> None:
+        """Consume the first `count` rows, at least one, that `peek` showed."""
+        assert self._block is not None
+        self._offset += count
+        self.mark = self._block.positions.mark(self._offset - 1)
+        if self._offset == len(self._block):
+            self._block = None
+
+    def replay(self, limit: int) -> Block:
+        """Read rows again that a saved state has read before."""
+        block = self.read(limit)
+        if block is None:
+            raise ValueError(f"the state does not fit the data: {self.meter.name} ends earlier than it did")
+        for fault in block.fault_map().values():
+            # It was not there the first time, so the rows after it would be the wrong ones.
+            if fault.passing:
+                raise fault.release()
+        return block

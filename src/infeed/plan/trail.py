@@ -1,0 +1,36 @@
+"""The recent positions of an input, for operators that resume by reading part of it again."""
+
+from bisect import bisect_right
+
+from infeed.block.block import Block
+from infeed.block.positions import Positions, State
+
+
+class Trail:
+    """Numbers an input's rows from `start`, and knows the state before each.
+
+    It only grows. `since` gives a shorter one and leaves this one whole, so a position may keep a trail.
+    """
+
+    def __init__(self, start: int, state: State) -> None:
+        self._starts = [start - 1]
+        self._positions = [Positions.of(lambda _: state, 1)]
+        self.end = start
+
+    def append(self, block: Block) -> None:
+        self._positions.append(block.positions)
+        self._starts.append(self.end)
+        self.end += len(block)
+
+    def state_before(self, row: int) -> State:
+        index = bisect_right(self._starts, row - 1) - 1
+        return self._positions[index].after(row - 1 - self._starts[index])
+
+    def since(self, row: int) -> "Trail":
+        """A trail to go on with when no state before `row` will be wanted again."""
+        index = bisect_right(self._starts, row - 1) - 1
+        if 2 * index < len(self._starts):
+            return self
+        shorter = Trail(self.end, None)
+        shorter._starts, shorter._positions = self._starts[index:], self._positions[index:]
+        return shorter

@@ -1,0 +1,1 @@
+"""Pure plan-to-plan rules."""

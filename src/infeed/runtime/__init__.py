@@ -1,0 +1,1 @@
+"""The only owner of threads, processes and shared memory; tuning and statistics."""
