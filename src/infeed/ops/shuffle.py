@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from infeed.block.arrays import Indices
-from infeed.block.hashing import hash_counters, hash_ints, hash_text
+from infeed.block.hashing import hash_ints, hash_text
 from infeed.block.origins import RECORD
 from infeed.block.positions import State
 from infeed.ops.range import Range, counted
-from infeed.ops.sliding import SlidingShuffle
+from infeed.ops.sliding import SlidingShuffle, random_order
 from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.node import Entropy, Fetch, Node
@@ -24,7 +24,7 @@ _SMALLEST_FEISTEL = 1 << 12
 
 def permutation(key: int, length: int) -> Callable[[Indices], Indices]:
     if length < _SMALLEST_FEISTEL:
-        order = hash_counters(key, np.arange(length)).argsort()
+        order = random_order(key, length)
         return lambda indices: order[indices]
     from infeed.ops import shuffle_kernels
 

@@ -21,6 +21,11 @@ from infeed.plan.trail import Trail
 _REPLAY_STEPS = 1 << 16
 
 
+def random_order(key: int, length: int) -> Indices:
+    """A permutation that has nothing to do with the picks made under the same key."""
+    return hash_counters(~key, np.arange(length)).argsort()
+
+
 class SlidingShuffle:
     def __init__(self, size: int, key: int, state: State) -> None:
         self._size, self._key = size, key
@@ -87,7 +92,7 @@ class SlidingShuffle:
         return rows.at(positions)
 
     def _drain(self) -> Stream:
-        order = hash_counters(~self._key, np.arange(len(self._numbers))).argsort()
+        order = random_order(self._key, len(self._numbers))
         trail, oldest, step = self._trail, self._oldest, self._step
         count = max(1, min(sizing.BLOCK_ROWS, sizing.BLOCK_BYTES // max(self._row_bytes, 1)))
         for start in range(self._drained, len(order), count):

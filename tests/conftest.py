@@ -1,0 +1,13 @@
+import os
+
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("XLA_FLAGS", "--xla_force_host_platform_device_count=4")
+
+settings.register_profile(
+    "default", max_examples=150, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
+)
+# pytest --hypothesis-profile=long
+settings.register_profile("long", settings.get_profile("default"), max_examples=2000, derandomize=False)
+settings.load_profile("default")
