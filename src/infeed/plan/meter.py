@@ -1,52 +1,102 @@
 """What is measured about each stage, once a block."""
 
+import os
+import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from time import perf_counter
+from time import perf_counter, time
+from typing import NamedTuple
+
+_COUNTERS = ("rows", "nbytes", "skipped", "elapsed", "busy", "waiting", "work", "load", "cpu", "fill", "fills")
+_HOST = socket.gethostname()
+
+
+class Span(NamedTuple):
+    """A stretch of this thread's time by `perf_counter`, or of a `worker` process's by the wall clock."""
+
+    name: str
+    category: str
+    start: float
+    seconds: float
+    rows: int = 0
+    worker: str = ""
+
+
+# The open traces.
+RECORDERS: list[Callable[[Span], None]] = []
+
+
+def record(span: Span) -> None:
+    for recorder in tuple(RECORDERS):
+        recorder(span)
+
+
+def stamp() -> tuple[str, float]:
+    """This process and the wall clock, to place a task in another process's trace."""
+    return f"worker {os.getpid()} on {_HOST}", time()
 
 
 @dataclass(eq=False, slots=True)
 class Meter:
-    """Counters for one stage. Threads update them without a lock, so they are close rather than exact.
-
-    `busy` is the time in the stage's own work, summed over its workers, and `waiting` the time that its
-    consumer waited for those workers. `fill` sums the buffer's fill at each of `fills` deliveries.
-    """
+    """Counters for one stage. Threads update them without a lock, so they are close rather than exact."""
 
     name: str
     rows: int = 0
     nbytes: int = 0
+    skipped: int = 0
+    # The time that its consumer spent reading it; the part in the stage's own code; the part waiting for threads.
+    elapsed: float = 0.0
     busy: float = 0.0
     waiting: float = 0.0
-    parallelism: int = 1
-    executor: str = ""
+    # The time in its tasks, wherever they ran; the same, divided among the workers; and their CPU time.
+    work: float = 0.0
+    load: float = 0.0
+    cpu: float = 0.0
+    # The buffer's fill, summed over `fills` deliveries.
     fill: float = 0.0
     fills: int = 0
-    skipped: int = 0
+    # How many threads it uses at once, and how many processes they keep busy, if any.
+    parallelism: int = 1
+    processes: int = 0
+    executor: str = ""
     inputs: dict[object, "Meter"] = field(default_factory=dict)
+    # Of the training loop's meter: a copy from when the first item came.
+    at_first_item: "Meter | None" = None
+    # Of a drained copy: where and when it was made.
+    origin: tuple[str, float] = ("", 0.0)
 
     def input(self, key: object, name: str) -> "Meter":
         """The meter of a stage that feeds this one."""
         return self.inputs.get(key) or self.inputs.setdefault(key, Meter(name))
 
+    def copy(self) -> "Meter":
+        return replace(self, inputs={key: meter.copy() for key, meter in self.inputs.copy().items()})
+
+    def add(self, other: "Meter", sign: int = 1) -> None:
+        """Add the counts of another meter and of its inputs, or take them away."""
+        for counter in _COUNTERS:
+            setattr(self, counter, getattr(self, counter) + sign * getattr(other, counter))
+        for key, theirs in other.inputs.items():
+            self.input(key, theirs.name).add(theirs, sign)
+
     def drained(self) -> "Meter":
         """A copy, to send to another process; this one starts counting anew."""
-        copy = replace(self, inputs={key: meter.drained() for key, meter in self.inputs.items()})
-        self.rows = self.nbytes = self.skipped = 0
-        self.busy = self.waiting = 0.0
+        copy = self.copy()
+        copy.origin = stamp()
+        self.add(copy, -1)
         return copy
 
-    def absorb(self, other: "Meter") -> None:
-        """Add the counts of the stages that feed `other` to those that feed this one."""
-        for key, theirs in other.inputs.items():
-            ours = self.input(key, theirs.name)
-            ours.rows += theirs.rows
-            ours.nbytes += theirs.nbytes
-            ours.busy += theirs.busy
-            ours.skipped += theirs.skipped
-            ours.absorb(theirs)
+    def absorb(self, drained: "Meter") -> None:
+        """Count what one of this stage's worker processes did."""
+        drained.load /= self.processes or 1
+        self.add(drained)
+        if RECORDERS:
+            worker, end = drained.origin
+            seconds = drained.work + sum(meter.elapsed for meter in drained.inputs.values())
+            rows = sum(meter.rows for meter in drained.inputs.values())
+            record(Span(self.name, "task", end - seconds, seconds, rows, worker))
 
 
 class _Accounted(threading.local):
@@ -59,12 +109,47 @@ ACCOUNTED = _Accounted()
 
 
 @contextmanager
-def waiting(meter: Meter) -> Iterator[None]:
-    """Count the time as spent waiting for other threads, not as the enclosing stage's work."""
-    start = perf_counter()
+def apart(name: str, category: str = "wait") -> Iterator[None]:
+    """Do not count the time as the enclosing stage's work."""
+    accounted, start = ACCOUNTED.seconds, perf_counter()
     try:
         yield
     finally:
         elapsed = perf_counter() - start
-        meter.waiting += elapsed
-        ACCOUNTED.seconds += elapsed
+        ACCOUNTED.seconds = accounted + elapsed
+        if RECORDERS:
+            record(Span(f"wait for {name}" if category == "wait" else name, category, start, elapsed))
+
+
+@contextmanager
+def waiting(meter: Meter) -> Iterator[None]:
+    """Count the time as spent waiting for the stage's threads."""
+    start = perf_counter()
+    try:
+        with apart(meter.name):
+            yield
+    finally:
+        meter.waiting += perf_counter() - start
+
+
+@contextmanager
+def working(meter: Meter) -> Iterator[None]:
+    """Count the time, less that of the stages read meanwhile, as a task of this stage, on whichever thread."""
+    accounted, start = ACCOUNTED.seconds, perf_counter()
+    with apart(meter.name, "task"):
+        yield
+        seconds = perf_counter() - start - (ACCOUNTED.seconds - accounted)
+    meter.work += seconds
+    meter.load += seconds / meter.parallelism
+
+
+def delivered(root: Meter, start: float, accounted: float) -> None:
+    """Count the training loop's wait for an item, given the clock and `ACCOUNTED` from before it."""
+    elapsed = perf_counter() - start
+    root.waiting += elapsed
+    # To a stage whose function reads this iterator, all of it is that function's work.
+    ACCOUNTED.seconds = accounted
+    if root.at_first_item is None:
+        root.at_first_item = root.copy()
+    if RECORDERS:
+        record(Span("training loop waits", "loop", start, elapsed))

@@ -11,7 +11,7 @@ from typing import Protocol, Self
 
 from infeed.block.block import Block
 from infeed.block.positions import Mark, State, fixed
-from infeed.plan.meter import ACCOUNTED, Meter
+from infeed.plan.meter import ACCOUNTED, RECORDERS, Meter, Span, record
 
 Stream = Generator[Block, None, None]
 
@@ -60,11 +60,14 @@ class Reader:
             accounted, start = ACCOUNTED.seconds, perf_counter()
             self._block, self._offset = next(filter(None, self._stream), None), 0
             elapsed = perf_counter() - start
+            self.meter.elapsed += elapsed
             self.meter.busy += elapsed - (ACCOUNTED.seconds - accounted)
             ACCOUNTED.seconds = accounted + elapsed
             if self._block is not None:
                 self.meter.rows += len(self._block)
                 self.meter.nbytes += self._block.nbytes
+            if RECORDERS:
+                record(Span(self.meter.name, "block", start, elapsed, len(self._block or ())))
         return self._block
 
     def peek(self, limit: int | None = None) -> Block | None:

@@ -9,6 +9,7 @@ import time
 from typing import Any, Generic, TypeVar
 
 from infeed.plan.context import Runtime
+from infeed.plan.meter import apart
 from infeed.runtime.shed import Shed, Worker
 
 W = TypeVar("W", bound=Worker)
@@ -20,6 +21,7 @@ class Pool(Generic[W]):
 
     def __init__(self, run: Runtime, shed: Shed, stage: str) -> None:
         self.run, self.shed, self.stage = run, shed, stage
+        self.cores = run.cpu_budget
         self._changed = threading.Condition()
         self._workers: list[W] = []
         self._free_seats: dict[W, list[int]] = {}
@@ -75,6 +77,10 @@ class Pool(Generic[W]):
         return len(self._free_seats) >= self._size
 
     def call(self, argument: Any, affinity: int | None = None) -> Any:
+        with apart(f"a worker of {self.stage}"):
+            return self._call(argument, affinity)
+
+    def _call(self, argument: Any, affinity: int | None) -> Any:
         with self._changed:
             while (worker := self._vacant(affinity)) is None:
                 self.ready()
