@@ -1,0 +1,116 @@
+"""Antialiased resizing of RGB pixels, with the filters and pixel centres that Pillow uses."""
+
+import math
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from infeed.block.arrays import Array, Indices
+from infeed.block.jit import kernel, native
+
+# A filter's number is its radius in pixels, before it is widened for shrinking.
+NEAREST, BILINEAR, BICUBIC, LANCZOS = range(4)
+
+
+@kernel
+def _response(radius: int, distance: float) -> float:
+    if distance >= radius:
+        return 0.0
+    if radius == BILINEAR:
+        return 1 - distance
+    if radius == BICUBIC:
+        if distance < 1:
+            return (1.5 * distance - 2.5) * distance * distance + 1
+        return ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
+    angle = math.pi * distance
+    return LANCZOS * math.sin(angle) * math.sin(angle / LANCZOS) / (angle * angle) if angle else 1.0
+
+
+@kernel
+def _taps(start: float, stop: float, count: int, radius: int) -> tuple[Indices, Array]:
+    """For each of `count` outputs, its first input and its weights. No input lies outside the span."""
+    low, high, step = int(start), math.ceil(stop), (stop - start) / count
+    widening = max(step, 1.0)
+    taps = max(1, min(math.ceil(2 * radius * widening), high - low))
+    firsts, weights = np.empty(count, np.int64), np.ones((count, taps), np.float32)
+    for index in range(count):
+        centre = start + (index + 0.5) * step
+        first = int(centre) if radius == NEAREST else math.floor(centre - radius * widening + 0.5)
+        firsts[index] = first = max(low, min(first, high - taps))
+        if radius != NEAREST:
+            total = 0.0
+            for tap in range(taps):
+                weights[index, tap] = _response(radius, abs(first + tap + 0.5 - centre) / widening)
+                total += weights[index, tap]
+            for tap in range(taps):
+                weights[index, tap] /= total
+    return firsts, weights
+
+
+@native
+def _blend(_: Any, pixels: Any, weights: Any, taps: Any) -> Any:
+    """The weighted sum of float32 RGB pixels, as three bytes. It reads one float past the last pixel.
+
+    Numba does not put the channels of a pixel into one vector by itself.
+    """
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        real, lane = ir.FloatType(), ir.IntType(32)
+        vector, integers = ir.VectorType(real, 4), ir.VectorType(lane, 4)
+        values, factors = (builder.inttoptr(address, real.as_pointer()) for address in arguments[:2])
+        total = cgutils.alloca_once_value(builder, vector([0.5] * 4))
+        with cgutils.for_range(builder, arguments[2]) as loop:
+            place = builder.gep(values, [builder.mul(loop.index, loop.index.type(3))])
+            pixel = builder.load(builder.bitcast(place, vector.as_pointer()), align=4)
+            weight = builder.insert_element(
+                vector(None), builder.load(builder.gep(factors, [loop.index])), lane(0)
+            )
+            product = builder.fmul(pixel, builder.shuffle_vector(weight, weight, integers(None)))
+            builder.store(builder.fadd(builder.load(total), product), total)
+        result = builder.fptosi(builder.load(total), integers)
+        for beyond, limit in (("<", integers([0] * 4)), (">", integers([255] * 4))):
+            result = builder.select(builder.icmp_signed(beyond, result, limit), limit, result)
+        channels = [builder.trunc(builder.extract_element(result, lane(i)), ir.IntType(8)) for i in range(3)]
+        return context.make_tuple(builder, signature.return_type, channels)
+
+    return types.UniTuple(types.uint8, 3)(types.int64, types.int64, types.int64), build
+
+
+@kernel
+def resize(
+    source: Array,
+    box: tuple[float, float, float, float],
+    radius: int,
+    target: Array,
+    turn: tuple[bool, bool, bool],
+) -> None:
+    """Fill `target` from `box` (top, left, bottom, right) of `source`, then turned as a `Turn` says."""
+    top, left, bottom, right = box
+    transposed, upside_down, mirrored = turn
+    height, width = target.shape[:2]
+    # Where the source's first pixel goes, and how far each step along its axes moves that.
+    down, across = -3 * width if upside_down else 3 * width, -3 if mirrored else 3
+    origin = 3 * (upside_down * (height - 1) * width + mirrored * (width - 1))
+    if transposed:
+        height, width, down, across = width, height, across, down
+    rows, row_weights = _taps(top, bottom, height, radius)
+    columns, column_weights = _taps(left, right, width, radius)
+    start, stop = 3 * int(left), 3 * math.ceil(right)
+    lines, output = source.reshape(len(source), -1), target.reshape(-1)
+    line, taps = np.zeros(stop - start + 1, np.float32), column_weights.shape[1]
+    for y in range(height):
+        line[:] = 0
+        for tap in range(row_weights.shape[1]):
+            weight, values = row_weights[y, tap], lines[rows[y] + tap, start:stop]
+            if weight:
+                for index in range(len(values)):
+                    line[index] += weight * np.float32(values[index])
+        for x in range(width):
+            red, green, blue = _blend(
+                line.ctypes.data + 4 * (3 * columns[x] - start), column_weights.ctypes.data + 4 * taps * x, taps
+            )
+            # Unsigned, so that no check for a negative index is compiled.
+            place = np.uint64(origin + y * down + x * across)
+            output[place], output[place + np.uint64(1)], output[place + np.uint64(2)] = red, green, blue

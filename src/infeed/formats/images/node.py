@@ -1,0 +1,130 @@
+"""Decoding one field of each row, into one buffer for the block."""
+
+from dataclasses import dataclass
+from itertools import repeat
+from typing import Any
+
+import numpy as np
+
+from infeed.block.arrays import Indices
+from infeed.block.block import Block
+from infeed.block.columns import Column, Dense
+from infeed.block.faults import Fault
+from infeed.block.memory import HOST
+from infeed.block.spec import Spec, TensorSpec
+from infeed.block.structure import MIXED, Structure, flatten
+from infeed.block.values import column_of
+from infeed.errors import DataLossError
+from infeed.formats.images.nvjpeg import deferred
+from infeed.formats.images.recipe import Recipe
+from infeed.ops.calling import call_each
+from infeed.ops.chain import Step
+from infeed.ops.random_map import row_generators, row_stream_key
+from infeed.ops.transform import Transform
+from infeed.plan.context import Context
+from infeed.plan.node import Entropy, SpecOf
+
+# The keys that lead from an element to a leaf.
+Path = tuple[Any, ...]
+
+
+def leaf_number(structure: Structure, path: Path) -> int:
+    """Which of the leaves lies at `path`."""
+    number, inner = 0, structure
+    for key in path:
+        names = getattr(inner.kind, "_fields", ())
+        keys = names if key in names else inner.keys
+        if key not in keys:
+            raise ValueError(f"there is no image at key {key!r}: the element has {structure}")
+        place = keys.index(key)
+        number += sum(len(child.paths()) for child in inner.children[:place])
+        inner = inner.children[place]
+    if inner.kind is not None:
+        raise ValueError(f"key must lead to the encoded image, but the element has {structure}")
+    return number
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DecodeImage(Transform):
+    """`seed` is None if the recipe is not random."""
+
+    kind = "decode_image"
+    native = True
+
+    path: Path
+    recipe: Recipe
+    decoder: str
+    seed: int | Entropy | None
+
+    def arguments(self) -> dict[str, Any]:
+        recipe = self.recipe
+        return {
+            "key": self.path,
+            "size": recipe.size,
+            "crop": recipe.crop,
+            "flip": recipe.flip,
+            "interpolation": recipe.interpolation,
+            "seed": self.seed,
+        }
+
+    def hints(self) -> dict[str, Any]:
+        # A state holds on either decoder: the rows, crops and flips are the same.
+        return {**super().hints(), "decoder": None if self.decoder == "cpu" else self.decoder}
+
+    def spec(self, of: SpecOf) -> Spec:
+        structure, leaves = flatten(of(self.input))
+        pixels = TensorSpec((*(self.recipe.size or (None, None)), 3), np.uint8)
+        leaves[leaf_number(structure, self.path)] = pixels if self.decoder == "cpu" else TensorSpec((), object)
+        return structure.build(leaves)
+
+    def step(self, context: Context) -> Step:
+        key = None if self.seed is None else row_stream_key(context, self.seed, self.kind)
+        return _EachImage(self.path, self.recipe, self.decoder, key, self.label)
+
+
+@dataclass(frozen=True)
+class _EachImage:
+    path: Path
+    recipe: Recipe
+    decoder: str
+    random_key: int | None
+    stage: str
+
+    def __call__(self, block: Block) -> Block:
+        if block.structure == MIXED:
+            return Block.join([self(block.slice(row, row + 1).uniform()) for row in range(len(block))])
+        try:
+            leaf = leaf_number(block.structure, self.path)
+        except ValueError as error:
+            faults = [Fault(ValueError(*error.args), self.stage, ours=True) for _ in range(len(block))]
+            return Block.of_rows(faults, block.origins)
+        results, whole = self._decoded(block, leaf)
+        failed = {row: result for row, result in enumerate(results) if isinstance(result, Fault)}
+        for fault in failed.values():
+            fault.ours = type(fault.error) in (DataLossError, ValueError, TypeError)
+        done = block.slice(0, len(results))
+        if len(failed) == len(results):
+            return Block.of_rows(results, done.origins)
+        good = np.array([row for row in range(len(results)) if row not in failed])
+        columns = list((done.take(good) if failed else done).columns)
+        columns[leaf] = self._column([results[row] for row in good], good, whole)
+        if failed:
+            return Block.around_faults((block.structure, columns), failed, done.origins)
+        return Block(block.structure, columns, done.origins)
+
+    def _decoded(self, block: Block, leaf: int) -> tuple[list[Any], Dense | None]:
+        """A result or a fault for as many rows as there was time for, and the buffer, if they share one."""
+        count, size, whole = len(block), self.recipe.size, None
+        generators = repeat(None) if self.random_key is None else row_generators(self.random_key, block)
+        arguments: list[Any] = [repeat(self.recipe), block.columns[leaf].rows(), generators]
+        if size and self.decoder == "cpu":
+            whole = Dense(HOST.empty(count * size[0] * size[1] * 3).reshape(count, *size, 3))
+            arguments.append(whole.array)
+        function: Any = Recipe.decode if self.decoder == "cpu" else deferred
+        return call_each(function, zip(*arguments, strict=False), lambda result: result, self.stage), whole
+
+    @staticmethod
+    def _column(images: list[Any], rows: Indices, whole: Dense | None) -> Column:
+        if whole is None:
+            return column_of(images)
+        return whole.slice(0, len(rows)) if rows[-1] < len(rows) else whole.take(rows)

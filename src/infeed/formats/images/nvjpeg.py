@@ -1,0 +1,123 @@
+"""Decoding on a GPU, through TorchCodec's binding of nvJPEG.
+
+The pipeline reads each header, draws the crop and the flip, and passes the image on still encoded. So rows,
+randomness, states and most errors are those of the CPU decoder. What nvJPEG does not take is decoded there.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from infeed.block.arrays import Array
+from infeed.errors import import_extra
+from infeed.formats.images.geometry import Box, Size, Turn
+from infeed.formats.images.jpeg import Jpeg
+from infeed.formats.images.recipe import Recipe, open_picture
+
+TORCH_MODES = {"nearest": "nearest-exact", "bilinear": "bilinear", "bicubic": "bicubic"}
+# Whole pictures lie in the GPU's memory until they are resized: about this many pixels at a time.
+GROUP_PIXELS = 1 << 27
+
+
+@dataclass(frozen=True, repr=False)
+class DeferredImage:
+    """A row of `decode_image(decoder="nvjpeg")`. `content` is a JPEG file, or else the finished pixels."""
+
+    content: bytes | Array
+    stored_size: Size
+    box: Box
+    turn: Turn
+    recipe: Recipe
+
+    def __repr__(self) -> str:
+        return f"<image of size {self.recipe.size} for infeed.image.on_device>"
+
+    def __sizeof__(self) -> int:
+        return memoryview(self.content).nbytes  # type: ignore[arg-type]
+
+
+def _is_ordinary(data: bytes) -> bool:
+    """Whether it has a usual layout. For any other, nvJPEG may fail the whole batch."""
+    try:
+        *_, colours, subsampling = import_extra("simplejpeg", "images").decode_jpeg_header(data)
+    except (KeyError, ValueError):
+        return False
+    return colours in ("YCbCr", "Gray") and subsampling in ("444", "422", "420", "440", "Gray")
+
+
+def deferred(recipe: Recipe, data: Any, rng: Any) -> DeferredImage:
+    picture = open_picture(data)
+    box, turn = recipe.choose(picture, rng)
+    # Stripped of its EXIF data, it is not turned by the decoder as well.
+    if (
+        isinstance(picture, Jpeg)
+        and picture.is_single_scan
+        and _is_ordinary(file := picture.stripped(picture.size[0]))
+    ):
+        return DeferredImage(file, picture.size, box, turn, recipe)
+    return DeferredImage(recipe.render(picture, box, turn), picture.size, box, turn, recipe)
+
+
+def _groups(images: Sequence[DeferredImage]) -> Iterator[dict[int, DeferredImage]]:
+    """The images that are still encoded, by row."""
+    group, pixels = {}, 0
+    for row, image in enumerate(images):
+        if isinstance(image.content, bytes):
+            group[row] = image
+            pixels += image.stored_size[0] * image.stored_size[1]
+        if group and (pixels >= GROUP_PIXELS or row == len(images) - 1):
+            yield group
+            group, pixels = {}, 0
+
+
+def _resized(torch: Any, pixels: Any, image: DeferredImage, size: Size) -> Any:
+    """From a decoded picture with its channels first, to the result's unrounded values."""
+    (top, left, bottom, right), turn = image.box, image.turn
+    mode = TORCH_MODES[image.recipe.interpolation]
+    kept = pixels[None, :, top:bottom, left:right].float()
+    values = torch.nn.functional.interpolate(
+        kept, turn.of_size(size), mode=mode, antialias=mode != "nearest-exact"
+    )
+    values = values[0].permute((2, 1, 0) if turn.transposed else (1, 2, 0))
+    axes = [axis for axis, flipped in enumerate(turn[1:]) if flipped]
+    return values.flip(axes) if axes else values
+
+
+@functools.cache
+def _side_stream(torch: Any, device: Any) -> Any:
+    return torch.cuda.Stream(device)
+
+
+def finished(images: Sequence[DeferredImage], device: Any) -> Any:
+    """One uint8 tensor of the images, safe to use on the caller's stream.
+
+    The work runs on a stream of its own, so that it need not wait for the training step that is queued.
+    """
+    torch, decoders = import_extra("torch", "nvjpeg"), import_extra("torchcodec.decoders", "nvjpeg")
+    sizes = {image.recipe.size or (0, 0) for image in images} or {(0, 0)}
+    if len(sizes) > 1:
+        raise ValueError(f"the images of a batch must have one size, not {sorted(sizes)}")
+    size, device = sizes.pop(), torch.empty(0, device=device).device
+    stream = _side_stream(torch, device) if device.type == "cuda" else None
+    with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+        batch = torch.empty((len(images), *size, 3), dtype=torch.uint8, device=device)
+        for group in _groups(images):
+            if stream:
+                # nvJPEG writes on yet another stream, to memory that the last group's resizing may still read.
+                stream.synchronize()
+            decoded = decoders.decode_jpeg(
+                [image.content for image in group.values()], mode="RGB", device=device
+            )
+            values = torch.stack(
+                [_resized(torch, *each, size) for each in zip(decoded, group.values(), strict=True)]
+            )
+            batch[list(group)] = values.round_().clamp_(0, 255).to(torch.uint8)
+        for row, image in enumerate(images):
+            if not isinstance(image.content, bytes):
+                batch[row] = torch.from_numpy(image.content).to(device)
+    if stream:
+        torch.cuda.current_stream(device).wait_stream(stream)
+        batch.record_stream(torch.cuda.current_stream(device))
+    return batch

@@ -1,0 +1,85 @@
+"""From an encoded image to its cropped, turned and resized pixels."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from infeed.block.arrays import Array
+from infeed.formats.images import jpeg
+from infeed.formats.images.geometry import Box, CenterCrop, Crop, RandomResizedCrop, Size, Turn
+from infeed.formats.images.pictures import Picture, PillowPicture
+
+# In the order of the kernel's filter numbers.
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
+# A reduced scale leaves the filter this much to shrink, so that the result is close to the full scale's.
+_LEAST_SHRINKING = 2
+
+
+def open_picture(data: Any) -> Picture:
+    if not isinstance(data, bytes):
+        is_array = isinstance(data, np.ndarray)
+        if not (
+            data.dtype == np.uint8 and data.ndim == 1 if is_array else isinstance(data, bytearray | memoryview)
+        ):
+            hint = ": decode before you batch" if is_array and data.dtype == object else ""
+            raise TypeError(f"an encoded image must be bytes, not a {type(data).__name__}{hint}")
+        data = bytes(data)
+    if data.startswith(jpeg.START):
+        return jpeg.Jpeg(data)
+    if data.startswith(b"\x89PNG"):
+        return PillowPicture("PNG", data)
+    if data.startswith(b"RIFF") and data.startswith(b"WEBP", 8):
+        return PillowPicture("WebP", data)
+    found = f"begins with {data[:12]!r}" if data else "is empty"
+    raise ValueError(f"the data is not a JPEG, PNG or WebP image: it {found}")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    size: Size | None
+    crop: Crop | None
+    flip: bool
+    interpolation: str
+
+    @property
+    def is_random(self) -> bool:
+        return self.flip or isinstance(self.crop, RandomResizedCrop)
+
+    def choose(self, picture: Picture, rng: Any) -> tuple[Box, Turn]:
+        """The stored pixels to keep, and how to turn them. Only a random recipe uses the generator."""
+        turn = picture.turn
+        upright = turn.of_size(picture.size)
+        if isinstance(self.crop, CenterCrop):
+            box = self.crop.box(upright, self.size)
+        else:
+            box = self.crop.box(upright, rng) if self.crop else Box(0, 0, *upright)
+        flipped = self.flip and rng.random() < 0.5
+        return turn.undone(box, upright), turn._replace(mirrored=not turn.mirrored) if flipped else turn
+
+    def render(self, picture: Picture, box: Box, turn: Turn, target: Array | None = None) -> Array:
+        """The result, in `target` if there is a size and that is given."""
+        if self.size is None:
+            pixels = picture.pixels(box.bottom, 1)[0][box.top : box.bottom, box.left : box.right]
+            pixels = pixels.swapaxes(0, 1) if turn.transposed else pixels
+            pixels = pixels[:: -1 if turn.upside_down else 1, :: -1 if turn.mirrored else 1]
+            return pixels if box.size == picture.size and pixels.flags.carray else pixels.copy()
+        from infeed.formats.images import kernels
+
+        pixels, reduction = picture.pixels(box.bottom, self._reduction(turn.of_size(box.size), self.size))
+        # Pillow's arrays are read-only, and one kind of array needs one compilation.
+        pixels.flags.writeable = False
+        target = np.empty((*self.size, 3), np.uint8) if target is None else target
+        edges = tuple([edge / reduction for edge in box])
+        kernels.resize(pixels, edges, INTERPOLATIONS.index(self.interpolation), target, tuple(turn))
+        return target
+
+    def _reduction(self, kept: Size, size: Size) -> int:
+        if self.interpolation == "nearest":
+            return 1
+        spare = min(kept[0] / size[0], kept[1] / size[1]) / _LEAST_SHRINKING
+        return next((factor for factor in (8, 4, 2) if factor <= spare), 1)
+
+    def decode(self, data: Any, rng: Any, target: Array | None = None) -> Array:
+        picture = open_picture(data)
+        return self.render(picture, *self.choose(picture, rng), target)

@@ -1,0 +1,267 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+import simplejpeg
+from pictures import encoded, gap, photo, upright
+from PIL import Image, ImageFile
+
+from infeed import CenterCrop, DataLossError, RandomResizedCrop
+from infeed.image import decode
+
+KINDS = {
+    "jpeg": encoded(photo()),
+    "jpeg 4:4:4": encoded(photo(), subsampling=0),
+    "jpeg 4:2:2": encoded(photo(), subsampling=1),
+    "jpeg rgb": encoded(photo(), keep_rgb=True),
+    "jpeg grey": encoded(photo().convert("L")),
+    "jpeg cmyk": encoded(Image.merge("CMYK", [*photo().split(), photo(seed=1).convert("L")])),
+    "jpeg progressive": encoded(photo(), progressive=True),
+    "jpeg restarts": encoded(photo(), restart_marker_blocks=2),
+    "jpeg metadata": encoded(photo(), orientation=1, comment=encoded(photo(8, 8)), icc_profile=b"?" * 99),
+    "png": encoded(photo(), "PNG"),
+    "png grey": encoded(photo().convert("L"), "PNG"),
+    "png 1-bit": encoded(photo().convert("1"), "PNG"),
+    "png grey alpha": encoded(photo().convert("LA"), "PNG"),
+    "png alpha": encoded(Image.merge("RGBA", [*photo().split(), photo(seed=1).convert("L")]), "PNG"),
+    "png palette": encoded(photo().quantize(20), "PNG", transparency=bytes(range(20))),
+    "webp": encoded(photo(), "WEBP"),
+    "webp lossless alpha": encoded(photo().convert("RGBA"), "WEBP", lossless=True),
+}
+JPEG = encoded(photo(200, 120), quality=90)
+FILTERS = {
+    "nearest": Image.NEAREST,
+    "bilinear": Image.BILINEAR,
+    "bicubic": Image.BICUBIC,
+    "lanczos": Image.LANCZOS,
+}
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def png(width, height, bits, colour, lines):
+    header = struct.pack(">IIBBBBB", width, height, bits, colour, 0, 0, 0)
+    chunks = [b"IHDR" + header, b"IDAT" + zlib.compress(b"".join(b"\0" + line for line in lines)), b"IEND"]
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        (len(c) - 4).to_bytes(4) + c + zlib.crc32(c).to_bytes(4) for c in chunks
+    )
+
+
+def patched(data, marker, offset, new):
+    start = data.index(marker) + offset
+    return data[:start] + new + data[start + len(new) :]
+
+
+def cropped(image, box):
+    return image.crop((box.left, box.top, box.right, box.bottom))
+
+
+@pytest.fixture
+def decoded_shapes(monkeypatch):
+    """The size of each picture that libjpeg is asked for."""
+    shapes, original = [], simplejpeg.decode_jpeg
+
+    def spy(data, *arguments, buffer, **options):
+        shapes.append(buffer.shape[:2])
+        return original(data, *arguments, buffer=buffer, **options)
+
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", spy)
+    return shapes
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_gives_pillows_pixels(kind):
+    data, expected = KINDS[kind], upright(KINDS[kind])
+    pixels = decode(data)
+    assert gap(pixels, expected).max() == 0
+    assert pixels.flags.writeable and pixels.flags.c_contiguous
+    assert gap(decode(data, crop=CenterCrop(0.5)), expected.crop((21, 15, 63, 45))).max() == 0
+    assert gap(decode(data, size=(20, 31)), expected.resize((31, 20), Image.BILINEAR)).max() <= 1
+    assert gap(decode(data, size=(12, 12)), expected.resize((12, 12), Image.BILINEAR)).mean() < 3
+
+
+@pytest.mark.parametrize(("colour", "channels"), [(0, 1), (4, 2), (2, 3), (6, 4)])
+def test_16_bits_are_scaled(colour, channels):
+    line = np.array([0, 0x0101, 0x8080, 0xFFFF], ">u2").repeat(channels).tobytes()
+    assert decode(png(4, 1, 16, colour, [line])).tolist() == [[[value] * 3 for value in (0, 1, 128, 255)]]
+
+
+@pytest.mark.parametrize("interpolation", FILTERS)
+@pytest.mark.parametrize("size", [(60, 84), (23, 37), (131, 97), (1, 1), (7, 200)])
+def test_resizing_is_close_to_pillows(interpolation, size):
+    found = decode(KINDS["png"], size=size, interpolation=interpolation)
+    differences = gap(found, photo().resize(size[::-1], FILTERS[interpolation]))
+    if interpolation == "nearest":
+        # A centre that lies exactly between two pixels may go either way.
+        assert np.median(differences) == 0
+    else:
+        # Pillow also clips between its two passes.
+        assert differences.mean() < 0.3 and differences.max() <= (1 if interpolation == "bilinear" else 8)
+
+
+def test_fine_stripes_become_grey():
+    stripes = Image.fromarray(np.tile(np.array([0, 255], np.uint8), (100, 50)))
+    assert gap(decode(encoded(stripes, "PNG"), size=9), np.full((9, 9, 3), 128)).max() <= 4
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 40), (40, 1), (2, 3), (4, 4), (5, 9), (17, 16)])
+def test_tiny_images(shape):
+    image = Image.new("RGB", shape[::-1], (90, 90, 90))
+    for data in (encoded(image), encoded(image, "PNG")):
+        assert gap(decode(data), image).max() == 0
+        for size in (1, 2, 5):
+            for crop in (None, CenterCrop(0.1), RandomResizedCrop()):
+                assert np.unique(decode(data, size=size, crop=crop, rng=np.random.default_rng(0))) == [90]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("orientation", range(10))
+def test_crops_and_flips_are_of_the_upright_picture(kind, orientation):
+    data, crop = encoded(photo(), kind, orientation), RandomResizedCrop((0.3, 0.8))
+    whole = upright(data)
+    assert gap(decode(data), whole).max() == 0
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        expected = cropped(whole, crop.box(whole.size[::-1], rng))
+        expected = expected.transpose(Image.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else expected
+        assert gap(decode(data, crop=crop, flip=True, rng=np.random.default_rng(seed)), expected).max() == 0
+        found = decode(data, size=(30, 22), crop=crop, flip=True, rng=np.random.default_rng(seed))
+        assert gap(found, expected.resize((22, 30), Image.BILINEAR)).max() <= 1
+
+
+def test_center_crop_keeps_the_shape_of_size():
+    assert CenterCrop(0.875).box((256, 400), (224, 224)) == (16, 88, 240, 312)
+    assert CenterCrop(1).box((100, 100), (10, 20)) == (25, 0, 75, 100)
+    assert CenterCrop(0.5).box((40, 80), None) == (10, 20, 30, 60)
+
+
+def test_random_boxes_cover_their_ranges():
+    crop, rng = RandomResizedCrop((0.1, 0.4), (0.5, 2)), np.random.default_rng(0)
+    top, left, bottom, right = np.array([crop.box((300, 300), rng) for _ in range(3000)]).T
+    shares, slants = (bottom - top) * (right - left) / 300**2, np.log2((right - left) / (bottom - top))
+    assert np.quantile(shares, [0, 0.5, 1]) == pytest.approx([0.1, 0.25, 0.4], abs=0.01)
+    assert np.quantile(slants, [0, 0.5, 1]) == pytest.approx([-1, 0, 1], abs=0.06)
+    assert (top.min(), left.min(), bottom.max(), right.max()) == (0, 0, 300, 300)
+    assert crop.box((10, 1000), rng) == (0, 490, 10, 510)
+
+
+def test_rows_below_the_crop_are_not_decoded(decoded_shapes):
+    assert gap(decode(JPEG, crop=CenterCrop(0.1)), upright(JPEG).crop((54, 90, 66, 110))).max() == 0
+    assert decoded_shapes == [(112, 120)]
+
+
+@pytest.mark.parametrize(("size", "reduction"), [(200, 1), (100, 2), (50, 4), (25, 8)])
+def test_a_large_photo_is_decoded_at_a_reduced_scale(decoded_shapes, size, reduction):
+    data = encoded(photo(803, 1001), orientation=6, quality=90)
+    whole = upright(data)
+    expected = cropped(whole, CenterCrop(0.7).box(whole.size[::-1], (1, 1))).resize(
+        (size, size), Image.BILINEAR
+    )
+    differences = gap(decode(data, size=size, crop=CenterCrop(0.7)), expected)
+    assert differences.mean() < 1 and differences.max() <= 8
+    assert decoded_shapes[0][1] == -(-1001 // reduction)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cut_image_is_an_error_whatever_pillow_is_told(kind, monkeypatch):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    data = KINDS[kind]
+    for length in range(12, len(data) - 12, len(data) // 40):
+        with pytest.raises(DataLossError, match="damaged or cut short"):
+            decode(data[:length], crop=CenterCrop(0.1))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        JPEG[:3000] + b"\xff\xd9",
+        JPEG[:2000] + JPEG[4000:],
+        JPEG[:2000] + JPEG[1000:],
+        JPEG[:3000] + b"\xff\xd3" + JPEG[3002:],
+        patched(JPEG, b"\xff\xc4", 5, b"\xfe" * 16),
+        patched(JPEG, b"\xff\xc0", 5, bytes(2)),
+        KINDS["jpeg restarts"].replace(b"\xff\xd2", b"\xff\xd5"),
+        KINDS["jpeg progressive"][:1500] + b"\xff\xd9",
+        KINDS["png"][:5000] + b"?" + KINDS["png"][5001:],
+    ],
+    ids=range(9),
+)
+def test_damage_is_an_error(data):
+    with pytest.raises(DataLossError):
+        decode(data)
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "jpeg progressive", "jpeg metadata", "png palette", "webp"])
+def test_altered_bytes_give_pixels_or_a_clear_error(kind):
+    rng = np.random.default_rng(0)
+    for _ in range(150):
+        data = np.frombuffer(KINDS[kind], np.uint8).copy()
+        data[rng.integers(min(len(data), 700), size=2)] = rng.integers(256, size=2)
+        try:
+            assert decode(data, size=9, crop=RandomResizedCrop(), rng=rng).shape == (9, 9, 3)
+        except (DataLossError, ValueError) as error:
+            assert "image" in str(error)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        JPEG + b"a video, or other trailing data",
+        JPEG[:-2] + bytes(500) + b"\xff\xd9",
+        JPEG[:-2] + b"spare bytes!" + b"\xff\xd9",
+        JPEG.replace(b"\xff\xdb", b"stray\xff\xff\xdb", 1),
+        patched(JPEG, b"JFIF", 5, b"\x07"),
+        patched(JPEG, b"\xff\xda", 11, bytes(3)),
+        JPEG[:2] + b"\xff\xe1\x00\x0cExif\0\0junk" + JPEG[2:],
+        bytearray(JPEG),
+    ],
+    ids=["trailer", "zeros", "spare", "stray", "version", "scan", "exif", "bytearray"],
+)
+def test_harmless_quirks_are_read(data):
+    assert gap(decode(data), upright(JPEG)).max() == 0
+    assert gap(decode(data, crop=CenterCrop(0.5)), upright(JPEG).crop((30, 50, 90, 150))).max() == 0
+
+
+def test_a_rare_layout_of_the_colour_planes():
+    # Every block of this file is the same, so it holds for any layout.
+    flat = encoded(Image.new("RGB", (48, 8), (128, 128, 128)), keep_rgb=True)
+    assert np.unique(decode(patched(flat, b"\xff\xc0", 11, b"\x31"), size=2)) == [128]
+
+
+@pytest.mark.parametrize(
+    "data",
+    [patched(JPEG, b"\xff\xc0", 5, struct.pack(">HH", 16385, 16384)), png(16384, 16385, 8, 2, [b""])],
+    ids=range(2),
+)
+def test_too_many_pixels_are_refused_from_the_header(data):
+    with pytest.raises(ValueError, match="16384 x 16385 pixels, above the limit of 268,435,456"):
+        decode(data, size=8)
+
+
+def test_pillows_own_limit_does_not_apply_to_png_and_jpeg(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    assert {decode(KINDS[kind]).shape for kind in ("png", "jpeg metadata")} == {(60, 84, 3)}
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "text"),
+    [
+        (lambda: decode(b""), ValueError, "is empty"),
+        (lambda: decode(b"<html>"), ValueError, "not a JPEG, PNG or WebP image: it begins with b'<html>'"),
+        (lambda: decode("cat.jpg"), TypeError, "must be bytes, not a str"),
+        (lambda: decode(patched(JPEG, b"\xff\xc0", 4, b"\x0c")), ValueError, "12 bits"),
+        (lambda: decode(JPEG, size=0), ValueError, "at least 1"),
+        (lambda: decode(JPEG, size=(8, 8, 3)), ValueError, "height, width"),
+        (lambda: decode(JPEG, size=2.5), TypeError, "integer"),
+        (lambda: decode(JPEG, size=10**5), ValueError, "limit"),
+        (lambda: decode(JPEG, crop="center"), TypeError, "CenterCrop"),
+        (lambda: decode(JPEG, flip=0.5), TypeError, "True or False"),
+        (lambda: decode(JPEG, interpolation="area"), ValueError, "bicubic"),
+        (lambda: CenterCrop(224), ValueError, "at most 1"),
+        (lambda: RandomResizedCrop(224), ValueError, "scale"),
+        (lambda: RandomResizedCrop(ratio=(2, 1)), ValueError, "ratio"),
+    ],
+)
+def test_bad_arguments(call, error, text):
+    with pytest.raises(error, match=text):
+        call()
