@@ -1,0 +1,181 @@
+"""A batch goes out as soon as its bucket is full. At the end, the rest go in the order of their buckets.
+
+A poison row takes no place in a bucket. A row that turns out not to fit its batch goes out as poison too, and
+the batch waits for another.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from infeed.block.arrays import Indices, counting, starts_of
+from infeed.block.block import Block
+from infeed.block.columns import Ragged
+from infeed.block.positions import Positions, State
+from infeed.block.spec import Spec
+from infeed.block.stacking import BadRow
+from infeed.ops.bucket.collate import padded_to
+from infeed.ops.bucket.waiting import WaitingRows
+from infeed.ops.collate import Pad, Stack
+from infeed.ops.grouping import poisoned
+from infeed.ops.in_order import results_in_order
+from infeed.plan.context import Context
+from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node, SpecOf, function_name
+from infeed.plan.sizing import Sizer
+from infeed.plan.stream import Reader, Stream
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Bucket(Node):
+    kind = "bucket_by_sequence_length"
+
+    function: Callable[..., Any]
+    boundaries: tuple[int, ...]
+    sizes: tuple[int, ...]
+    collate: Stack
+    to_boundary: bool
+    drop_remainder: bool
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            "function": function_name(self.function),
+            "bucket_boundaries": list(self.boundaries),
+            "bucket_batch_sizes": list(self.sizes),
+            "pad_to_bucket_boundary": self.to_boundary or None,
+            "no_padding": not isinstance(self.collate, Pad) or None,
+            "drop_remainder": self.drop_remainder or None,
+            **self.collate.arguments(),
+        }
+
+    def cardinality(self) -> int:
+        rows = self.input.cardinality()
+        return rows if rows in (0, INFINITE_CARDINALITY) else UNKNOWN_CARDINALITY
+
+    def spec(self, of: SpecOf) -> Spec:
+        return self.collate.spec(of(self.input), self.batch_size if self.drop_remainder else None)
+
+    @property
+    def row_local(self) -> bool:
+        return not self.drop_remainder or self.input.cardinality() == INFINITE_CARDINALITY
+
+    @property
+    def batch_size(self) -> int | None:
+        sizes = set(self.sizes[:-1] if self.to_boundary else self.sizes)
+        return sizes.pop() if len(sizes) == 1 else None
+
+    def stream(self, context: Context, state: State) -> Stream:
+        return _Bucketing(self, context).stream(state)
+
+
+class _Bucketing:
+    def __init__(self, node: Bucket, context: Context) -> None:
+        self._node, self._context = node, context
+        self._sizes = np.array(node.sizes)
+        self._waiting = WaitingRows(node.input)
+        # Counts batches, not rows.
+        self._sizer = Sizer()
+
+    def stream(self, state: State) -> Stream:
+        waiting = self._waiting
+        with waiting.opened(self._context, state) as reader:
+            for rows, buckets in self._sorted(reader):
+                if buckets is None:
+                    waiting.advance(rows)
+                    yield rows.at(self._positions(np.empty(0, np.int64), np.zeros(1, np.int64), None))
+                    continue
+                waiting.add(rows, buckets)
+                while block := self._next_batches(rows.positions, waiting.read - len(rows)):
+                    yield block
+                waiting.tidy()
+        while not self._node.drop_remainder and (block := self._next_batches(None, 0)):
+            yield block
+
+    def _sorted(self, reader: Reader) -> Iterator[tuple[Block, Indices | None]]:
+        """Runs of good rows with their buckets, and single poison rows without."""
+        node = self._node
+        for rows, results in results_in_order(self._context, reader, node.function, math.floor):
+            (column,) = results.columns
+            assert not isinstance(column, Ragged)
+            failed, lengths = results.fault_rows(), column.array
+            lengths[failed] = 0
+            buckets = np.searchsorted(node.boundaries, lengths, "right")
+            if node.to_boundary:
+                failed = np.union1d(failed, np.flatnonzero(buckets == len(node.boundaries)))
+            for start, stop in pairwise(np.unique([0, *failed, *(failed + 1), len(rows)]).tolist()):
+                if start not in failed:
+                    yield rows.slice(start, stop), buckets[start:stop]
+                elif (result := results.slice(start, stop)).faults is not None:
+                    yield result, None
+                else:
+                    message = (
+                        f"the row has length {lengths[start]}, but with pad_to_bucket_boundary every length "
+                        f"must be below the last boundary, {node.boundaries[-1]}"
+                    )
+                    yield poisoned(self._context, rows.slice(start, stop), ValueError(message)), None
+
+    def _ready(self, ended: bool) -> tuple[Indices, Indices]:
+        """The places of the rows of the next batches, and the sizes of those batches."""
+        buckets = self._waiting.buckets
+        counts = np.bincount(buckets, minlength=len(self._sizes))
+        by_bucket = buckets.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")
+        if ended:
+            sizes = counts[counts > 0][: self._sizer.rows]
+            return by_bucket[: sizes.sum()], sizes
+        batches = counts // self._sizes
+        sizes = self._sizes.repeat(batches)
+        starts = starts_of(counts).repeat(batches) + counting(batches) * sizes
+        first = by_bucket[starts + sizes - 1].argsort()[: self._sizer.rows]
+        return by_bucket[starts[first].repeat(sizes[first]) + counting(sizes[first])], sizes[first]
+
+    def _next_batches(self, latest: Positions | None, first: int) -> Block | None:
+        """Some batches, or a poison row. `latest` is of the input's rows from `first` on; None at its end."""
+        waiting = self._waiting
+        places, sizes = self._ready(latest is None)
+        if not len(sizes):
+            return None
+        rows, ends = waiting.rows(places), sizes.cumsum()
+        while True:
+            try:
+                block = self._collated(rows.slice(0, int(ends[-1])), sizes, waiting.buckets[places[ends - 1]])
+                self._sizer.update(len(block), block.nbytes)
+                gone, counts = places[: ends[-1]], ends
+                break
+            except BadRow as bad:
+                self._sizer.rows, fit = 1, int(ends.searchsorted(bad.index, "right"))
+                sizes, ends = sizes[: fit or 1], ends[: fit or 1]
+                if not fit:
+                    block = poisoned(self._context, rows.slice(bad.index, bad.index + 1), bad.error)
+                    gone, counts = places[bad.index : bad.index + 1], np.ones(1, np.int64)
+                    break
+        closers = waiting.numbers[places[ends - 1]]
+        after = None if latest is None else (closers + 1, latest.take(closers - first))
+        positions = self._positions(gone, counts, after)
+        waiting.remove(gone)
+        return block.at(positions)
+
+    def _collated(self, rows: Block, sizes: Indices, buckets: Indices) -> Block:
+        node = self._node
+        if node.to_boundary and isinstance(node.collate, Pad):
+            widths = [node.boundaries[bucket] - 1 for bucket in buckets.tolist()]
+            return padded_to(self._context, node.collate, rows, sizes, widths)
+        return node.collate(self._context, rows, sizes)
+
+    def _positions(self, gone: Indices, counts: Indices, after: tuple[Indices, Positions] | None) -> Positions:
+        """After result i, the rows at `gone[: counts[i]]` have left. `after` is how far the input was then."""
+        waiting = self._waiting
+        describe, read, mark = waiting.describer(), waiting.read, waiting.mark
+        # A shuffle downstream keeps these for long, so they are stored small.
+        numbers, buckets = waiting.numbers, waiting.buckets.astype(np.min_scalar_type(len(self._sizes)))
+        gone = gone.astype(np.min_scalar_type(len(numbers)))
+
+        def state_after(row: int) -> State:
+            end, end_mark = (read, mark) if after is None else (int(after[0][row]), after[1].mark(row))
+            left = numbers < end
+            left[gone[: counts[row]]] = False
+            return describe(numbers[left], buckets[left], end, end_mark)
+
+        return Positions.of(state_after, len(counts))

@@ -1,0 +1,148 @@
+"""The rows that wait for their buckets to fill, and the state that finds them again.
+
+The state is a list of stretches of the input, and the bucket of each waiting row. A stretch is the input's
+state before a waiting row, that row's number, and the distances from each waiting row to the next. The last
+distance of all leads to the first unread row. A long gap starts a new stretch, so that a stray row in a rare
+bucket does not make a restore read everything since.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from infeed.block.arrays import Indices, inverse
+from infeed.block.block import Block
+from infeed.block.positions import Mark, Positions, State
+from infeed.ops.shuffle import Shuffle
+from infeed.ops.stateful_map import StatefulMap
+from infeed.plan.context import Context
+from infeed.plan.node import Node
+from infeed.plan.stream import Reader
+
+_LONG_GAP = 1 << 16
+_MOST_STRETCHES = 16
+# About how many times its size a sliding shuffle reads again when it is restored.
+_SHUFFLE_REPLAY = 16
+
+# Gets the numbers and buckets of the waiting rows, the number of rows read, and the mark after those.
+Describe = Callable[[Indices, Indices, int, Mark], State]
+
+
+def _long_gap(source: Node) -> float:
+    """The number of rows that cost more to read than opening the input again does."""
+    nodes = list(source.walk())
+    if any(node.thread_bound or isinstance(node, StatefulMap) for node in nodes):
+        return np.inf
+    buffers = [node.buffer_size or 0 for node in nodes if isinstance(node, Shuffle) and not node.permutes]
+    return _LONG_GAP + _SHUFFLE_REPLAY * sum(buffers)
+
+
+@dataclass(slots=True)
+class _Chunk:
+    """Rows that came in one block. `before` has the state before each row of that block."""
+
+    block: Block
+    numbers: Indices
+    before: Positions
+    compact: bool = False
+
+
+class WaitingRows:
+    """`numbers` ascend, and `buckets` go with them. `read` counts the input's rows, and `mark` follows them."""
+
+    def __init__(self, source: Node) -> None:
+        self._source, self._long_gap = source, _long_gap(source)
+        self.numbers: Indices = np.empty(0, np.int64)
+        self.buckets: Indices = np.empty(0, np.int64)
+        self.read = 0
+        self.mark: Mark = lambda: None
+        # By the number of their block's first row.
+        self._chunks: dict[int, _Chunk] = {}
+
+    @contextmanager
+    def opened(self, context: Context, state: State) -> Iterator[Reader]:
+        """The input at its first unread row, once the waiting rows are back."""
+        stretches, buckets = state or ([(None, 0, [])], [])
+        for index, (input_state, first, distances) in enumerate(stretches, 1):
+            numbers, last = np.cumsum([first, *distances]), index == len(stretches)
+            with context._replace(replayed=True).open(self._source, input_state) as reader:
+                self.read, self.mark = first, reader.mark
+                self._replay(reader, numbers, int(numbers[-1]) + (not last))
+                if last:
+                    self.buckets = np.array(buckets, np.int64)
+                    yield reader
+
+    def _replay(self, reader: Reader, numbers: Indices, end: int) -> None:
+        while self.read < end:
+            block = reader.replay(end - self.read)
+            low, high = numbers.searchsorted([self.read, self.read + len(block)])
+            if low < high:
+                rows = block.take(numbers[low:high] - self.read)
+                for fault in rows.fault_map().values():
+                    raise fault.release()
+                self._keep(block, rows.detached(), numbers[low:high]).compact = True
+            self.advance(block)
+
+    def _keep(self, block: Block, rows: Block, numbers: Indices) -> _Chunk:
+        mark = self.mark
+        before = Positions.joined([Positions.of(lambda _: mark(), 1), block.positions])
+        self._chunks[self.read] = chunk = _Chunk(rows, numbers, before)
+        self.numbers = np.concatenate([self.numbers, numbers])
+        return chunk
+
+    def advance(self, block: Block) -> None:
+        """Count the input's next rows."""
+        self.read, self.mark = self.read + len(block), block.positions.mark(len(block) - 1)
+
+    def add(self, block: Block, buckets: Indices) -> None:
+        """Let the input's next rows wait."""
+        self._keep(block, block, np.arange(self.read, self.read + len(block)))
+        self.buckets = np.concatenate([self.buckets, buckets])
+        self.advance(block)
+
+    def rows(self, places: Indices) -> Block:
+        """The rows at these places in `numbers`."""
+        wanted, starts = self.numbers[places], np.array(list(self._chunks))
+        owners = starts.searchsorted(wanted, "right") - 1
+        order = owners.argsort(kind="stable")
+        parts = []
+        for group in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
+            chunk = self._chunks[int(starts[owners[group[0]]])]
+            parts.append(chunk.block.take(chunk.numbers.searchsorted(wanted[group])))
+        return parts[0] if len(parts) == 1 else Block.join(parts).take(inverse(order))
+
+    def remove(self, places: Indices) -> None:
+        self.numbers, self.buckets = np.delete(self.numbers, places), np.delete(self.buckets, places)
+
+    def tidy(self) -> None:
+        """Copy the waiting rows out of the blocks that are mostly gone."""
+        edges = self.numbers.searchsorted([*self._chunks, self.read]).tolist()
+        for (start, chunk), low, high in zip(list(self._chunks.items()), edges, edges[1:], strict=False):
+            if low == high:
+                del self._chunks[start]
+            elif not chunk.compact or 2 * (high - low) <= len(chunk.numbers):
+                live = self.numbers[low:high].copy()
+                rows = chunk.block.take(chunk.numbers.searchsorted(live)).detached()
+                self._chunks[start] = _Chunk(rows, live, chunk.before, compact=True)
+
+    def describer(self) -> Describe:
+        """What makes states about the rows that wait now. It holds none of them."""
+        starts, long_gap = list(self._chunks), self._long_gap
+        befores = [chunk.before for chunk in self._chunks.values()]
+
+        def describe(numbers: Indices, buckets: Indices, read: int, mark: Mark) -> State:
+            points = np.append(numbers, read)
+            gaps = np.diff(points)
+            widest = (-gaps).argsort(kind="stable")[: _MOST_STRETCHES - 1]
+            stretches = []
+            for stretch in np.split(points, np.sort(widest[gaps[widest] > long_gap]) + 1):
+                first = int(stretch[0])
+                owner = bisect_right(starts, first) - 1
+                before = mark() if first == read else befores[owner].after(first - starts[owner])
+                stretches.append([before, first, np.diff(stretch).tolist()])
+            return [stretches, buckets.tolist()]
+
+        return describe

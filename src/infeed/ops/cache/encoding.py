@@ -1,0 +1,124 @@
+"""Values as JSON data and raw arrays, and back. Nothing that is read can name code to import or run."""
+
+import base64
+import sys
+import weakref
+from collections import namedtuple
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.lib import format as npy
+
+from infeed.block.arrays import Array, object_array
+from infeed.block.structure import LEAF, MIXED, Structure
+from infeed.errors import import_extra
+
+_CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+# A class that was made inside a function cannot be found by its name.
+_NAMED_TUPLES: "weakref.WeakValueDictionary[tuple[str, ...], type]" = weakref.WeakValueDictionary()
+
+
+class Unstorable(Exception):
+    """Its text says what the value is."""
+
+
+def encode_dtype(dtype: np.dtype[Any]) -> Any:
+    if dtype.type.__module__ == "ml_dtypes":
+        return {"ml_dtypes": dtype.name}
+    if dtype.hasobject or dtype.isbuiltin == 2:
+        raise Unstorable(f"values of dtype {dtype}")
+    return {"npy": encode_value(npy.dtype_to_descr(dtype))}
+
+
+def decode_dtype(data: Any) -> np.dtype[Any]:
+    if "ml_dtypes" in data:
+        import_extra("ml_dtypes", "torch")
+    dtype = (
+        np.dtype(data["ml_dtypes"]) if "ml_dtypes" in data else npy.descr_to_dtype(decode_value(data["npy"]))
+    )
+    if dtype.hasobject:
+        raise ValueError("raw bytes cannot be objects")
+    return dtype
+
+
+def bytes_of(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _encode_class(kind: Any) -> list[str]:
+    name = kind.__module__, kind.__qualname__, *kind._fields
+    _NAMED_TUPLES[name] = kind
+    return list(name)
+
+
+def _decode_class(name: Sequence[str]) -> Any:
+    """The named tuple's class if the program has it, and otherwise one with the same name and fields."""
+    found: Any = sys.modules.get(name[0])
+    for part in name[1].split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if isinstance(found, type) and issubclass(found, tuple) and getattr(found, "_fields", 0) == tuple(name[2:]):
+        return found
+    return _NAMED_TUPLES.get(tuple(name)) or _stand_in(name[1].rpartition(".")[2], *name[2:])
+
+
+@cache
+def _stand_in(name: str, *fields: str) -> Any:
+    return namedtuple(name, fields, rename=True)
+
+
+def encode_value(value: Any) -> Any:
+    """Whatever JSON lacks becomes a list that begins with the name of its type."""
+    kind = type(value)
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if kind in (bytes, bytearray):
+        return [kind.__name__, base64.b64encode(value).decode()]
+    if kind is complex:
+        return ["complex", value.real, value.imag]
+    if kind in _CONTAINERS.values():
+        return [kind.__name__, *map(encode_value, value)]
+    if kind is dict:
+        return ["dict", *(encode_value(item) for item in value.items())]
+    if isinstance(value, tuple) and hasattr(kind, "_fields"):
+        return ["named", _encode_class(kind), *map(encode_value, value)]
+    if kind is np.ndarray and value.dtype == object:
+        return ["objects", value.shape, *map(encode_value, value.flat)]
+    if kind is np.ndarray or isinstance(value, np.generic):
+        dtype, data = encode_dtype(value.dtype), base64.b64encode(value.tobytes()).decode()
+        return ["array" if kind is np.ndarray else "scalar", dtype, value.shape, data]
+    raise Unstorable(f"a {kind.__name__}")
+
+
+def decode_value(data: Any) -> Any:
+    if not isinstance(data, list):
+        return data
+    kind, *parts = data
+    if kind in ("bytes", "bytearray"):
+        return (bytes if kind == "bytes" else bytearray)(base64.b64decode(parts[0]))
+    if kind in ("array", "scalar"):
+        array = np.ndarray(parts[1], decode_dtype(parts[0]), bytearray(base64.b64decode(parts[2])))
+        return array if kind == "array" else array[()]
+    if kind == "complex":
+        return complex(*parts)
+    if kind == "named":
+        return _decode_class(parts[0])._make(map(decode_value, parts[1:]))
+    if kind == "objects":
+        return object_array([decode_value(part) for part in parts[1:]]).reshape(parts[0])
+    return (dict if kind == "dict" else _CONTAINERS[kind])(map(decode_value, parts))
+
+
+def encode_structure(structure: Structure) -> Any:
+    if structure.kind is None:
+        return "mixed" if structure == MIXED else "leaf"
+    kind = structure.kind.__name__ if structure.kind in (dict, tuple) else _encode_class(structure.kind)
+    return [kind, encode_value(structure.keys), list(map(encode_structure, structure.children))]
+
+
+def decode_structure(data: Any) -> Structure:
+    if isinstance(data, str):
+        return MIXED if data == "mixed" else LEAF
+    name, keys, children = data
+    kind = {"dict": dict, "tuple": tuple}[name] if isinstance(name, str) else _decode_class(name)
+    return Structure(kind, decode_value(keys), tuple(map(decode_structure, children)))

@@ -1,0 +1,159 @@
+"""The plan node of `cache`.
+
+The input is always read as in the first pass of epoch 0, and in order. So the rows are the same whether they
+come from the cache or not, and a state fits both. It has the number of rows that have gone, a state of the
+input, and how many of those rows came after that state. The number is None once a row has failed, because
+such a pass does not line up with a complete cache.
+"""
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from infeed.block.arrays import Indices
+from infeed.block.block import Block
+from infeed.block.origins import KEY
+from infeed.block.positions import Positions, State
+from infeed.ops.cache.store import Contents, Filling, Store, Variant
+from infeed.ops.steps.file_share import FileShare
+from infeed.plan.context import Context
+from infeed.plan.node import Entropy, Fetch, Node
+from infeed.plan.stream import Reader, Stream
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Cache(Node):
+    kind = "cache"
+
+    store: Store
+    filename: str | None = None
+
+    def hints(self) -> dict[str, Any]:
+        return {"filename": self.filename}
+
+    def cardinality(self) -> int:
+        return self.input.cardinality()
+
+    @property
+    def row_local(self) -> bool:
+        return True
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.input.batch_size
+
+    @property
+    def indexable(self) -> bool:
+        return self.input.indexable
+
+    def _variant(self, context: Context) -> Variant:
+        nodes = list(self.input.walk())
+        seeds = [node.arguments().get("seed") for node in nodes]
+        return Variant(
+            tuple((node.worker, node.workers) for node in nodes if isinstance(node, FileShare)),
+            tuple(context.seed(seed) for seed in seeds if isinstance(seed, Entropy)),
+        )
+
+    def _found(self, context: Context) -> Contents | None:
+        contents = self.store.find(self._variant(context))
+        if contents is not None:
+            context.run.labels.update(contents.labels)
+        return contents
+
+    def index(self, context: Context) -> Fetch:
+        @cache
+        def source() -> Fetch:
+            contents = self._found(context)
+            if contents is None and not context.probing:
+                # In order, the input runs in parallel. A fault means that there will be no cache.
+                with closing(self._from_input(context, None)) as blocks:
+                    for block in blocks:
+                        if block.faults is not None:
+                            break
+                contents = self._found(context)
+            return self.input.index(_frozen(context)) if contents is None else contents.fetch
+
+        def fetch(indices: Indices) -> Block:
+            return _salted(source()(indices), context.salt)
+
+        return fetch
+
+    def stream(self, context: Context, state: State) -> Stream:
+        done = state[0] if state else 0
+        contents = None if done is None else self._found(context)
+        with closing(_from_cache(contents, done) if contents else self._from_input(context, state)) as blocks:
+            for block in blocks:
+                yield _salted(block, context.salt)
+
+    def _from_input(self, context: Context, state: State) -> Stream:
+        """The input's rows. Read from the start, to the end and without a fault, they become the cache."""
+        done, input_state, passed = state or (0, None, 0)
+        length = self.input.cardinality()
+        with ExitStack() as stack:
+            filling = None
+            if done == passed and not context.probing:
+                filling = stack.enter_context(closing(Filling(self.store.writer(self._variant(context)))))
+            reader = stack.enter_context(_frozen(context).open(self.input, input_state))
+            for block in _replayed(reader, passed):
+                if filling and block.faults is None:
+                    filling.add(block)
+                elif filling:
+                    filling.close()
+                    filling = None
+                if passed:
+                    passed -= len(block)
+                    continue
+                positions = _input_positions(block, done)
+                done = None if done is None or block.faults is not None else done + len(block)
+                # A consumer that knows the length does not ask for more.
+                if filling and done == length:
+                    filling.commit(context.run.labels)
+                    filling = None
+                yield block.at(positions)
+            if filling:
+                filling.commit(context.run.labels)
+
+
+def _frozen(context: Context) -> Context:
+    return context._replace(epoch=0, salt=0, partitioned=True, unshared_seeds=True, replayed=True)
+
+
+def _salted(block: Block, salt: int) -> Block:
+    """The block with the keys of this pass and outer row, so that later random stages differ between them."""
+    origins = block.origins.copy()
+    origins[:, KEY] += salt
+    return block.with_origins(origins)
+
+
+def _replayed(reader: Reader, passed: int) -> Stream:
+    """All the reader's blocks, cut after the `passed` rows that a complete cache has given already."""
+    while passed:
+        block = reader.replay(passed)
+        for fault in block.fault_map().values():
+            if fault.sticky:
+                raise fault.release()
+        passed -= len(block)
+        yield block
+    yield from reader
+
+
+def _input_positions(block: Block, done: int | None) -> Positions:
+    inner, good = block.positions, int(block.fault_rows().min(initial=len(block)))
+    return Positions.of(
+        lambda row: [None if done is None or row >= good else done + row + 1, inner.after(row), 0], len(block)
+    )
+
+
+def _from_cache(contents: Contents, done: int) -> Stream:
+    if done > contents.edges[-1]:
+        raise ValueError("the state does not fit the data: the cache ends earlier than its input did")
+    first = int(contents.edges.searchsorted(done, "right")) - 1
+    start = int(contents.edges[first])
+    for block, before in contents.chunks(first):
+        yield block.at(_cached_positions(start, before, len(block))).slice(max(done - start, 0), len(block))
+        start += len(block)
+
+
+def _cached_positions(start: int, before: State, count: int) -> Positions:
+    return Positions.of(lambda passed: [start + passed, before, passed], count, 1)

@@ -1,0 +1,137 @@
+"""What a cache needs from the place that keeps its rows, and the place that is this process's memory."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from infeed.block.arrays import Indices
+from infeed.block.block import Block
+from infeed.block.columns import BORROWED_ROW_BYTES, Column, Dense, lent, shared
+from infeed.block.positions import State
+from infeed.plan import sizing
+
+
+class Variant(NamedTuple):
+    """What decides the rows, besides the plan as it was written: this worker's files, and the drawn seeds."""
+
+    shares: tuple[tuple[int, int], ...]
+    seeds: tuple[int, ...]
+
+
+class Contents(Protocol):
+    """A complete cache. Its rows came in chunks: chunk i is rows `edges[i]:edges[i + 1]`."""
+
+    edges: Indices
+    labels: Mapping[int, str]
+
+    def chunks(self, first: int) -> Iterator[tuple[Block, State]]:
+        """The chunks from number `first` on, for the caller to own, each with the input's state before it."""
+
+    def fetch(self, indices: Indices) -> Block: ...
+
+
+class Writer(Protocol):
+    def append(self, chunk: Block, before: State) -> None:
+        """Take over fault-free rows, and the input's state before them."""
+
+    def commit(self, labels: Mapping[int, str]) -> None: ...
+
+    def close(self) -> None:
+        """Discard what has not been committed."""
+
+
+class Store(Protocol):
+    def find(self, variant: Variant) -> Contents | None: ...
+
+    def writer(self, variant: Variant) -> Writer: ...
+
+
+class MemoryStore:
+    """Keeps one complete pass for each share of the files. Iterators fill their own, and the last one stays."""
+
+    def __init__(self) -> None:
+        self._complete: dict[object, tuple[Variant, Contents]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Another process starts without the rows.
+        return MemoryStore, ()
+
+    def find(self, variant: Variant) -> Contents | None:
+        found = self._complete.get(variant.shares)
+        return found[1] if found and found[0] == variant else None
+
+    def writer(self, variant: Variant) -> Writer:
+        return _MemoryWriter(self._complete, variant)
+
+
+class _MemoryWriter:
+    def __init__(self, complete: dict[object, tuple[Variant, Contents]], variant: Variant) -> None:
+        self._complete, self._variant = complete, variant
+        self._chunks: list[Block] = []
+        self._states: list[State] = []
+
+    def append(self, chunk: Block, before: State) -> None:
+        self._chunks.append(chunk.with_values(chunk.structure, list(map(_joinable, chunk.columns))))
+        self._states.append(before)
+
+    def commit(self, labels: Mapping[int, str]) -> None:
+        self._complete[self._variant.shares] = self._variant, _InMemory(self._chunks, self._states, labels)
+
+    def close(self) -> None:
+        self._chunks, self._states = [], []
+
+
+def _joinable(column: Column) -> Column:
+    """Large dense rows by address, so that joining the chunks does not need the memory twice."""
+    wide = isinstance(column, Dense) and column.array.ndim > 1 and column.array[:1].nbytes >= BORROWED_ROW_BYTES
+    return column.ragged() if wide and isinstance(column, Dense) else column
+
+
+class _InMemory:
+    def __init__(self, chunks: Sequence[Block], states: Sequence[State], labels: Mapping[int, str]) -> None:
+        self.edges: Indices = np.cumsum([0, *map(len, chunks)])
+        self.labels, self._states = labels, states
+        self._rows = Block.join(chunks) if chunks else None
+
+    def chunks(self, first: int) -> Iterator[tuple[Block, State]]:
+        for number in range(first, len(self._states)):
+            assert self._rows is not None
+            rows = self._rows.slice(*self.edges[number : number + 2].tolist())
+            yield Block(rows.structure, list(map(shared, rows.columns)), rows.origins), self._states[number]
+
+    def fetch(self, indices: Indices) -> Block:
+        rows = self._rows
+        assert rows is not None
+        return Block(rows.structure, [lent(column, indices) for column in rows.columns], rows.origins[indices])
+
+
+class Filling:
+    """Copies the blocks of a pass to a writer, in chunks of a useful size."""
+
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+        self._held: list[Block] = []
+        self._before: State = None
+        self._written = self._rows = self._nbytes = 0
+
+    def add(self, block: Block) -> None:
+        self._held.append(Block(block.structure, [c.copied() for c in block.columns], block.origins.copy()))
+        self._rows, self._nbytes = self._rows + len(block), self._nbytes + block.nbytes
+        # The first chunks are small, so that a value that cannot be stored is refused at once.
+        if self._rows >= min(self._written, sizing.BLOCK_ROWS) or 2 * self._nbytes >= sizing.BLOCK_BYTES:
+            self._flush()
+            self._before = block.positions.after(len(block) - 1)
+
+    def _flush(self) -> None:
+        if self._held:
+            self._writer.append(Block.join(self._held), self._before)
+        self._held, self._written, self._rows, self._nbytes = [], self._written + self._rows, 0, 0
+
+    def commit(self, labels: Mapping[int, str]) -> None:
+        self._flush()
+        self._writer.commit(dict(labels))
+
+    def close(self) -> None:
+        self._held = []
+        self._writer.close()

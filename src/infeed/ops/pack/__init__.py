@@ -1,0 +1,1 @@
+"""`pack`: several short sequences in each row of a fixed length."""
