@@ -3,13 +3,25 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter, thread_time
+from typing import NamedTuple
 
 from infeed.block.block import Block
 from infeed.ops.calling import IN_FUNCTIONS
+from infeed.plan.meter import stamp
 
 # Takes a fault-free block. Returns the results for its first rows: all of them, unless time ran out.
 # The caller restores the positions, and locates the new faults.
 Step = Callable[[Block], Block]
+
+
+class Cost(NamedTuple):
+    """What one step took and gave."""
+
+    step: int
+    seconds: float
+    cpu_seconds: float
+    rows: int
+    nbytes: int
 
 
 @dataclass
@@ -18,10 +30,10 @@ class Outcome:
 
     block: Block
     rest: list[tuple[Block, int]]
-    step_seconds: list[float]
+    costs: list[Cost]
     largest_row_bytes: float
-    cpu_seconds: float
     function_seconds: float
+    began: tuple[str, float]
 
 
 @dataclass(frozen=True)
@@ -32,20 +44,18 @@ class Chain:
     def __call__(self, work: tuple[Block, int]) -> Outcome:
         block, first = work
         rest: list[tuple[Block, int]] = []
-        seconds = [0.0] * len(self.steps)
+        costs = []
         row_bytes = block.nbytes / len(block)
-        cpu, in_functions = thread_time(), IN_FUNCTIONS.seconds
+        began, in_functions = stamp(), IN_FUNCTIONS.seconds
         for index in range(first, len(self.steps)):
-            start = perf_counter()
+            cpu, start = thread_time(), perf_counter()
             result = _around_faults(self.steps[index], block)
-            seconds[index] = perf_counter() - start
+            costs.append(Cost(index, perf_counter() - start, thread_time() - cpu, len(result), result.nbytes))
             if len(result) < len(block):
                 rest.insert(0, (block.slice(len(result), len(block)), index))
             block = result
             row_bytes = max(row_bytes, block.nbytes / len(block))
-        return Outcome(
-            block, rest, seconds, row_bytes, thread_time() - cpu, IN_FUNCTIONS.seconds - in_functions
-        )
+        return Outcome(block, rest, costs, row_bytes, IN_FUNCTIONS.seconds - in_functions, began)
 
 
 def _around_faults(step: Step, block: Block) -> Block:

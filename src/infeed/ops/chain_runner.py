@@ -8,14 +8,17 @@ from typing import Self
 
 from infeed.ops.chain import Chain, Outcome
 from infeed.options import AUTOTUNE
+from infeed.plan import sizing
 from infeed.plan.context import Context, Executor
-from infeed.plan.meter import ACCOUNTED
+from infeed.plan.meter import ACCOUNTED, RECORDERS, Span, record
 from infeed.plan.sizing import Sizer
 from infeed.runtime.pump import BUDGET_SHARE, Task
 from infeed.runtime.tuning import Choice, Tuner
 
 # A task for another process is longer, so that its round trip stays a small part.
 _REMOTE_TASK_FACTOR = 3
+# So is one among very many threads, which would otherwise queue for the GIL just to fetch their tasks.
+_THREADS_PER_FACTOR, _LARGEST_FACTOR = 32, 7
 
 
 class ChainRunner:
@@ -30,27 +33,30 @@ class ChainRunner:
         choice: Choice | None = None,
     ) -> None:
         self._run, self._meter, self._chain = context.run, context.meter, chain
-        self._fused_meters = [
-            context.meter.input(("fused", i), name) for i, name in enumerate(chain.labels[:-1])
-        ]
+        # A stage that reads by index, such as a shuffle, runs chains of which it is no step.
+        own = chain.labels[-1] == self._meter.name
+        fused = chain.labels[: len(chain.labels) - own]
+        self._fused_meters = [self._meter.input(("fused", i, name), name) for i, name in enumerate(fused)]
+        self._meters = self._fused_meters + [self._meter] * own
         self.sizer = Sizer()
         self._lock = threading.RLock()
         self._kind = None if executor == "threads" else executor
         self._executor: Executor | None = None
-        self._remote = self._closed = False
-        self._tuner = None
+        self._remote = self._all_up = self._closed = False
+        self._tuner: Tuner | None = None
+        self._choice = choice if parallelism == AUTOTUNE else None
+        self._may_switch = executor is None and os.name == "posix" and not context.nested
         self._workers = parallelism or 1
         self.on_resize: Callable[[int], None] = lambda _: None
-        if parallelism == AUTOTUNE:
-            assert choice is not None
-            may_switch = executor is None and os.name == "posix" and not context.nested
-            self._tuner = Tuner(choice, self._run.cpu_budget, self._run.ram_budget // BUDGET_SHARE, may_switch)
-            choice.processes |= self._kind is not None
 
     def __enter__(self) -> Self:
         if self._kind:
             self._executor = self._run.executor(self._kind, self._chain, self._meter.name)
-            self._go_remote()
+            self._remote = True
+        if self._choice:
+            cores = self._executor.cores if self._executor else self._run.cpu_budget
+            self._tuner = Tuner(self._choice, cores, self._run.ram_budget // BUDGET_SHARE, self._may_switch)
+            self._choice.processes |= self._remote
         self._apply_choice()
         return self
 
@@ -69,9 +75,14 @@ class ChainRunner:
 
     def work(self, task: Task) -> list[Task]:
         whole, executor = task.block, self._placement()
-        start = perf_counter()
+        # Workers that are still starting say nothing about the rate.
+        steady = not self._executor or self._all_up
+        accounted, start = ACCOUNTED.seconds, perf_counter()
         outcome: Outcome = executor.call((whole, task.step)) if executor else self._chain((whole, task.step))
-        ACCOUNTED.seconds += perf_counter() - start
+        seconds = perf_counter() - start
+        ACCOUNTED.seconds = accounted + seconds
+        if RECORDERS:
+            self._trace(outcome, None if executor else start)
         done = len(outcome.block)
         task.block = outcome.block.at(whole.positions.slice(0, done))
         for index, fault in task.block.fault_map().items():
@@ -80,22 +91,37 @@ class ChainRunner:
         for block, step in outcome.rest:
             rest.append(Task(block.at(whole.positions.slice(done, done + len(block))), task.start + done, step))
             done += len(block)
-        self._learn(outcome)
+        with self._lock:
+            self._count(outcome, seconds / executor.depth if executor and steady else 0.0)
+            self._learn(outcome, steady)
         return rest
 
-    def _learn(self, outcome: Outcome) -> None:
+    def _trace(self, outcome: Outcome, local_start: float | None) -> None:
+        worker, start = outcome.began if local_start is None else ("", local_start)
+        for cost in outcome.costs:
+            record(Span(self._chain.labels[cost.step], "task", start, cost.seconds, cost.rows, worker))
+            start += cost.seconds
+
+    def _count(self, outcome: Outcome, occupied: float) -> None:
+        """A task `occupied` a worker process for longer than its steps took if moving its rows was slow."""
+        stretch = max(1.0, occupied / (sum([cost.seconds for cost in outcome.costs]) or 1.0))
+        for cost in outcome.costs:
+            meter = self._meters[cost.step]
+            meter.work += cost.seconds
+            meter.load += cost.seconds * stretch / self._workers
+            meter.cpu += cost.cpu_seconds
+            if meter is not self._meter:
+                meter.rows += cost.rows
+                meter.nbytes += cost.nbytes
+
+    def _learn(self, outcome: Outcome, steady: bool) -> None:
         rows = len(outcome.block)
         nbytes = int(rows * outcome.largest_row_bytes)
-        with self._lock:
-            self.sizer.update(rows, nbytes, max(outcome.cpu_seconds, outcome.function_seconds))
-            for meter, seconds in zip([*self._fused_meters, self._meter], outcome.step_seconds, strict=True):
-                meter.busy += seconds
-            for meter in self._fused_meters:
-                meter.rows += rows
-            starting = self._executor and not self._remote
-            if self._tuner and not starting and not self._closed:
-                if self._tuner.record(rows, nbytes, sum(outcome.step_seconds), outcome.cpu_seconds):
-                    self._apply_choice()
+        cpu = sum([cost.cpu_seconds for cost in outcome.costs])
+        self.sizer.update(rows, nbytes, max(cpu, outcome.function_seconds))
+        wall = sum([cost.seconds for cost in outcome.costs])
+        if self._tuner and steady and not self._closed and self._tuner.record(rows, nbytes, wall, cpu):
+            self._apply_choice()
 
     def _apply_choice(self) -> None:
         if self._tuner:
@@ -105,16 +131,18 @@ class ChainRunner:
                     self._executor = self._run.executor("processes", self._chain, self._meter.name)
                 except (TypeError, OSError):
                     self._stay_on_threads()
+            elif self._remote and not self._tuner.choice.processes:
+                self._remote = False
         if self._executor:
-            self._executor.resize(self._workers)
-        for meter in (*self._fused_meters, self._meter):
+            self._all_up = False
+            # Back on threads, one worker stays for the calls that are on their way to it.
+            self._executor.resize(1 if self._tuner and not self._tuner.choice.processes else self._workers)
+        factor = max(_REMOTE_TASK_FACTOR if self._remote else 1, self.threads / _THREADS_PER_FACTOR)
+        self.sizer.seconds = sizing.BLOCK_SECONDS * min(factor, _LARGEST_FACTOR)
+        for meter in self._meters:
             meter.parallelism = self._workers
             meter.executor = (self._kind or "processes") if self._remote else "threads" * (self._workers > 1)
         self.on_resize(self.threads)
-
-    def _go_remote(self) -> None:
-        self._remote = True
-        self.sizer.seconds *= _REMOTE_TASK_FACTOR
 
     def _stay_on_threads(self) -> None:
         assert self._tuner is not None
@@ -124,19 +152,23 @@ class ChainRunner:
             executor.close()
 
     def _placement(self) -> Executor | None:
-        if self._executor and not self._remote:
+        if self._executor and not self._all_up:
             with self._lock:
-                self._switch_if_ready()
+                self._check_workers()
         return self._executor if self._remote else None
 
-    def _switch_if_ready(self) -> None:
-        if self._closed or self._remote or not self._executor or not self._tuner:
+    def _check_workers(self) -> None:
+        if self._closed or self._all_up or not self._executor:
             return
         try:
             if not self._executor.ready():
                 return
-            self._go_remote()
         except Exception:
+            if self._remote:
+                raise
             self._stay_on_threads()
-        self._tuner.restart()
-        self._apply_choice()
+        if self._tuner:
+            self._remote = self._tuner.choice.processes
+            self._tuner.restart()
+            self._apply_choice()
+        self._all_up = True

@@ -46,7 +46,7 @@ class Meter:
     rows: int = 0
     nbytes: int = 0
     skipped: int = 0
-    # The time that its consumer spent reading it; the part in the stage's own code; the part waiting for threads.
+    # The time that its consumer spent reading it; the part in its own code; the part waiting for its threads.
     elapsed: float = 0.0
     busy: float = 0.0
     waiting: float = 0.0

@@ -1,17 +1,18 @@
 """AUTOTUNE for a function: how many workers, and threads or processes.
 
 The tuner looks at windows of finished tasks. While all the workers are busy and cores are spare, it adds
-workers for as long as that raises the rate. If more threads did not help, and together they use about one
-core, the function holds the GIL, and it moves to processes. Workers that stay idle are let go.
+workers for as long as that raises the rate. If more threads did not help a function that computes, it holds
+the GIL for some of the time, and moves to processes, unless those prove slower. Idle workers are let go.
 """
 
 from dataclasses import dataclass
 from time import perf_counter
 
 _WINDOW_SECONDS = 0.06
-_MOST_THREADS = 256
+_MOST_THREADS = 1024
 _MOST_PROCESSES_PER_CORE = 4
 _WINDOWS_BETWEEN_TRIES = 40
+_WINDOWS_ON_TRIAL = 10
 # Above this many bytes for each second of the function's CPU time, the copies cost more than the GIL.
 _MOST_BYTES_PER_SECOND = 300e6
 
@@ -22,6 +23,8 @@ class Choice:
 
     workers: int = 0
     processes: bool = False
+    # How many windows must pass before more workers are tried again.
+    pause: int = 0
 
 
 @dataclass
@@ -43,7 +46,8 @@ class Tuner:
         self._cores, self._ram = cores, ram
         choice.workers = choice.workers or cores
         self._before_growth: tuple[int, float] | None = None
-        self._pause = 0
+        # While processes are on trial: the threads that they replaced, and their rate.
+        self._before_switch: tuple[int, float] | None = None
         self.restart()
 
     def restart(self) -> None:
@@ -79,17 +83,29 @@ class Tuner:
         most = self._cores * _MOST_PROCESSES_PER_CORE if choice.processes else _MOST_THREADS
         most = max(1, min(most, self._ram * window.tasks // max(window.nbytes, 1)))
         grown_from, self._before_growth = self._before_growth, None
-        self._pause -= 1
-        if grown_from and rate < 1.2 * grown_from[1]:
-            choice.workers, self._pause = grown_from[0], _WINDOWS_BETWEEN_TRIES
-            holds_gil = 0.4 < cores_used < 1.2 and window.nbytes < _MOST_BYTES_PER_SECOND * window.cpu
+        choice.pause -= 1
+        may_grow = choice.pause <= 0 and choice.workers < most
+        if self._before_switch and choice.processes:
+            self._judge_processes(rate, *self._before_switch)
+        elif grown_from and rate < 1.2 * grown_from[1]:
+            choice.workers, choice.pause = grown_from[0], _WINDOWS_BETWEEN_TRIES
+            holds_gil = (
+                0.4 < cores_used < 0.7 * self._cores and window.nbytes < _MOST_BYTES_PER_SECOND * window.cpu
+            )
             if holds_gil and self.may_switch and not choice.processes:
                 choice.processes, choice.workers = True, self._cores
+                self._before_switch = grown_from
         elif choice.workers > most:
             choice.workers = most
         elif busy < 0.4 * choice.workers:
             choice.workers = max(min(self._cores, choice.workers), choice.workers // 2)
-        elif busy > 0.7 * choice.workers and cores_used < 0.7 * self._cores and self._pause <= 0:
-            if choice.workers < most:
-                self._before_growth = (choice.workers, rate)
-                choice.workers = min(most, choice.workers * (4 if cores_used < 0.1 else 2))
+        elif busy > 0.7 * choice.workers and cores_used < 0.7 * self._cores and may_grow:
+            self._before_growth = (choice.workers, rate)
+            choice.workers = min(most, choice.workers * (4 if cores_used < 0.1 else 2))
+
+    def _judge_processes(self, rate: float, threads: int, rate_on_threads: float) -> None:
+        """One fair window is enough, since processes also leave the GIL to the training loop."""
+        if rate >= 0.8 * rate_on_threads:
+            self._before_switch = None
+        elif self.choice.pause <= _WINDOWS_BETWEEN_TRIES - _WINDOWS_ON_TRIAL:
+            self.choice.processes, self.choice.workers, self.may_switch = False, threads, False

@@ -1,0 +1,184 @@
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+from helpers import run_script
+from rich.console import Console
+
+import infeed
+from infeed import AUTOTUNE, Dataset
+from infeed.devices.base import Device
+
+ROWS = 48
+WAYS = {
+    "iter": iter,
+    "multi_device": lambda dataset: infeed.MultiDeviceIterator(dataset, ["numpy"] * 2),
+    "distribute": lambda dataset: iter(infeed.distribute(dataset, devices=["numpy"] * 2)),
+}
+
+
+def finished(iterator, step_seconds=0):
+    for _ in iterator:
+        time.sleep(step_seconds)
+    return iterator.stats()
+
+
+def pausing(seconds):
+    return lambda x: time.sleep(seconds) or x
+
+
+def by_name(stats):
+    return {stage.name: stage for stage in stats.stages}
+
+
+def pipeline(slow, executor="threads"):
+    def stage(name, rows=1):
+        return pausing(0.004 * rows) if name == slow else lambda x: x
+
+    opening, inner = stage("files", ROWS // 4), stage("inner")
+    test, collate = stage("test"), stage("batch", 4)
+    return (
+        Dataset.range(4)
+        .map(stage("names", ROWS // 4), name="names")
+        .interleave(
+            lambda i: Dataset.range(ROWS // 4 + 0 * opening(i)).map(inner, name="inner"),
+            cycle_length=2,
+            num_parallel_calls=2,
+            executor=executor,
+            name="files",
+        )
+        .filter(lambda x: test(x) >= 0, name="test")
+        .map(stage("first"), 2, name="first", executor=executor)
+        .map(stage("second"), 2, name="second", executor=executor)
+        .batch(4, collate_fn=lambda rows: np.array(collate(rows)))
+    )
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("slow", ["names", "files", "inner", "test", "first", "second", "batch"])
+def test_names_the_slow_stage(slow, way):
+    stats = finished(WAYS[way](pipeline(slow)))
+    assert (stats.bottleneck, stats.input_bound) == (slow, True), stats
+
+
+@pytest.mark.parametrize("slow", ["files", "inner", "first"])
+def test_names_it_inside_worker_processes(slow):
+    dataset = pipeline(slow, "processes")
+    # The first epoch is mostly the workers' start.
+    list(dataset)
+    stats = finished(iter(dataset))
+    stage = by_name(stats)[slow]
+    assert (stats.bottleneck, stage.rows, stage.parallelism, stage.executor) == (slow, ROWS, 2, "processes"), (
+        stats
+    )
+
+
+def test_names_a_map_that_a_shuffle_reads_by_index():
+    slow = Dataset.range(20).map(pausing(0.005), name="slow")
+    assert finished(iter(Dataset.zip((Dataset.range(20), slow)).shuffle(seed=0))).bottleneck == "slow"
+
+
+def test_an_iterator_inside_a_generator_is_the_generators_work():
+    inside = Dataset.range(20).map(pausing(0.005))
+    outside = Dataset.from_generator(lambda: iter(inside)).map(pausing(0.001))
+    assert finished(iter(outside)).bottleneck == "from_generator"
+
+
+def test_a_busier_stage_with_workers_to_spare_is_not_blamed():
+    wide = Dataset.range(ROWS).map(pausing(0.02), 16, name="wide")
+    stats = finished(iter(wide.map(pausing(0.005), name="narrow")))
+    assert by_name(stats)["wide"].busy_seconds >= ROWS * 0.02
+    assert (stats.bottleneck, stats.advice) == ("narrow", "pass it num_parallel_calls=AUTOTUNE")
+
+
+def test_stages_that_wait_for_the_gil_are_not_blamed():
+    def spin(x):
+        end = time.thread_time() + 0.002
+        while time.thread_time() < end:
+            sum(range(100))
+        return x
+
+    assert finished(iter(Dataset.range(200).map(spin, 4, name="spin").batch(8))).bottleneck == "spin"
+
+
+@pytest.mark.parametrize(
+    ("way", "is_host", "name"),
+    [
+        ("distribute", False, "to devices"),
+        ("multi_device", False, "to devices"),
+        ("distribute", True, "delivery"),
+    ],
+)
+def test_names_a_slow_copy_to_the_device(monkeypatch, way, is_host, name):
+    send = Device.send
+    monkeypatch.setattr(Device, "is_host", is_host)
+    monkeypatch.setattr(Device, "send", lambda self, element: send(self, pausing(0.01)(element)))
+    stats = finished(WAYS[way](Dataset.range(80).batch(4)))
+    assert stats.bottleneck == name, stats
+
+
+def test_names_a_slower_rank(tmp_path):
+    pytest.importorskip("torch")
+    source = """
+        import sys, time, infeed, torch.distributed as dist
+        rank = int(sys.argv[1])
+        dist.init_process_group("gloo", f"file://{sys.argv[2]}", rank=rank, world_size=2)
+        rows = infeed.Dataset.range(80).map(lambda x: time.sleep(0.01 * rank) or x, name="nap")
+        steps = iter(infeed.distribute(rows.batch(4)))
+        list(steps)
+        print(steps.stats().bottleneck)
+        dist.barrier()
+    """
+    with ThreadPoolExecutor(2) as threads:
+        run = partial(run_script, source, env={"GLOO_SOCKET_IFNAME": "lo"})
+        assert list(threads.map(run, range(2), [tmp_path / "store"] * 2)) == ["other ranks\n", "nap\n"]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_says_when_the_input_is_not_the_limit(way):
+    dataset = Dataset.range(32).map(pausing(0.001), name="nap").batch(4).prefetch(AUTOTUNE)
+    stats = finished(WAYS[way](dataset), step_seconds=0.08)
+    assert not stats.input_bound and stats.advice == "the input is not what limits training", stats
+    assert "The input is not what limits training" in str(stats) and "<- bottleneck" not in str(stats)
+
+
+def test_start_up_does_not_decide():
+    dataset = Dataset.range(30).map(lambda x: time.sleep(0.3 * (x == 0)), name="compiles")
+    stats = finished(iter(dataset.map(pausing(0.005), name="steady")))
+    assert stats.bottleneck == "steady" and stats.startup_seconds >= 0.3
+
+
+def test_counts_in_pipeline_order():
+    parsed = Dataset.from_tensor_slices(["1", "?", "3", "4", "5"]).map(int, 2).map(np.float32, 2)
+    stats = finished(iter(parsed.ignore_errors(False).batch(2)))
+    kinds = ["range", "from_tensor_slices", "map", "map", "ignore_errors", "batch", "prefetch"]
+    assert [stage.kind for stage in stats.stages] == kinds
+    assert [stage.rows for stage in stats.stages] == [5, 5, 5, 5, 4, 2, 2]
+    assert [stage.skipped_errors for stage in stats.stages] == [0, 0, 0, 0, 1, 0, 0]
+    stages = json.loads(json.dumps(stats.to_dict()))["stages"]
+    assert list(stages)[2:4] == ["map", "map_2"] and stages["batch"]["bytes"] == 16
+    assert (stages["map"]["parallelism"], stages["map"]["executor"]) == (2, "threads")
+    assert stages["batch"]["buffer_fill"] is None and 0 <= stages["prefetch"]["buffer_fill"] <= 1
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_before_any_row(way):
+    with WAYS[way](Dataset.range(4).batch(2)) as iterator:
+        stats = iterator.stats()
+    assert (stats.bottleneck, stats.waited_share, str(stats)) == (None, 0, "Nothing has been read yet.")
+
+
+def test_a_name_stays_text():
+    name = "<b>[red]it's\x1b[2J\n"
+    stats = finished(iter(Dataset.range(5).map(pausing(0.01), name=name)))
+    assert stats.bottleneck == name and repr(stats) == str(stats)
+    assert "<b>" not in stats._repr_html_() and stats._repr_html_().count("&lt;b&gt;") == 2
+    console = Console(width=200, color_system=None)
+    with console.capture() as captured:
+        console.print(stats)
+    assert captured.get() == f"{stats}\n" and "\x1b" not in str(stats)
+    (marked,) = [line for line in str(stats).splitlines() if line.endswith("<- bottleneck")]
+    assert marked.startswith(f"map {name!r}")

@@ -1,0 +1,58 @@
+"""The tuner on modelled machines, with a clock that the model drives."""
+
+import pytest
+
+from infeed.runtime import tuning
+from infeed.runtime.tuning import Choice, Tuner
+
+
+@pytest.fixture
+def tuned(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(tuning, "perf_counter", lambda: now[0])
+
+    def run(rate_of, cpu, cores, may_switch=True, choice=None, tasks=3000):
+        """The settings tried, given the tasks a second under each, and a task's CPU seconds."""
+        tuner = Tuner(choice or Choice(), cores, 1 << 30, may_switch)
+        tried = [(tuner.choice.workers, tuner.choice.processes)]
+        for _ in range(tasks):
+            rate = rate_of(*tried[-1])
+            now[0] += 1 / rate
+            if tuner.record(1, 8, tuner.choice.workers / rate, cpu):
+                tried.append((tuner.choice.workers, tuner.choice.processes))
+        return tried
+
+    return run
+
+
+def computing(cores, share_with_gil):
+    return lambda workers, processes: 100 * min(workers, cores, cores if processes else 1 / share_with_gil)
+
+
+@pytest.mark.parametrize(("cores", "share_with_gil"), [(2, 1), (16, 1), (16, 0.5), (16, 0.2)])
+def test_a_function_that_holds_the_gil_gets_a_process_for_each_core(tuned, cores, share_with_gil):
+    assert tuned(computing(cores, share_with_gil), 0.01, cores)[-1] == (cores, True)
+
+
+@pytest.mark.parametrize("cores", [1, 2, 16])
+def test_one_that_releases_it_gets_a_thread_for_each(tuned, cores):
+    assert tuned(computing(cores, 0.01), 0.01, cores) == [(cores, False)]
+
+
+def test_one_that_cannot_move_stays_on_threads(tuned):
+    assert not any(processes for _, processes in tuned(computing(4, 1), 0.01, 4, may_switch=False))
+
+
+def test_processes_that_prove_slower_are_given_up(tuned):
+    tried = tuned(lambda workers, processes: 50 if processes else 100, 0.01, 4)
+    assert tried[:4] == [(4, False), (8, False), (4, True), (4, False)]
+    assert not any(processes for _, processes in tried[4:])
+
+
+def test_one_that_waits_gets_threads_while_they_help_and_the_next_epoch_keeps_them(tuned):
+    def served(workers, _):
+        return 50 * min(workers, 32)
+
+    choice = Choice()
+    assert tuned(served, 1e-5, 2, choice=choice, tasks=1500) == [(n, False) for n in (2, 8, 32, 128, 32)]
+    assert tuned(served, 1e-5, 2, choice=choice, tasks=500) == [(32, False)]
