@@ -3,39 +3,51 @@
 import io
 import math
 import os
-from collections.abc import Generator, Iterator
+import sys
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from typing import Any
 
 from isal import isal_zlib
 
-from infeed.errors import DataLossError
-from infeed.formats.paths import is_url
+from infeed.errors import DataLossError, import_extra
+from infeed.formats.urls import is_url, links, shown
 from infeed.plan.node import File
 
-_EXTENSIONS = {".gz": "GZIP", ".gzip": "GZIP", ".tgz": "GZIP", ".zlib": "ZLIB", ".zz": "ZLIB"}
+_EXTENSIONS = {
+    **dict.fromkeys((".gz", ".gzip", ".tgz"), "GZIP"),
+    **dict.fromkeys((".zlib", ".zz"), "ZLIB"),
+    **dict.fromkeys((".bz2", ".tbz2"), "BZ2"),
+    **dict.fromkeys((".xz", ".txz"), "XZ"),
+    **dict.fromkeys((".zst", ".zstd", ".tzst"), "ZSTD"),
+}
 WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
 _COMPRESSED_CHUNK = 1 << 17
 _LARGEST_PIECE = 1 << 20
 
 
+def file_name(path: str) -> str:
+    """The last part of a path or URL. Of a chain of URLs, that is the innermost file's."""
+    return os.path.basename(next(filter(is_url, links(shown(path)))) if is_url(path) else path)
+
+
 def compression_of(path: str, given: str | None = None) -> str:
-    """GZIP, ZLIB or the empty string: the one given, or else the one that the extension implies."""
+    """GZIP, ZLIB, BZ2, XZ, ZSTD or the empty string: the one given, or else what the extension implies."""
     if given is None:
-        return _EXTENSIONS.get(
-            os.path.splitext(path.partition("?")[0] if is_url(path) else path)[1].lower(), ""
+        return _EXTENSIONS.get(os.path.splitext(file_name(path))[1].lower(), "")
+    if not isinstance(given, str) or given.upper() not in ("", *_EXTENSIONS.values()):
+        raise ValueError(
+            f"compression_type must be 'GZIP', 'ZLIB', 'BZ2', 'XZ', 'ZSTD', '' or None, not {given!r}"
         )
-    if not isinstance(given, str) or given.upper() not in ("", *WINDOW_BITS):
-        raise ValueError(f"compression_type must be 'GZIP', 'ZLIB', '' or None, not {given!r}")
     return given.upper()
 
 
 def open_raw(file: File) -> io.RawIOBase:
     """The file's own bytes, seekable."""
     if is_url(file.path):
-        import fsspec
+        from infeed.formats.remote.reading import open_remote
 
-        opened: io.RawIOBase = fsspec.open(file.path, "rb", expand=False).open()
-        return opened
+        return open_remote(file)
     return io.FileIO(file.path)
 
 
@@ -60,13 +72,34 @@ def fill(source: io.RawIOBase, buffer: memoryview) -> tuple[int, Exception | Non
     return count, None
 
 
+def _codec(compression: str) -> tuple[Callable[[], Any], type[Exception]]:
+    """What makes a decompressor for one stream, and what that raises for damage."""
+    if compression == "BZ2":
+        import bz2
+
+        return bz2.BZ2Decompressor, OSError
+    if compression == "XZ":
+        import lzma
+
+        return lzma.LZMADecompressor, lzma.LZMAError
+    if compression == "ZSTD":
+        zstd = import_extra("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", "zstd")
+        # Large corpora are often packed with `zstd --long=31`.
+        options = {zstd.DecompressionParameter.window_log_max: 31}
+        return partial(zstd.ZstdDecompressor, options=options), zstd.ZstdError
+    return partial(isal_zlib.decompressobj, WINDOW_BITS[compression]), isal_zlib.error
+
+
+class _Damaged(Exception):
+    pass
+
+
 class _Inflater:
     """Decompresses streams that follow one another, with or without zeros between them."""
 
     def __init__(self, compression: str) -> None:
-        self._bits = WINDOW_BITS[compression]
-        self._stream: Any = None
-        self._begun = False
+        self._new_stream, self._error = _codec(compression)
+        self._stream: Any = self._new_stream()
 
     @property
     def inside_stream(self) -> bool:
@@ -74,10 +107,14 @@ class _Inflater:
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         more = False
-        while more or (data := data.lstrip(b"\0") if self._begun and not self.inside_stream else data):
-            self._stream, self._begun = self._stream or isal_zlib.decompressobj(self._bits), True
-            piece = self._stream.decompress(data, _LARGEST_PIECE)
-            data, more = self._stream.unconsumed_tail, len(piece) == _LARGEST_PIECE
+        while more or (data := data if self.inside_stream else data.lstrip(b"\0")):
+            self._stream = self._stream or self._new_stream()
+            try:
+                piece = self._stream.decompress(data, _LARGEST_PIECE)
+            except self._error as error:
+                raise _Damaged(error) from None
+            # Only zlib's kind hands back the input that it has not got to; the others keep it.
+            data, more = getattr(self._stream, "unconsumed_tail", b""), len(piece) == _LARGEST_PIECE
             if self._stream.eof:
                 data, more, self._stream = self._stream.unused_data, False, None
             yield piece
@@ -96,14 +133,15 @@ def _inflated(file: File, compression: str, skip: int) -> Generator[memoryview, 
                             yield memoryview(piece)[max(skip - produced, 0) :]
                         produced += len(piece)
                     position += len(data)
-        except isal_zlib.error as error:
+        except _Damaged as error:
             if careful_from < math.inf:
                 raise DataLossError(
                     f"the {compression} stream is damaged, or is no such stream ({error})"
                 ) from None
             careful_from, skip = position, max(skip, produced)
             continue
-        if inflater.inside_stream:
+        # A file of no bytes is empty, as in tf.data.
+        if inflater.inside_stream and position:
             raise DataLossError(f"the {compression} stream is cut short")
         return
 

@@ -6,18 +6,12 @@ import stat
 from collections.abc import Iterable
 from typing import Any
 
+from infeed.formats.urls import is_url, shown
 from infeed.plan.node import File
 
+__all__ = ["PathLike", "find_files", "is_url", "shown", "size_of"]
+
 PathLike = str | bytes | os.PathLike[str]
-
-
-def is_url(path: str) -> bool:
-    return "://" in path
-
-
-def shown(path: str) -> str:
-    """The path as messages and origins give it."""
-    return path
 
 
 def _local_file(path: str) -> File | None:
@@ -41,24 +35,22 @@ def _local_matches(pattern: str) -> list[File]:
     return [file for path in paths if (file := _local_file(path))]
 
 
-def _remote_matches(pattern: str) -> list[File]:
-    import fsspec
+def _remote_matches(patterns: list[str]) -> list[list[File]]:
+    if not patterns:
+        return []
+    from infeed.formats.remote.listing import find
 
-    system, path = fsspec.url_to_fs(pattern)
-    found = system.glob(path, detail=True)
-    return [
-        File(system.unstrip_protocol(name), info["size"])
-        for name, info in found.items()
-        if info["type"] == "file"
-    ]
+    return [[File(each.url, each.size) for each in found] for found in find(patterns)]
 
 
 def find_files(patterns: PathLike | Iterable[PathLike]) -> list[File]:
     """Each pattern's matches, sorted, in the order of the patterns. A pattern with no match is an error."""
+    given = [patterns] if isinstance(patterns, str | bytes | os.PathLike) else patterns
+    names = [os.fsdecode(each) for each in given]
+    remote = iter(_remote_matches([name for name in names if is_url(name)]))
     files = []
-    for each in [patterns] if isinstance(patterns, str | bytes | os.PathLike) else patterns:
-        pattern = os.fsdecode(each)
-        matches = _remote_matches(pattern) if is_url(pattern) else _local_matches(pattern)
+    for pattern in names:
+        matches = next(remote) if is_url(pattern) else _local_matches(pattern)
         if not matches:
             raise FileNotFoundError(f"no file matches {shown(pattern)!r}")
         files += sorted(matches)
@@ -68,10 +60,18 @@ def find_files(patterns: PathLike | Iterable[PathLike]) -> list[File]:
 
 
 def size_of(name: Any) -> int | None:
-    """The bytes in the files that a row names, or None if it names none."""
+    """The bytes in the files that a row names, or None if it names none. A known URL costs no request."""
     if not isinstance(name, str | bytes | os.PathLike):
         return None
+    if is_url(path := os.fsdecode(name)):
+        from infeed.formats.remote.listing import last_seen
+
+        if listed := last_seen(path):
+            return listed.size
     try:
-        return sum(file.size for file in find_files(name))
+        return sum(file.size for file in find_files(path))
+    except ConnectionError:
+        # Another worker may learn the size, and would then deal the files otherwise.
+        raise
     except (OSError, ValueError):
         return None

@@ -1,0 +1,68 @@
+"""Finding which features some serialised Examples or SequenceExamples have."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from infeed.cli.recipe import Feature, Features
+from infeed.formats.features import KIND_NAMES
+
+_VARINT, _DELIMITED = 0, 2
+_FIXED_BYTES = {1: 8, 5: 4}
+
+
+def _varint(data: memoryview, start: int) -> tuple[int, int]:
+    value = 0
+    for index, byte in enumerate(data[start : start + 10]):
+        value |= (byte & 127) << 7 * index
+        if byte < 128:
+            return value, start + index + 1
+    raise ValueError("a number has no end")
+
+
+def _parts(message: memoryview) -> Iterator[tuple[int, memoryview]]:
+    """The number and the bytes of each field that has a length."""
+    position = 0
+    while position < len(message):
+        tag, position = _varint(message, position)
+        if tag & 7 == _VARINT:
+            _, position = _varint(message, position)
+            continue
+        size, position = (
+            _varint(message, position) if tag & 7 == _DELIMITED else (_FIXED_BYTES.get(tag & 7, -1), position)
+        )
+        if not 0 <= size <= len(message) - position:
+            raise ValueError("a field is malformed")
+        if tag & 7 == _DELIMITED:
+            yield tag >> 3, message[position : position + size]
+        position += size
+
+
+def _features(record: bytes) -> Iterator[tuple[int, str, str]]:
+    """Each feature's part (0 for an Example's or the context's, 1 for a sequence), key and dtype."""
+    for number, mapping in _parts(memoryview(record)):
+        for entry in (dict(_parts(entry)) for place, entry in _parts(mapping) if place == 1 and number <= 2):
+            key, value = str(entry.get(1, b""), "utf-8"), entry.get(2, memoryview(b""))
+            steps = [value] if number == 1 else (step for _, step in _parts(value))
+            kinds = (kind for step in steps for kind, _ in _parts(step) if 1 <= kind <= len(KIND_NAMES))
+            if number and (kind := next(kinds, None)):
+                yield number - 1, key, KIND_NAMES[kind - 1]
+
+
+def features_in(records: Sequence[bytes]) -> tuple[Features, ...]:
+    """As a recipe holds them, with varying lengths. There are none unless most of the records are Examples."""
+    dtypes: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
+    examples = 0
+    for record in records:
+        try:
+            found = list(_features(record))
+        except ValueError:
+            continue
+        examples += 1
+        for part, key, dtype in found:
+            dtypes[part, key][dtype] += 1
+    if not dtypes or 2 * examples <= len(records):
+        return ()
+    parts: tuple[Features, Features] = {}, {}
+    for (part, key), counts in sorted(dtypes.items()):
+        parts[part][key] = Feature(counts.most_common(1)[0][0])
+    return parts if parts[1] else parts[:1]

@@ -1,0 +1,104 @@
+"""`infeed inspect`: what is in some files, whether they are whole, and how to read them."""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from infeed.cli import terminal
+from infeed.cli.profile import MOST_FIELDS
+from infeed.cli.recipe import Recipe, recipes_for
+from infeed.cli.survey import survey
+from infeed.cli.terminal import printable
+from infeed.errors import DataLossError
+
+WHOLE, DAMAGED, UNREADABLE = 0, 1, 2
+_MOST_FILES = 10
+_BARS = " ▁▂▃▄▅▆▇█"
+_FIGURES = ("min", "median", "p99", "max")
+
+
+def _surveyed(recipe: Recipe, first_rows: int) -> dict[str, Any]:
+    columns = TextColumn("Checking {task.fields[rows]:,} rows"), BarColumn(), TaskProgressColumn()
+    errors = terminal.console(stderr=True)
+    with Progress(
+        *columns, TimeElapsedColumn(), console=errors, transient=True, disable=not errors.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=None, rows=0)
+        return survey(
+            recipe,
+            first_rows,
+            lambda rows, done, total: bar.update(task, rows=rows, completed=done, total=total),
+        )
+
+
+def _files(files: list[dict[str, Any]]) -> Table:
+    table = terminal.table("file", "size", "rows", right=("size", "rows"))
+    for file in files[:_MOST_FILES]:
+        table.add_row(printable(file["path"]), decimal(file["bytes"]), f"{file['rows']:,}")
+    if len(files) > _MOST_FILES:
+        table.add_row(f"and {len(files) - _MOST_FILES:,} more")
+    return table
+
+
+def _fields(fields: list[dict[str, Any]], with_bars: bool) -> Table:
+    table = terminal.table("field", "type", "missing", *_FIGURES, "lengths", right=("missing", *_FIGURES))
+    for field in fields:
+        cells = [printable(field["name"]) or "(the row)", " | ".join(field["types"]), f"{field['missing']:,}"]
+        if lengths := field["lengths"]:
+            heights = [math.ceil(count * (len(_BARS) - 1) / max(lengths["bins"])) for count in lengths["bins"]]
+            cells += [f"{lengths[name]:,}" for name in _FIGURES]
+            cells += ["".join(_BARS[height] for height in heights)] * (with_bars and len(heights) > 1)
+        table.add_row(*cells)
+    return table
+
+
+def _show(out: Console, report: dict[str, Any]) -> None:
+    details = [report["format"], report["records"], *report["options"].values()]
+    counts = f"{report['rows']:,} rows in {len(report['files']):,} file{'s' * (len(report['files']) != 1)}"
+    out.print(
+        printable(f"{', '.join(filter(None, details))}: {counts}, {decimal(report['bytes'])}"), style="bold"
+    )
+    out.print(_files(report["files"]))
+    if report["fields"]:
+        out.print("\nSchema and lengths", style="bold")
+        out.print(_fields(report["fields"], with_bars=not out.options.ascii_only))
+    if not report["all_fields_listed"]:
+        out.print(f"Only the first {MOST_FIELDS:,} fields are listed.")
+    if report["first_rows"]:
+        out.print("\nFirst rows", style="bold")
+        out.print("\n".join(map(repr, report["first_rows"])), soft_wrap=True)
+    out.print("\nTo read it", style="bold")
+    out.print(report["python"], soft_wrap=True)
+    if count := report["problem_count"]:
+        listed = (
+            "" if count == len(report["problems"]) else f", of which the first {len(report['problems'])} are"
+        )
+        out.print(f"{count:,} problem{'s' * (count > 1)}{listed}:", style="bold red")
+        out.print("\n".join(map(printable, report["problems"])), soft_wrap=True)
+    else:
+        out.print("Every row was read, and every checksum in the files is right.", style="green")
+
+
+def run_inspect(paths: Sequence[str], format_name: str | None, first_rows: int, as_json: bool) -> int:
+    try:
+        reports = [_surveyed(recipe, first_rows) for recipe in recipes_for(paths, format_name)]
+    except (DataLossError, OSError, ValueError, ImportError) as error:
+        if as_json:
+            print(json.dumps({"ok": False, "error": str(error), "datasets": []}))
+        terminal.console(stderr=True).print(printable(f"infeed inspect: {error}"), soft_wrap=True)
+        return DAMAGED if isinstance(error, DataLossError) else UNREADABLE
+    whole = not any(report["problem_count"] for report in reports)
+    if as_json:
+        print(json.dumps({"ok": whole, "error": None, "datasets": reports}, indent=2))
+    else:
+        out = terminal.console()
+        for number, report in enumerate(reports):
+            out.line(2 if number else 0)
+            _show(out, report)
+    return WHOLE if whole else DAMAGED
