@@ -1,0 +1,176 @@
+"""Text files in chunks of whole records, as UTF-8.
+
+The state is the next record's number, the offset and line at which a chunk before it begins, and the number
+of records to pass over from there. Offsets count UTF-8 bytes, so a file in another encoding cannot seek.
+"""
+
+import codecs
+import io
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from infeed.block.arrays import Array, Indices
+from infeed.block.block import Block
+from infeed.block.faults import Fault
+from infeed.block.positions import Positions
+from infeed.errors import DataLossError
+from infeed.formats import text
+from infeed.formats.arrow_columns import Values
+from infeed.formats.opening import compression_of, fill, open_file
+from infeed.formats.table import UntypedFile
+from infeed.plan import sizing
+from infeed.plan.context import Context
+from infeed.plan.stream import Stream
+
+LF, CR = b"\n\r"
+_FIRST_READ = 1 << 16
+# Arrow parses a chunk in pieces of at least this size, one on each of its threads.
+_SMALLEST_PIECE = 1 << 18
+_Found = TypeVar("_Found")
+
+
+class Rows(NamedTuple):
+    """The records of a chunk. `values` has the good ones; `problems` has each other one's offset and reason."""
+
+    total: int
+    values: Values | None
+    problems: Mapping[int, tuple[int, str]] = {}
+
+
+class Chunk(NamedTuple):
+    """`buffer` is Arrow's own memory, so that its threads never need the interpreter to let go of it."""
+
+    buffer: Any
+    offset: int
+    line: int
+
+
+def bytes_of(buffer: Any) -> Array:
+    return np.frombuffer(buffer, np.uint8)
+
+
+def line_ends(data: Array) -> Array:
+    """Whether each byte is the last of an LF, CRLF or CR."""
+    ends: Array = data == LF
+    returns = data == CR
+    if returns.any():
+        returns[:-1] &= ~ends[1:]
+        ends |= returns
+    return ends
+
+
+def is_utf8(buffer: Any) -> bool:
+    offsets = pa.py_buffer(np.array([0, buffer.size], np.int64))
+    try:
+        pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, buffer]).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def pieces(buffer: Any, threads: int) -> dict[str, Any]:
+    """Arrow's read options for parsing a chunk on up to this many threads."""
+    count = max(1, min(threads, buffer.size // _SMALLEST_PIECE))
+    return {"use_threads": count > 1, "block_size": buffer.size // count + 1}
+
+
+class _Recoded(io.RawIOBase):
+    """Another encoding as UTF-8. Bytes that it does not allow become bytes that UTF-8 does not allow."""
+
+    def __init__(self, source: io.RawIOBase, encoding: str, skip: int) -> None:
+        self._source, self._skip, self._left = source, skip, memoryview(b"")
+        self._decoder = codecs.getincrementaldecoder(encoding)("infeed.mark")
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._left:
+            data = self._source.read(_FIRST_READ) or b""
+            recoded = self._decoder.decode(data, not data).encode("utf-8", "surrogatepass")
+            self._left, self._skip = memoryview(recoded)[self._skip :], max(self._skip - len(recoded), 0)
+            if not data:
+                break
+        count = min(len(buffer), len(self._left))
+        buffer[:count], self._left = self._left[:count], self._left[count:]
+        return count
+
+    def close(self) -> None:
+        self._source.close()
+        super().close()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ChunkedFile(UntypedFile):
+    @property
+    def undecodable(self) -> str:
+        return f"is not {self.encoding} text: pass encoding=, or compression_type= if the file is compressed"
+
+    def _open(self, offset: int) -> io.RawIOBase:
+        compression = compression_of(self.file.path, self.compression)
+        if self.encoding in ("utf-8", "utf-8-sig"):
+            return open_file(self.file, compression, offset)
+        return _Recoded(open_file(self.file, compression), self.encoding, offset)
+
+    def chunks(
+        self,
+        cut: Callable[[Any, bool], tuple[int, _Found]],
+        offset: int = 0,
+        line: int = 1,
+        first_read: int | None = None,
+    ) -> Iterator[tuple[Chunk, _Found]]:
+        """`cut(buffer, ended)` gives the number of bytes in whole records, and what it found out about them."""
+        left: Array = np.empty(0, np.uint8)
+        read_size = first_read or min(_FIRST_READ, sizing.READ_BYTES)
+        with self._open(offset) as source:
+            while True:
+                buffer = pa.allocate_buffer(min(len(left) + max(read_size, len(left)), text.LONGEST_LINE + 2))
+                data = bytes_of(buffer)
+                data[: len(left)] = left
+                count, error = fill(source, data.data[len(left) :])
+                size = len(left) + count
+                ended = size < len(data) and not error
+                start = len(codecs.BOM_UTF8) * (not offset and data[:size][:3].tobytes() == codecs.BOM_UTF8)
+                # An LF may yet follow a CR.
+                stop = size - bool(size and not ended and data[size - 1] == CR)
+                used, found = cut(buffer.slice(start, stop - start), ended)
+                if used:
+                    yield Chunk(buffer.slice(start, used), offset + start, line), found
+                    line += int(np.count_nonzero(line_ends(data[start : start + used])))
+                offset, left = offset + start + used, data[start + used : size]
+                if error:
+                    raise error
+                if ended:
+                    return
+                if len(left) > text.LONGEST_LINE + 1:
+                    raise DataLossError(f"line {line} is longer than the limit of {text.LONGEST_LINE} bytes")
+                read_size = first_read or min(4 * read_size, 4 * sizing.READ_BYTES)
+
+    def blocks(
+        self, context: Context, parsed: Iterator[tuple[Chunk, Rows]], record: int, passed: int
+    ) -> Stream:
+        try:
+            for chunk, rows in parsed:
+                if rows.total > passed:
+                    block = self._block(context, chunk, rows, record - passed)
+                    record += rows.total - passed
+                    yield block.slice(passed, rows.total)
+                passed = max(passed - rows.total, 0)
+        except DataLossError as error:
+            raise self.damage(error, record) from None
+
+    def _block(self, context: Context, chunk: Chunk, rows: Rows, first: int) -> Block:
+        _, offset, line = chunk
+        origins = self.origins(context, first, rows.total)
+        positions = Positions.of(lambda n: [first + n, offset, line, n], rows.total, 1)
+        if rows.values and not rows.problems:
+            return Block(*rows.values, origins, positions)
+        ends: Indices = line_ends(bytes_of(chunk.buffer)).nonzero()[0]
+        faults = {
+            row: Fault(self.damage(f"line {line + ends.searchsorted(start)} {reason}", first + row), self.label)
+            for row, (start, reason) in rows.problems.items()
+        }
+        for fault in faults.values():
+            fault.locate(None, {})
+        return Block.around_faults(rows.values, faults, origins, positions)

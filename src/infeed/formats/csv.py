@@ -1,0 +1,277 @@
+"""CSV files. Each has its own layout, and the types of the columns belong to the whole table."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from infeed.block.columns import Column
+from infeed.block.positions import State
+from infeed.block.spec import Spec
+from infeed.block.structure import dict_of
+from infeed.errors import DataLossError
+from infeed.formats import csv_cells
+from infeed.formats.arrow_columns import spec_of
+from infeed.formats.chunks import Chunk, ChunkedFile, Rows, bytes_of, line_ends
+from infeed.formats.csv_cells import Kind, Notation
+from infeed.formats.csv_kernels import BROKEN, CELLS, START, survey
+from infeed.formats.csv_layout import HEAD_LINES, Ambiguous, layout_of
+from infeed.formats.csv_syntax import Records, Syntax
+from infeed.plan.context import Context
+from infeed.plan.node import SpecOf, SpecUnknown
+from infeed.plan.stream import Stream
+
+_FIRST_HEAD, _LARGEST_HEAD = 1 << 16, 1 << 22
+_LINE_END = re.compile(rb"\r\n|\r|\n")
+
+
+class _Plan(NamedTuple):
+    """How to read one file. `wanted` has each wanted column's place."""
+
+    syntax: Syntax
+    notation: Notation
+    width: int
+    wanted: Mapping[str, int]
+    offset: int
+    line: int
+
+
+class _Found(NamedTuple):
+    """`records` is None if each line is one plain record. `padded` if a cell may begin with a zero."""
+
+    records: Records | None
+    padded: bool
+
+
+def _cut(plan: _Plan, buffer: Any, ended: bool) -> tuple[int, _Found]:
+    end, plain, padded = survey(bytes_of(buffer), ord(plan.syntax.delimiter))
+    if plain and not plan.syntax.spaced:
+        return buffer.size if ended else end, _Found(None, padded)
+    records = plan.syntax.records(buffer, plan.width, ended)
+    return records.used, _Found(records, padded)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class CsvFile(ChunkedFile):
+    """`dtypes` has a NumPy dtype, `str` or `bytes` for some columns; the key None stands for all the others."""
+
+    kind = "CsvDataset"
+
+    dtypes: Mapping[str | None, Any] = field(default_factory=dict)
+    delimiter: str | None = None
+    quoted: bool | None = None
+    skip_rows: int | None = None
+    names: tuple[str, ...] | None = None
+    decimal: str | None = None
+    thousands: str | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            **super().arguments(),
+            "dtypes": {name: getattr(each, "__name__", str(each)) for name, each in self.dtypes.items()}
+            or None,
+            "delimiter": self.delimiter,
+            "quoted": self.quoted,
+            "skip_rows": self.skip_rows,
+            "names": self.names and list(self.names),
+            "decimal": self.decimal,
+            "thousands": self.thousands,
+        }
+
+    def _head(self) -> tuple[bytes, bool, int, int]:
+        """The first lines after those to skip, whether they are all, and their offset and line."""
+        skip, seen = self.skip_rows or 0, pa.py_buffer(b"")
+
+        def cut(buffer: Any, ended: bool) -> tuple[int, bool]:
+            nonlocal seen
+            seen = buffer
+            visible = np.count_nonzero(np.diff(line_ends(bytes_of(buffer)).nonzero()[0][skip:]) > 2)
+            enough = visible > (HEAD_LINES if buffer.size < _LARGEST_HEAD else 1)
+            return (buffer.size if ended or enough else 0), ended
+
+        try:
+            chunk, ended = next(self.chunks(cut, first_read=_FIRST_HEAD), (Chunk(seen, 0, 1), True))
+        except DataLossError:
+            if not line_ends(bytes_of(seen)).any():
+                raise
+            # The rows before the damage are still wanted, and reading them meets it again.
+            chunk, ended = next(self.chunks(lambda buffer, _: (buffer.size, False), first_read=seen.size + 4))
+        data = chunk.buffer.to_pybytes()
+        ends = [match.end() for match in islice(_LINE_END.finditer(data), skip)]
+        start = len(data) if len(ends) < skip else max(ends, default=0)
+        return data[start:], ended, chunk.offset + start, 1 + skip
+
+    def _plan(self) -> _Plan | None:
+        data, ended, offset, line = self._head()
+        if self.names is None and b"\0" in _LINE_END.split(data, 1)[0]:
+            raise DataLossError(f"the header {self.undecodable}")
+        try:
+            layout = layout_of(data, ended, self.delimiter, self.quoted, self.skip_rows, self.names)
+        except Ambiguous as error:
+            raise self.refusal(str(error)) from None
+        if layout is None and not ended:
+            raise DataLossError("the header is cut short, or has a quote that is not closed: see quoted=")
+        if layout is None:
+            return None
+        names = [name for name in layout.names if name is not None]
+        if any(name.encode(errors="ignore").decode() != name for name in names):
+            raise DataLossError(f"the header {self.undecodable}")
+        hint = " (if they are not, pass delimiter=, skip_rows= or names=)"
+        self.require("columns", self.columns or (), names, hint)
+        self.require("dtypes", filter(None, self.dtypes), names, hint)
+        self.require("fill_nulls", self.fills, names, hint)
+        places = {name: place for place, name in enumerate(layout.names) if name is not None}
+        if len(places) < len(names):
+            for name in (name for name in self.columns or names if names.count(name) > 1):
+                raise self.refusal(f"two columns are named {name!r}: pass columns=, or names= and skip_rows=")
+        decimal = self.decimal or {".": ",", ",": "."}.get(self.thousands or "", layout.decimal)
+        return _Plan(
+            layout.syntax,
+            Notation(decimal, self.thousands),
+            len(layout.names),
+            {name: places[name] for name in self.columns or names},
+            offset + layout.start,
+            line + len(_LINE_END.findall(data, 0, layout.start)),
+        )
+
+    def samples(self) -> Iterator[tuple[Any, Sequence[int]]]:
+        if (plan := self._plan()) is None:
+            return
+        kinds = dict.fromkeys(plan.wanted.values(), pa.binary())
+        yield pa.table({name: pa.nulls(0, pa.string()) for name in plan.wanted}), []
+        for chunk, found in self.chunks(partial(_cut, plan), plan.offset, plan.line):
+            records = found.records or plan.syntax.records(chunk.buffer, plan.width, True)
+            cells = plan.syntax.cells(records.clean, plan.width, kinds)
+            texts = [plan.notation.plain(csv_cells.as_text(each)) for each in cells]
+            sizes = np.sum([pc.binary_length(each).to_numpy() for each in cells], axis=0)
+            yield pa.table(texts, list(plan.wanted)), sizes.tolist()
+
+    def infer(self, pieces: Sequence[Any]) -> dict[str, Kind]:
+        parts: dict[str, list[Any]] = {}
+        for piece in pieces:
+            for name, column in zip(piece.column_names, piece.columns, strict=True):
+                parts.setdefault(name, []).extend(column.chunks)
+        columns = {name: pa.chunked_array(each, pa.string()).combine_chunks() for name, each in parts.items()}
+        # A first row without a digit is often more of the header, and must not turn numbers into text.
+        firsts = [each[0].as_py() or "" for each in columns.values() if len(each) > 2]
+        heading = len(firsts) > 1 and not any(re.search(r"\d", cell) for cell in firsts)
+        kinds = {}
+        for name, cells in columns.items():
+            kind = self._declared(name) or Kind(csv_cells.inferred(cells))
+            if heading and kind == Kind(pa.string()):
+                kind = Kind(csv_cells.inferred(cells[1:]))
+            kinds[name] = kind
+        return kinds
+
+    def _declared(self, name: str) -> Kind | None:
+        dtype = self.dtypes.get(name, self.dtypes.get(None))
+        if dtype is None:
+            return None
+        return Kind(
+            pa.string() if dtype is str else pa.binary() if dtype is bytes else pa.from_numpy_dtype(dtype), True
+        )
+
+    def spec(self, of: SpecOf | None = None) -> Spec:
+        kinds = self.types()
+        if not kinds:
+            raise SpecUnknown
+        return {name: spec_of(kind.type) for name, kind in kinds.items()}
+
+    def _kinds(self, context: Context, plan: _Plan) -> dict[str, Kind]:
+        kinds = self.types(context)
+        if not plan.wanted.keys() <= kinds.keys():
+            # The table's first rows lack some of this file's columns.
+            kinds = self.infer(list(self.sample([self.file.path]))) | kinds
+        return {name: kinds[name] for name in plan.wanted}
+
+    def records(self, context: Context, state: State) -> Stream:
+        try:
+            plan = self._plan()
+        except DataLossError as error:
+            raise self.damage(error, 0) from None
+        if plan is None:
+            return
+        record, offset, line, passed = state or (0, plan.offset, plan.line, 0)
+        parser = _Parser(self, plan, self._kinds(context, plan), context.run.cpu_budget)
+        chunks = self.chunks(partial(_cut, plan), offset, line)
+        parsed = ((chunk, parser.rows(chunk, found)) for chunk, found in chunks)
+        yield from self.blocks(context, parsed, record, passed)
+
+
+@dataclass(frozen=True)
+class _Parser:
+    source: CsvFile
+    plan: _Plan
+    kinds: Mapping[str, Kind]
+    threads: int
+
+    def _cells(self, buffer: Any, typed: Mapping[str, Any], threads: int = 1) -> dict[str, Any]:
+        """The columns in `typed` as those types, and the others as bytes."""
+        plan = self.plan
+        kinds = {place: typed.get(name, pa.binary()) for name, place in plan.wanted.items()}
+        arrays = plan.syntax.cells(buffer, plan.width, kinds, threads, **csv_cells.conversion(plan.notation))
+        return dict(zip(plan.wanted, arrays, strict=True))
+
+    def _typed(self, buffer: Any, padded: bool, threads: int) -> dict[str, Any] | None:
+        """The cells with every column that Arrow may convert converted, or None if it cannot."""
+        typed = {
+            name: kind.parsed_as
+            for name, kind in self.kinds.items()
+            if not (types.is_temporal(kind.type) or (padded and types.is_integer(kind.type)))
+        }
+        try:
+            cells = self._cells(buffer, typed, threads)
+            rounded = [
+                name
+                for name, kind in self.kinds.items()
+                if kind == Kind(pa.float64()) and (pc.max(pc.abs(cells[name])).as_py() or 0) >= 2**53
+            ]
+            return (
+                self._cells(buffer, {n: t for n, t in typed.items() if n not in rounded}) if rounded else cells
+            )
+        except pa.ArrowInvalid:
+            return None
+
+    def rows(self, chunk: Chunk, found: _Found) -> Rows:
+        buffer, plan, records, fills = chunk.buffer, self.plan, found.records, self.source.fills
+        # Arrow's threads cut a chunk at any line end, so they are for plain lines only.
+        cells = self._typed(records.clean if records else buffer, found.padded, 1 if records else self.threads)
+        if cells is None:
+            records = records or plan.syntax.records(buffer, plan.width, True)
+            cells = self._cells(records.clean, {})
+        columns: list[Column] = []
+        bad: dict[int, str] = {}
+        for name, array in cells.items():
+            if array.type == pa.binary():
+                column, problems = csv_cells.converted(array, self.kinds[name], plan.notation, name, fills)
+                bad = {row: text or self.source.undecodable for row, text in problems.items()} | bad
+            else:
+                column = csv_cells.finished(array, self.kinds[name], name, fills)
+            columns.append(column)
+        structure, count = dict_of(list(cells)), len(columns[0])
+        if not bad and (records is None or len(records.table) == count):
+            return Rows(count, (structure, columns))
+        table = (records or plan.syntax.records(buffer, plan.width, True)).table
+        fits = table[:, CELLS] == plan.width
+        reasons = dict(zip(fits.nonzero()[0][list(bad)].tolist(), bad.values(), strict=True))
+        if 0 in reasons and chunk.offset == plan.offset:
+            reasons[0] += "; if this line is part of the header, pass skip_rows=, with names= if need be"
+        reasons |= {row: self._misshapen(table[row, CELLS]) for row in (~fits).nonzero()[0].tolist()}
+        good = np.delete(np.arange(count), list(bad))
+        values = (structure, [column.take(good) for column in columns]) if len(good) else None
+        return Rows(len(table), values, {row: (table[row, START], text) for row, text in reasons.items()})
+
+    def _misshapen(self, cells: int) -> str:
+        if cells == BROKEN:
+            return "has a quote that is not closed at its cell's end: pass quoted=False if quotes are text"
+        return (
+            f"has {cells} cell{'s' * int(cells != 1)}, but the header has {self.plan.width} (split at "
+            f"{self.plan.syntax.delimiter!r}): if the line is sound, pass delimiter= or skip_rows="
+        )

@@ -1,0 +1,117 @@
+"""Finding the records of CSV text. Arrow splits and converts cells, but cannot say where a record begins."""
+
+from typing import Any
+
+import numpy as np
+
+from infeed.block.jit import kernel
+
+# The columns of the table that `scan` fills. A record whose quotes are broken has BROKEN cells.
+START, CELLS, FILLED = range(3)
+BROKEN = -1
+QUOTE, BACKSLASH = b'"\\'
+_LF, _CR, _SPACE, _TAB, _ZERO = b"\n\r \t0"
+
+
+@kernel
+def survey(data: Any, delimiter: int) -> tuple[int, bool, bool]:
+    """Where the last line ends; whether each line is one plain record; whether a cell may begin with 0."""
+    end = len(data)
+    while end and data[end - 1] != _LF and data[end - 1] != _CR:
+        end -= 1
+    separator = np.uint8(delimiter)
+    odd = padded = False
+    # Three views and no branch, so that the loop is vectorised.
+    first, second, third = data[:-2], data[1:-1], data[2:]
+    for index in range(len(third)):
+        a, b, c = first[index], second[index], third[index]
+        newline = (a == _LF) | (a == _CR)
+        blank = (b == _SPACE) | (b == _TAB)
+        odd |= (a == QUOTE) | (newline & (blank | (b == separator)))
+        zero = (b == _ZERO) & (c >= _ZERO) & (c != separator)
+        padded |= (newline | (a == separator) | (a == QUOTE)) & (zero | (blank & (b != separator)))
+    if len(data) < 3:
+        return end, False, True
+    for edge in (data[0], data[-1]):
+        odd |= (edge == separator) | (edge == _SPACE) | (edge == _TAB) | (edge == QUOTE)
+    odd |= data[-2] == QUOTE
+    padded |= data[0] <= _SPACE or (data[0] == _ZERO and data[1] >= _ZERO and data[1] != separator)
+    return end, not odd, padded
+
+
+@kernel
+def _quoted(data: Any, at: int, escapes: bool, clean: Any, out: int) -> tuple[int, int]:
+    """Copy the quoted text that opens at `at`, with quotes doubled. Gives -1 first if it is not closed."""
+    clean[out] = QUOTE
+    at, out = at + 1, out + 1
+    while at < len(data):
+        byte = data[at]
+        clean[out] = byte
+        at, out = at + 1, out + 1
+        if byte == QUOTE:
+            if at == len(data) or data[at] != QUOTE:
+                return at, out
+            clean[out] = QUOTE
+            at, out = at + 1, out + 1
+        elif escapes and byte == BACKSLASH and at < len(data) and (data[at] == QUOTE or data[at] == BACKSLASH):
+            if data[at] == QUOTE:
+                clean[out - 1] = clean[out] = QUOTE
+                out += 1
+            at += 1
+    return -1, out
+
+
+@kernel
+def scan(
+    data: Any, delimiter: int, quotes: bool, escapes: bool, spaced: bool, width: int, ended: bool, full: bool,
+    clean: Any, records: Any,
+) -> tuple[int, int, int]:  # fmt: skip
+    """Fill in `records`, but for blank ones, and copy those of `width` cells to `clean`, each with an LF.
+
+    A broken record ends with its first line, so that a stray quote costs one row. `full` says that the first
+    record may not grow any longer. Returns the records found, the bytes used and the bytes in `clean`.
+    """
+    size = len(data)
+    count = used = written = 0
+    while used < size and count < len(records):
+        at, out, cells, filled = used, written, 0, 0
+        while True:
+            while spaced and at < size and data[at] == _SPACE:
+                at += 1
+            if quotes and at < size and data[at] == QUOTE:
+                at, out = _quoted(data, at, escapes, clean, out)
+                if at < 0 and not (ended or (full and not used)):
+                    return count, used, written
+                while 0 <= at < size and data[at] == _SPACE and delimiter != _SPACE:
+                    at += 1
+                if at < 0 or (at < size and data[at] != delimiter and data[at] != _LF and data[at] != _CR):
+                    at, cells, filled = used, BROKEN, 1
+                    while at < size and data[at] != _LF and data[at] != _CR:
+                        at += 1
+                    break
+                filled += 1
+            else:
+                visible = False
+                while at < size:
+                    byte = data[at]
+                    if (byte == delimiter) | (byte == _LF) | (byte == _CR):
+                        break
+                    visible |= (byte != _SPACE) & (byte != _TAB)
+                    clean[out] = byte
+                    at, out = at + 1, out + 1
+                filled += visible
+            cells += 1
+            if at == size or data[at] != delimiter:
+                break
+            clean[out] = delimiter
+            at, out = at + 1, out + 1
+        if at == size and not ended:
+            break
+        if filled:
+            records[count, START], records[count, CELLS], records[count, FILLED] = used, cells, filled
+            count += 1
+            if cells == width:
+                clean[out] = _LF
+                written = out + 1
+        used = min(at + 1 + (at + 1 < size and data[at] == _CR and data[at + 1] == _LF), size)
+    return count, used, written

@@ -1,0 +1,164 @@
+import gzip
+import json
+import random
+
+import numpy as np
+import pytest
+from contract import Case, Contract
+from helpers import block_sizes, outcomes, plain
+
+import infeed
+from infeed import DataLossError, JsonlDataset
+from infeed.formats import table, text
+from infeed.formats.jsonl import JsonlFile
+
+
+def write(path, *values):
+    path.write_bytes(b"".join((v if isinstance(v, bytes) else json.dumps(v).encode()) + b"\n" for v in values))
+    return path
+
+
+def read(*arguments, **options):
+    """The rows, which are the same however the file is cut into chunks, and whichever parser reads them."""
+    rows = outcomes(iter(JsonlDataset(*arguments, **options)))
+    with block_sizes(1, read_bytes=4):
+        assert outcomes(iter(JsonlDataset(*arguments, **options))) == rows
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(JsonlFile, "_by_arrow", lambda *_: None)
+        assert outcomes(iter(JsonlDataset(*arguments, **options))) == rows
+    return rows
+
+
+class TestContract(Contract):
+    @pytest.fixture(params=[1, 2], ids=["one file", "two files"])
+    def case(self, request, tmp_path):
+        lines = [{"n": n, "text": f"é{n}", "tokens": list(range(n)), "meta": {"x": n / 2}} for n in range(4)]
+        paths = [write(tmp_path / "a.jsonl", *lines), tmp_path / "b.JSONL.GZ"][: request.param]
+        saved = b"\xef\xbb\xbf" + paths[0].read_bytes().replace(b"\n", b"\r\n \r\n").strip()
+        (tmp_path / "b.JSONL.GZ").write_bytes(gzip.compress(saved))
+        rows = [
+            {"n": np.int64(n), "text": f"é{n}", "tokens": np.arange(n), "meta": {"x": np.float64(n / 2)}}
+            for n in range(4)
+        ]
+        return Case(lambda _: JsonlDataset(paths), lambda _: rows * len(paths), is_source=True)
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([1, None, 2**53 + 1], [np.int64(1), None, np.int64(2**53 + 1)]),
+        ([1, 2.5, 2**53 + 1], [np.float64(1), np.float64(2.5), np.int64(2**53 + 1)]),
+        ([1, 2**64 - 1], [np.uint64(1), np.uint64(2**64 - 1)]),
+        ([-1, 2**70 + 1], [np.int64(-1), 2**70 + 1]),
+        ([1, "1", True], [np.int64(1), "1", np.True_]),
+        (["2024-01-02", "007", "\udc00"], ["2024-01-02", "007", "\udc00"]),
+        ([[], [1], [0.5]], [np.zeros(0), np.ones(1), np.array([0.5])]),
+        ([[1, None], [None], [2]], [[1, None], [None], np.array([2])]),
+        ([[True, 2], [0.5, 2**53 + 1]], [[True, 2], [0.5, 2**53 + 1]]),
+        ([[[1], [2]], [[1], []]], [np.array([[1], [2]]), [[1], []]]),
+        ([["a"], []], [["a"], []]),
+        ([{"a": 1}, {"b": "x"}, None], [{"a": np.int64(1), "b": None}, {"a": None, "b": "x"}, None]),
+        ([[{"a": 1}, {"b": 2}]], [[{"a": 1, "b": None}, {"a": None, "b": 2}]]),
+    ],
+)
+def test_values(tmp_path, values, expected):
+    path = write(tmp_path / "a.jsonl", *({"x": value} for value in values))
+    assert read(path) == read(path, ["x"]) == [plain({"x": value}) for value in expected]
+
+
+def random_maker(rng, depth=0):
+    scalars = [[0, -3, 2**62], [1, 0.25, 1e300, 2**60 + 1], [0, 2**63], ["", "é\n"], [True, False], [None]]
+    form, choices = rng.randrange(3) if depth < 3 else 0, rng.choice(scalars)
+    inner = [random_maker(rng, depth + 1) for _ in range(form)]
+
+    def make():
+        if rng.random() < 0.1:
+            return None if rng.random() < 0.8 else rng.choice([*rng.choice(scalars), [], {}])
+        if form == 1:
+            return [inner[0]() for _ in range(rng.randrange(3))]
+        return {key: each() for key, each in zip("ab", inner, strict=True)} if form else rng.choice(choices)
+
+    return make
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_values_come_back_exactly(tmp_path, monkeypatch, seed):
+    def bare(value):
+        value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
+        if isinstance(value, dict):
+            return {key: bare(item) for key, item in value.items() if item is not None}
+        return [bare(item) for item in value] if isinstance(value, list) else (type(value) is bool, value)
+
+    monkeypatch.setattr(table, "SAMPLE_ROWS", 3)
+    make = random_maker(random.Random(seed))
+    lines = [{"x": make()} for _ in range(12)]
+    path = write(tmp_path / "a.jsonl", *lines)
+    read(path)
+    assert bare(list(JsonlDataset(path))) == bare(lines)
+
+
+def test_fields_that_only_some_lines_have(tmp_path, monkeypatch):
+    monkeypatch.setattr(table, "SAMPLE_ROWS", 2)
+    path = write(tmp_path / "a.jsonl", {"a": "x"}, {"b": "y"}, {"a": "z", "late": {"c": "w"}})
+    late = {"a": "z", "b": None, "late": {"c": "w"}}
+    assert read(path) == [{"a": "x", "b": None}, {"a": None, "b": "y"}, late]
+    assert read(path, ["late"]) == [{"late": None}, {"late": None}, {"late": {"c": "w"}}]
+    assert read(path, ["b"], fill_nulls={"b": "?"}) == [{"b": "?"}, {"b": "y"}, {"b": "?"}]
+    assert next(iter(JsonlDataset(path).batch(2)))["b"].tolist() == [None, "y"]
+
+
+ONE_TABLE = plain([{"x": np.float64(1), "y": None}, {"x": np.float64(2.5), "y": "b"}])
+
+
+def two_files(folder):
+    return [write(folder / "a.jsonl", {"x": 1}), write(folder / "b.jsonl", {"y": "b", "x": 2.5})]
+
+
+def test_a_list_of_files_is_one_table(tmp_path):
+    assert read(two_files(tmp_path)) == ONE_TABLE
+
+
+def test_files_opened_one_at_a_time_are_one_table(tmp_path):
+    names = infeed.Dataset.list_files(two_files(tmp_path), shuffle=False)
+    assert outcomes(iter(names.interleave(JsonlDataset))) == ONE_TABLE
+
+
+def test_objects_used_as_maps_are_not_filled_in(tmp_path):
+    lines = [{"counts": {f"word{n}": "x"}} for n in range(300)]
+    assert list(JsonlDataset(write(tmp_path / "a.jsonl", *lines))) == lines
+
+
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        (b'{"a": "x"', "is not one whole JSON object"),
+        (b'{"a": "x"}{"a": "x"}', "is not one whole JSON object"),
+        (b'[{"a": "x"}]', "holds a JSON array"),
+        (b"null", "holds a JSON scalar"),
+        (b'{"a": "caf\xe9"}', "is not utf-8 text: pass encoding="),
+        (b'{"a": ' + b"[" * 100 + b"]" * 100 + b"}", "nests deeper than the limit of 100"),
+        (b'{"a": ' + b"[" * 50_000 + b"]" * 50_000 + b"}", "nests deeper than the limit of 100"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_line_is_one_poison_row(tmp_path, line, reason):
+    path = write(tmp_path / "a.jsonl", {"a": "x"}, b"", line, {"a": "y"})
+    assert read(path) == [{"a": "x"}, DataLossError, {"a": "y"}]
+    with pytest.raises(DataLossError, match=rf"a\.jsonl: line 3 {reason}"):
+        list(JsonlDataset(path))
+
+
+def test_nesting_up_to_the_limit_is_read(tmp_path):
+    line = b'{"a": ' + b'[{"b": ' * 49 + b"[1]" + b"}]" * 49 + b"}"
+    assert list(JsonlDataset(write(tmp_path / "a.jsonl", line))) == [json.loads(line)]
+
+
+def test_the_limit_on_a_line(tmp_path, monkeypatch):
+    monkeypatch.setattr(text, "LONGEST_LINE", 100)
+    path = write(tmp_path / "a.jsonl", {"a": "x" * 91}, {"a": "x" * 200})
+    assert read(path) == [{"a": "x" * 91}, DataLossError]
+
+
+def test_another_encoding(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"a": "é€"}\n', "cp1252")
+    assert read(tmp_path / "a.jsonl", encoding="cp1252") == [{"a": "é€"}]
