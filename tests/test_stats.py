@@ -120,6 +120,13 @@ def test_names_a_slow_copy_to_the_device(monkeypatch, way, is_host, name):
     assert stats.bottleneck == name, stats
 
 
+@pytest.mark.parametrize("way", ["multi_device", "distribute"])
+def test_looks_past_a_quick_copy_to_the_device(monkeypatch, way):
+    monkeypatch.setattr(Device, "is_host", False)
+    stats = finished(WAYS[way](pipeline("first")))
+    assert (stats.bottleneck, stats.stages[-1].name) == ("first", "to devices"), stats
+
+
 def test_names_a_slower_rank(tmp_path):
     pytest.importorskip("torch")
     source = """

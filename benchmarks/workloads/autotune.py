@@ -50,9 +50,9 @@ def _workload(name, function, rows, settings):
     )
 
 
-_ON_CORES = [(CORES, "threads"), (2 * CORES, "threads"), (CORES, "processes"), (2 * CORES, "processes")]
+_ON_CORES = [(CORES, "threads"), (CORES, "processes"), (2 * CORES, "processes")]
 WORKLOADS = [
     _workload("cpu", holds_the_gil, 3000 * CORES, _ON_CORES),
     _workload("native", releases_the_gil, 3000 * CORES, _ON_CORES),
-    _workload("sleep", sleeps, 8000, [(count, "threads") for count in (128, 256, 512, 1024)]),
+    _workload("sleep", sleeps, 8000, [(count, "threads") for count in (128, 256, 512)]),
 ]

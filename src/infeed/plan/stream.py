@@ -57,17 +57,18 @@ class Reader:
         if self._run.closed:
             raise Cancelled
         if self._block is None:
-            accounted, start = ACCOUNTED.seconds, perf_counter()
-            self._block, self._offset = next(filter(None, self._stream), None), 0
+            meter, accounted, start = self.meter, ACCOUNTED.seconds, perf_counter()
+            self._block = block = next(filter(None, self._stream), None)
+            self._offset = 0
             elapsed = perf_counter() - start
-            self.meter.elapsed += elapsed
-            self.meter.busy += elapsed - (ACCOUNTED.seconds - accounted)
+            meter.elapsed += elapsed
+            meter.busy += elapsed + accounted - ACCOUNTED.seconds
             ACCOUNTED.seconds = accounted + elapsed
-            if self._block is not None:
-                self.meter.rows += len(self._block)
-                self.meter.nbytes += self._block.nbytes
+            if block is not None:
+                meter.rows += len(block.origins)
+                meter.nbytes += block.nbytes
             if RECORDERS:
-                record(Span(self.meter.name, "block", start, elapsed, len(self._block or ())))
+                record(Span(meter.name, "block", start, elapsed, len(block or ())))
         return self._block
 
     def peek(self, limit: int | None = None) -> Block | None:

@@ -72,6 +72,15 @@ def _held_up(meter: Meter) -> float:
     return meter.elapsed or meter.waiting or meter.load
 
 
+def as_read(root: Meter) -> Meter:
+    """A copy in which the thread that feeds the devices, if there is one, has the stages that it reads."""
+    root = root.copy()
+    if devices := root.inputs.pop("devices", None):
+        devices.inputs |= root.inputs
+        root.inputs = {"devices": devices}
+    return root
+
+
 def delivery(root: Meter) -> Meter | None:
     """The time between the last stage and the loop, such as making tensors, if that is most of a real wait."""
     seconds = root.waiting - sum(map(_held_up, root.inputs.values()))
@@ -111,6 +120,13 @@ def slowest(root: Meter, elapsed: float, waited_for: bool) -> Place | None:
         ]
     seconds, meter = max(times, key=lambda pair: pair[0], default=(0.0, root))
     return places[meter] if seconds > 0 else None
+
+
+def caveat(place: Place, elapsed: float) -> str:
+    """A loop that queues for the GIL is slowed without ever waiting for a row."""
+    if not _holds_gil(place, elapsed):
+        return ""
+    return f", unless {place.meter.name} holds the GIL, which executor='processes' would leave to the loop"
 
 
 def what_to_try(place: Place, root: Meter, elapsed: float) -> str:

@@ -5,7 +5,16 @@ from typing import Any
 
 from infeed.plan.meter import Meter
 from infeed.runtime import stats_table
-from infeed.runtime.bottleneck import Place, delivery, in_order, kind_and_name, slowest, what_to_try, workers
+from infeed.runtime.bottleneck import (
+    Place,
+    as_read,
+    delivery,
+    in_order,
+    kind_and_name,
+    slowest,
+    what_to_try,
+    workers,
+)
 
 # A loop that waits for less of its time than this has little to gain from a faster input.
 _INPUT_BOUND_SHARE = 0.1
@@ -70,12 +79,12 @@ class Stats:
     """
 
     def __init__(self, root: Meter, elapsed: float) -> None:
-        whole = root.copy()
+        whole = as_read(root)
         judged, first = whole.copy(), whole.at_first_item or whole
         self.elapsed_seconds, self.waited_seconds, self.startup_seconds = elapsed, whole.waiting, first.waiting
         self._settled = first is not whole and elapsed - first.waiting > _SETTLED_SHARE * first.waiting
         if self._settled:
-            judged.add(first, -1)
+            judged.add(as_read(first), -1)
             elapsed -= first.waiting
         if last := delivery(judged):
             whole.inputs["delivery"] = judged.inputs["delivery"] = last

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from time import perf_counter
 
 _WINDOW_SECONDS = 0.06
-_MOST_THREADS = 1024
+_MOST_THREADS = 256
 _MOST_PROCESSES_PER_CORE = 4
 _WINDOWS_BETWEEN_TRIES = 40
 _WINDOWS_ON_TRIAL = 10
