@@ -9,12 +9,13 @@ import numpy as np
 
 from infeed.block.arrays import Array, Indices, address_of, counting, object_array
 from infeed.block.block import Block
-from infeed.block.columns import Column, Dense, Objects, Ragged
+from infeed.block.columns import Column, Dense, Ragged
 from infeed.block.faults import Fault
 from infeed.block.memory import HOST
-from infeed.block.spec import Spec
-from infeed.block.structure import LEAF, dict_of
-from infeed.formats.features import KIND_NAMES, Feature, FixedLenFeature, kind_number
+from infeed.block.spec import Shape, Spec
+from infeed.block.structure import LEAF, Structure, dict_of
+from infeed.formats.features import KIND_NAMES, Feature, FixedLenFeature, FixedLenSequenceFeature, kind_number
+from infeed.formats.flat_values import BadRows, refuse, shapes_of, uniform, varying
 from infeed.ops.chain import Step
 from infeed.ops.transform import Transform
 from infeed.plan.context import Context
@@ -29,6 +30,11 @@ class ParseExample(Transform):
     native = True
 
     features: Mapping[str, Feature]
+
+    def __post_init__(self) -> None:
+        for key, feature in self.features.items():
+            if isinstance(feature, FixedLenSequenceFeature) and not feature.allow_missing:
+                raise ValueError(f"feature {key!r} needs allow_missing=True, since it is not a feature list")
 
     def arguments(self) -> dict[str, Any]:
         return {"features": sorted(self.features)}
@@ -57,20 +63,49 @@ def serialized(block: Block, stage: str) -> Ragged | Block:
     return Block.of_rows([Fault(error, stage, ours=True)], block.origins[:1])
 
 
-class ExampleParser:
-    def __init__(self, features: Mapping[str, Feature], stage: str) -> None:
-        self._features, self._stage = dict(features), stage
-        self._structure = dict_of(list(features))
+class RecordParser:
+    """A step from serialised records to elements. A subclass provides `columns`."""
+
+    def __init__(self, structure: Structure, stage: str) -> None:
+        self._structure, self._stage = structure, stage
+
+    def columns(self, records: Ragged) -> list[Column]:
+        """A column for each leaf, or `BadRows`."""
+        raise NotImplementedError
+
+    def __call__(self, block: Block) -> Block:
+        records = serialized(block, self._stage)
+        if isinstance(records, Block):
+            return records
+        origins, rows = block.origins[: len(records)], np.arange(len(records))
+        faults: dict[int, Fault] = {}
+        # Each check removes all the rows that fail it, so this goes round once for each check at most.
+        while len(rows):
+            try:
+                good = self._structure, self.columns(records.take(rows) if faults else records)
+            except BadRows as bad:
+                for row, reason in bad.reasons.items():
+                    faults[int(rows[row])] = Fault(ValueError(reason), self._stage, ours=True)
+                rows = np.delete(rows, list(bad.reasons))
+            else:
+                return Block.around_faults(good, faults, origins) if faults else Block(*good, origins)
+        return Block.around_faults(None, faults, origins)
+
+
+class ExampleParser(RecordParser):
+    def __init__(self, features: Mapping[str, Feature], stage: str, message: str = "Example") -> None:
+        super().__init__(dict_of(list(features)), stage)
+        self._features, self._message = dict(features), message
         self._kept: list[Any] = []
-        self._schema = np.array([self._schema_row(*item) for item in features.items()], np.int64).reshape(-1, 6)
+        self.schema = np.array([self._schema_row(*item) for item in features.items()], np.int64).reshape(-1, 6)
         # The bytes that a record takes in each feature's output.
         self._widths = [
-            16 if size < 0 else size * (16, 4, 8)[kind - 1] for kind, size in self._schema[:, 2:4].tolist()
+            16 if size < 0 else size * (16, 4, 8)[kind - 1] for kind, size in self.schema[:, 2:4].tolist()
         ]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The schema holds addresses.
-        return ExampleParser, (self._features, self._stage)
+        return ExampleParser, (self._features, self._stage, self._message)
 
     def _address(self, data: bytes) -> int:
         self._kept.append(array := np.frombuffer(data + b"\0", _BYTE))
@@ -85,23 +120,10 @@ class ExampleParser:
             default = 0 if values is None else self._address(values.tobytes())
         return [self._address(key.encode()), len(key.encode()), kind_number(feature), size, default, 0]
 
-    def __call__(self, block: Block) -> Block:
-        records = serialized(block, self._stage)
-        if isinstance(records, Block):
-            return records
-        columns, faults = self.parse(records)
-        origins = block.origins[: len(records)]
-        if not faults:
-            return Block(self._structure, columns, origins)
-        return Block.around_faults(
-            (self._structure, columns) if len(faults) < len(records) else None, faults, origins
-        )
-
-    def parse(self, records: Ragged) -> tuple[list[Column], dict[int, Fault]]:
-        """A column for each feature, with the rows of the good records, and a fault for each of the others."""
+    def columns(self, records: Ragged) -> list[Column]:
         from infeed.formats import example_kernels as kernels
 
-        count, lengths, schema = len(records), np.ascontiguousarray(records.items), self._schema.copy()
+        count, lengths, schema = len(records), np.ascontiguousarray(records.items), self.schema.copy()
         # With fixed lengths only, each record's values are moved out at once, and the arena is used again.
         needed = lengths.sum() if (schema[:, kernels.SIZE] < 0).any() else lengths.max()
         arena = HOST.empty(kernels.ARENA_FACTOR * int(needed) + 16)
@@ -111,29 +133,27 @@ class ExampleParser:
         failed = kernels.parse(
             np.ascontiguousarray(records.addresses), lengths, schema, start, start + len(arena), problems
         )
-        good = np.flatnonzero(problems[:, 0] == kernels.OK) if failed else slice(None)
+        if failed:
+            refuse(problems[:, 0] != kernels.OK, lambda row: self._explain(*problems[row]))
         owners = (records.owners, self._kept)
-        columns = [
-            _column(f, output, count, good, arena, owners)
-            for f, output in zip(self._features.values(), outputs, strict=True)
+        return [
+            _column(key, feature, output, count, arena, owners)
+            for (key, feature), output in zip(self._features.items(), outputs, strict=True)
         ]
-        bad = np.flatnonzero(problems[:, 0]).tolist() if failed else []
-        return columns, {
-            row: Fault(ValueError(self._explain(*problems[row])), self._stage, ours=True) for row in bad
-        }
 
     def _explain(self, code: int, index: int, detail: int) -> str:
         from infeed.formats import example_kernels as kernels
 
         if index < 0:
-            return "the record is not a well-formed Example"
+            return f"the record is not a well-formed {self._message}"
         key, feature = list(self._features.items())[index]
         if code == kernels.BAD_ENCODING:
-            return f"the record is not a well-formed Example: feature {key!r} is malformed"
+            return f"the record is not a well-formed {self._message}: feature {key!r} is malformed"
         if code == kernels.MISSING:
             return f"feature {key!r} is missing, and has no default_value"
         if code == kernels.WRONG_KIND:
-            return f"feature {key!r} holds {KIND_NAMES[detail - 1]} values, not {KIND_NAMES[kind_number(feature) - 1]}"
+            found, wanted = KIND_NAMES[detail - 1], KIND_NAMES[kind_number(feature) - 1]
+            return f"feature {key!r} holds {found} values, not {wanted}"
         return f"feature {key!r} has {detail} values, but its shape is {feature.spec.shape}"
 
 
@@ -144,20 +164,26 @@ def bytes_at(pairs: Indices, owners: object) -> Ragged:
     )
 
 
-def _column(feature: Feature, output: Array, count: int, good: Any, arena: Array, owners: object) -> Column:
+def whole_steps(key: str, shape: Shape, sizes: Indices) -> Indices:
+    """The shape of each row, which has `sizes[row]` values; `shape` has one unknown size."""
+    width = math.prod(size for size in shape if size is not None)
+    steps = sizes // max(width, 1)
+    refuse(
+        steps * width != sizes, lambda row: f"feature {key!r} has {sizes[row]} values, but its shape is {shape}"
+    )
+    return shapes_of(shape, steps)
+
+
+def _column(key: str, feature: Feature, output: Array, count: int, arena: Array, owners: object) -> Column:
     if isinstance(feature, FixedLenFeature):
         if feature.dtype is not bytes:
-            return Dense(output.view(feature.dtype).reshape(count, *feature.shape)[good])
-        pairs = output.view(np.int64).reshape(count, math.prod(feature.shape), 2)[good]
-        values = bytes_at(pairs.reshape(-1, 2), owners)
-        return (
-            Objects(list(object_array(values.rows()).reshape(len(pairs), *feature.shape)))
-            if feature.shape
-            else values
-        )
-    addresses, sizes = output.view(np.int64).reshape(2, count)[:, good]
+            return Dense(output.view(feature.dtype).reshape(count, *feature.shape))
+        values = bytes_at(output.view(np.int64).reshape(-1, 2), owners)
+        return uniform(object_array(values.rows()), count, feature.shape) if feature.shape else values
+    addresses, sizes = output.view(np.int64).reshape(2, count)
+    in_steps = isinstance(feature, FixedLenSequenceFeature)
+    shapes = whole_steps(key, feature.spec.shape, sizes) if in_steps else sizes[:, None]
     if feature.dtype is not bytes:
-        return Ragged(feature.dtype, addresses, sizes[:, None], arena, flat=arena.view(feature.dtype))
+        return Ragged(feature.dtype, addresses, shapes, arena, flat=arena.view(feature.dtype))
     words = ((addresses - address_of(arena)) // 8).repeat(sizes) + 2 * counting(sizes)
-    items = object_array(bytes_at(arena.view(np.int64)[words[:, None] + (0, 1)], owners).rows())
-    return Objects(np.split(items, sizes.cumsum())[:-1])
+    return varying(object_array(bytes_at(arena.view(np.int64)[words[:, None] + (0, 1)], owners).rows()), shapes)

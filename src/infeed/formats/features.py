@@ -24,6 +24,14 @@ def _feature_dtype(dtype: Any) -> Any:
     return resolved
 
 
+def _known_shape(shape: Iterable[int] | int, owner: str) -> tuple[int, ...]:
+    sizes = shape_of(shape)
+    known = tuple(size for size in sizes if size is not None)
+    if known != sizes:
+        raise ValueError(f"a {owner} needs known sizes, not {shape}: use VarLenFeature")
+    return known
+
+
 @dataclass(frozen=True, init=False, eq=False)
 class FixedLenFeature:
     """A feature with exactly this shape. Without `default_value`, a record that lacks it is an error."""
@@ -33,10 +41,7 @@ class FixedLenFeature:
     default_value: Array | None
 
     def __init__(self, shape: Iterable[int] | int, dtype: Any, default_value: Any = None) -> None:
-        sizes, resolved = shape_of(shape), _feature_dtype(dtype)
-        known = tuple(size for size in sizes if size is not None)
-        if known != sizes:
-            raise ValueError(f"a FixedLenFeature needs known sizes, not {shape}: use VarLenFeature")
+        known, resolved = _known_shape(shape, "FixedLenFeature"), _feature_dtype(dtype)
         default = None if default_value is None else _default(default_value, known, resolved)
         vars(self).update(shape=known, dtype=resolved, default_value=default)
 
@@ -59,7 +64,33 @@ class VarLenFeature:
         return TensorSpec((None,), self.dtype)
 
 
-Feature = FixedLenFeature | VarLenFeature
+@dataclass(frozen=True, init=False)
+class FixedLenSequenceFeature:
+    """Any number of steps of this shape. With `allow_missing`, a record that lacks it has no steps.
+
+    In `tf.io`, `default_value` pads a batch. Here `padded_batch` does, so only its own default is accepted.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any
+    allow_missing: bool
+
+    def __init__(
+        self, shape: Iterable[int] | int, dtype: Any, allow_missing: bool = False, default_value: Any = None
+    ) -> None:
+        known = _known_shape(shape, "FixedLenSequenceFeature")
+        if 0 in known:
+            raise ValueError(f"a step must hold at least one value, but its shape is {known}")
+        if default_value not in (None, 0, b"", ""):
+            raise ValueError(f"pass {default_value!r} to padded_batch as padding_values, not as default_value")
+        vars(self).update(shape=known, dtype=_feature_dtype(dtype), allow_missing=bool(allow_missing))
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec((None, *self.shape), self.dtype)
+
+
+Feature = FixedLenFeature | VarLenFeature | FixedLenSequenceFeature
 
 
 def kind_number(feature: Feature) -> int:
@@ -102,7 +133,8 @@ def _varints(values: Array) -> bytes:
     groups = values.view(np.uint64)[:, None] >> _SHIFTS
     needed = groups != 0
     needed[:, 0] = True
-    return ((groups & 127).astype(np.uint8) | (groups > 127).view(np.uint8) << 7)[needed].tobytes()
+    encoded: Array = (groups & 127).astype(np.uint8) | (groups > 127).view(np.uint8) << 7
+    return encoded[needed].tobytes()
 
 
 def _encode_feature(key: str, value: Any) -> bytes:

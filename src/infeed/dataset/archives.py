@@ -1,0 +1,104 @@
+"""The datasets that other loaders prepared: WebDataset archives and TensorFlow Datasets folders."""
+
+import os
+import re
+from dataclasses import replace
+from functools import partial
+
+from infeed.block.columns import Objects
+from infeed.block.spec import TensorSpec
+from infeed.dataset import checks
+from infeed.dataset.base import derived
+from infeed.dataset.dataset import Dataset
+from infeed.dataset.files import Paths, read_files
+from infeed.formats.opening import compression_of
+from infeed.formats.paths import PathLike
+from infeed.formats.tar import TarFile
+from infeed.formats.tfds import Piece, PieceRecords, ReadPieces, prepared
+from infeed.formats.tfds_parser import ParseTfds
+from infeed.ops.interleave.node import DEFAULT_CYCLE_LENGTH
+from infeed.ops.lookup import file_list
+from infeed.options import AUTOTUNE
+
+_NUMBER_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_MOST_PATHS = 1_000_000
+
+
+def _numbered(path: PathLike) -> list[str]:
+    """The paths that ranges such as `{000..127}` stand for."""
+    head, *parts = _NUMBER_RANGE.split(os.fsdecode(path))
+    paths = [head]
+    for first, last, tail in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
+        if not 0 < (int(last) - int(first) + 1) * len(paths) <= _MOST_PATHS:
+            raise ValueError(f"the range {{{first}..{last}}} must ascend, and give at most {_MOST_PATHS} paths")
+        width = len(first) if first.startswith("0") else 0
+        numbers = [str(number).zfill(width) for number in range(int(first), int(last) + 1)]
+        paths = [start + number + tail for start in paths for number in numbers]
+    return paths
+
+
+class TarDataset(Dataset):
+    """The samples of WebDataset archives, plain or gzip: `{"__key__": str, extension: bytes, ...}`.
+
+    Neighbouring files whose paths agree up to the first dot of the name form a sample. `paths` may hold
+    ranges, as in "train-{000..127}.tar". A damaged archive gives its whole samples, then `DataLossError`.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        compression_type: str | None = None,
+        num_parallel_reads: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        if not isinstance(paths, Dataset):
+            given = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
+            paths = [path for each in given for path in _numbered(each)]
+        compression = None if compression_type is None else compression_of("", compression_type)
+        make = partial(TarFile, compression=compression, name=name)
+        super().__init__(read_files(paths, make, num_parallel_reads))
+
+
+def _records(piece: Piece, name: str | None) -> Dataset:
+    node = PieceRecords(file=piece.file, rows=piece.rows, length=piece.length, compression="", name=name)
+    return Dataset(derived(node))
+
+
+class TfdsDataset(Dataset):
+    """The rows of a folder that TensorFlow Datasets prepared as TFRecord files, without that library.
+
+    `directory` holds `dataset_info.json`. `split` is an expression such as "train[:95%]" or "train+test".
+    Rows are nested dicts, in the order of the files; text is `bytes`, and images stay encoded.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        split: str,
+        shuffle_files: bool = False,
+        seed: int | None = None,
+        *,
+        num_parallel_reads: int | None = None,
+        name: str | None = None,
+    ) -> None:
+        if not isinstance(split, str):
+            raise TypeError(f"split must be a str such as 'train[:95%]', not {split!r}")
+        cycle = 1 if num_parallel_reads is None else checks.tunable("num_parallel_reads", num_parallel_reads)
+        fields, pieces = prepared(os.fsdecode(directory), split)
+        listed = replace(file_list([piece.file for piece in pieces]), columns=[Objects(pieces)])
+        names = Dataset(derived(listed))
+        records = (names.shuffle(seed=seed) if shuffle_files else names)._then(
+            ReadPieces,
+            function=_records,
+            other_arguments=(name,),
+            cycle_length=DEFAULT_CYCLE_LENGTH if cycle == AUTOTUNE else cycle,
+            parallelism=AUTOTUNE,
+            inner_spec=partial(TensorSpec, (), bytes),
+            split="".join(split.split()),
+            length=sum(len(piece.rows) for piece in pieces),
+            name=name,
+        )
+        super().__init__(
+            records._then(ParseTfds, fields=fields, parallelism=AUTOTUNE, deterministic=True).pipeline
+        )
