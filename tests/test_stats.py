@@ -11,6 +11,8 @@ from rich.console import Console
 import infeed
 from infeed import AUTOTUNE, Dataset
 from infeed.devices.base import Device
+from infeed.plan.meter import Meter
+from infeed.runtime.stats import Stats
 
 ROWS = 48
 WAYS = {
@@ -149,7 +151,12 @@ def test_says_when_the_input_is_not_the_limit(way):
     dataset = Dataset.range(32).map(pausing(0.001), name="nap").batch(4).prefetch(AUTOTUNE)
     stats = finished(WAYS[way](dataset), step_seconds=0.08)
     assert not stats.input_bound and stats.advice == "the input is not what limits training", stats
-    assert "The input is not what limits training" in str(stats) and "<- bottleneck" not in str(stats)
+    assert stats.advice in str(stats) and "<- bottleneck" not in str(stats)
+
+
+def test_warns_of_a_function_that_may_take_the_gil_from_the_loop():
+    root = Meter("consumer", inputs={0: Meter("map 'spin'", elapsed=7, work=7, load=7, cpu=7)})
+    assert "unless map 'spin' holds the GIL" in Stats(root, 10).advice
 
 
 def test_start_up_does_not_decide():

@@ -8,6 +8,7 @@ from infeed.runtime import stats_table
 from infeed.runtime.bottleneck import (
     Place,
     as_read,
+    caveat,
     delivery,
     in_order,
     kind_and_name,
@@ -100,7 +101,7 @@ class Stats:
         elif self.input_bound:
             self.advice = what_to_try(place, judged, elapsed)
         else:
-            self.advice = "the input is not what limits training"
+            self.advice = "the input is not what limits training" + caveat(place, elapsed)
 
     def _verdict(self) -> list[str]:
         if not self._slowest:
@@ -113,7 +114,7 @@ class Stats:
         waited += f", after {startup} of start-up." if self._settled else ", start-up included."
         if self.input_bound:
             return [waited, f"The bottleneck is {self._slowest.label}.", f"To speed it up, {self.advice}."]
-        return [waited, f"The input is not what limits training. Its slowest stage is {self._slowest.label}."]
+        return [waited, f"So {self.advice}.", f"The slowest stage is {self._slowest.label}."]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data for a logger. `stages` is keyed by name; a name that repeats gets `_2`, `_3` and so on."""
