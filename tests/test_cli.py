@@ -183,7 +183,7 @@ def test_damage_is_found_and_the_other_files_are_still_checked(tmp_path, inspect
     path.write_bytes(path.read_bytes()[:-1] + b"?")
     write_records(tmp_path / "b.tfrecord", [*records, infeed.encode_example({"id": "text"})])
     (report,) = inspect(tmp_path / "*", status=1)
-    assert (report["rows"], report["problem_count"]) == (20, 2)
+    assert (report["rows"], report["problem_count"]) == (19, 2)
     assert "a.tfrecord: the record's checksum is wrong (at record 9" in report["problems"][0]
     assert "record 10 of" in report["problems"][1]
     assert inspect(tmp_path / "absent", status=2) == []

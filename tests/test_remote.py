@@ -70,7 +70,8 @@ class TestRemoteText(Contract):
 
 
 @pytest.mark.parametrize("ranges", [True, False])
-def test_seeks_and_reads_agree_with_a_file_whatever_fails(server, small_ranges, ranges):
+def test_seeks_and_reads_agree_with_a_file_whatever_fails(server, small_ranges, ranges, monkeypatch):
+    monkeypatch.setattr(failures, "PAUSES", (0.001,) * 50)
     server.ranges, rng, reference = ranges, random.Random(1), io.BytesIO(DATA)
     with opened(server) as file:
         server.faults.extend([None, None, 503, None, Cut(700), None, "hang up", None, None, 429] * 8)
@@ -228,16 +229,14 @@ def test_an_empty_object(server, ranges):
 
 
 def test_close_ends_the_wait_for_a_stalled_server(server):
-    urls = [server.put(name, TEXT) for name in "abc"]
     before = own_threads()
-    with iter(infeed.TextLineDataset(urls)) as iterator:
-        server.requests.clear()
-        assert next(iterator) == LINES[0]
-        assert eventually(lambda: len(server.requests) == 2)
-        server.faults.append("stall")
-        assert [next(iterator) for _ in LINES][-1] == LINES[0]
-        assert eventually(lambda: not server.faults)
-    assert eventually(lambda: own_threads() <= before, 5)
+    with Server() as stalled:
+        dataset = infeed.TextLineDataset([server.put("a", TEXT), stalled.put("b", TEXT)])
+        stalled.faults.append("stall")
+        with iter(dataset) as iterator:
+            assert next(iterator) == LINES[0]
+            assert eventually(lambda: not stalled.faults)
+        assert eventually(lambda: own_threads() <= before, 5)
 
 
 @pytest.mark.parametrize("redirected", [False, True])

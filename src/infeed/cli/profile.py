@@ -55,6 +55,16 @@ class Profile:
             return Field()
         return self.fields.get(path) or self.fields.setdefault(path, Field())
 
+    def in_order(self) -> list[tuple[Path, Field]]:
+        """As they were met, each after its parent. A struct's own entry, made for its nulls, is left out."""
+        ranks: dict[Path, int] = {}
+        for path in self.fields:
+            for depth in range(len(path) + 1):
+                ranks.setdefault(path[:depth], len(ranks))
+        parents = {path[:-1] for path in ranks if path}
+        listed = [(path, found) for path, found in self.fields.items() if found.types or path not in parents]
+        return sorted(listed, key=lambda each: [ranks[each[0][: depth + 1]] for depth in range(len(each[0]))])
+
     def add(self, columns: Any, path: Path = ()) -> None:
         """Count a column, or columns that nest as the rows do."""
         if isinstance(columns, Objects):

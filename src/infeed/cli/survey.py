@@ -135,8 +135,7 @@ def survey(recipe: Recipe, first_rows: int, on_progress: OnProgress) -> dict[str
                 "missing": found.nulls if ITEMS in path else rows - found.types.total(),
                 "lengths": found.distribution(),
             }
-            for path, found in scan.profile.fields.items()
-            if found.types or not any(other[: len(path)] == path != other for other in scan.profile.fields)
+            for path, found in scan.profile.in_order()
         ],
         "all_fields_listed": scan.profile.complete,
         "first_rows": [

@@ -73,5 +73,5 @@ def size_of(name: Any) -> int | None:
     except ConnectionError:
         # Another worker may learn the size, and would then deal the files otherwise.
         raise
-    except (OSError, ValueError):
+    except (OSError, ValueError, ImportError):
         return None

@@ -41,11 +41,11 @@ class _Part(NamedTuple):
 
 
 class _Trail:
-    """Its parts reach from `start` to `end`."""
+    """It began at `origin`, and its parts reach from `start` to `end`."""
 
     def __init__(self, position: int, window: int) -> None:
         self.parts: deque[_Part] = deque()
-        self.end, self.window = position, window
+        self.origin, self.end, self.window = position, position, window
 
     @property
     def start(self) -> int:
@@ -126,7 +126,8 @@ class ReadAhead(io.RawIOBase):
 
     def _trail_at(self, position: int) -> _Trail:
         trails = self._trails
-        trail = next((each for each in reversed(trails) if each.start <= position <= each.end), None)
+        near = [each for each in trails if each.start <= position <= each.end]
+        trail = max(near, key=lambda each: each.start, default=None)
         if trail:
             trails.remove(trail)
         else:
@@ -139,17 +140,17 @@ class ReadAhead(io.RawIOBase):
 
     def _request(self, trail: _Trail, position: int, stop: int) -> None:
         """Ask for the bytes at `position`, and for as many after them as the window and the memory allow."""
-        wanted = min(max(stop + trail.window, position + SMALLEST_RANGE), self._size)
-        if not trail.parts:
-            length = min(max(stop - position, FIRST_RANGE), LARGEST_RANGE)
-            trail.extend(
-                self._ranges, self._size if self._size <= FIRST_RANGE else min(wanted, position + length)
-            )
-        while trail.end < min(stop + trail.window, self._size):
-            length = min(max(wanted - trail.end, trail.window, SMALLEST_RANGE), LARGEST_RANGE)
-            if self._held() + length > _share():
+        # What lies beyond the origin of another trail has been read already.
+        bound = min([each.origin for each in self._trails if each.origin >= stop], default=self._size)
+        wanted = min(stop + trail.window, bound)
+        if self._size <= FIRST_RANGE and not trail.parts:
+            trail.extend(self._ranges, self._size)
+        while trail.end < wanted:
+            length = max(wanted - trail.end, trail.window, SMALLEST_RANGE)
+            length = min(length, LARGEST_RANGE, length if trail.parts else max(stop - position, FIRST_RANGE))
+            if trail.parts and self._held() + length > _share():
                 break
-            trail.extend(self._ranges, min(trail.end + length, self._size))
+            trail.extend(self._ranges, min(trail.end + length, bound))
 
     def _forget(self, count: int) -> None:
         for _ in range(count):
