@@ -113,6 +113,15 @@ def test_a_bad_row_goes_alone(function, options, expected, size):
         assert_resumes_everywhere(build)
 
 
+def test_resumes_at_poison_rows_with_several_fields():
+    def build():
+        rows = Dataset.range(20).map(lambda n: {"x": sequence(n), "n": n if n % 3 else {}[n]})
+        return rows.bucket_by_sequence_length(lambda row: len(row["x"]), [3], [2, 3])
+
+    assert outcomes(iter(build())).count(KeyError) == 7
+    assert_resumes_everywhere(build)
+
+
 def test_a_row_beyond_the_boundaries_is_named():
     dataset = Dataset.from_tensor_slices(ROWS).bucket_by_sequence_length(
         len, [5], [9, 9], pad_to_bucket_boundary=True, name="buckets"

@@ -219,7 +219,7 @@ def test_a_file_holds_every_kind_of_value(tmp_path):
         expected, cached = plain(list(rows)), rows.cache(tmp_path / "rows")
         assert plain(list(cached)) == plain(list(cached)) == expected
         assert plain(list(cached.shuffle(seed=0))) == plain(list(rows.shuffle(seed=0)))
-    assert type(list(Dataset.range(5).map(every_kind).cache(tmp_path / "rows"))[0][7]) is Point
+    assert type(next(iter(Dataset.range(5).map(every_kind).cache(tmp_path / "rows")))[7]) is Point
 
 
 def test_a_file_of_format_1_stays_readable():
@@ -311,7 +311,7 @@ def test_changed_data_gets_a_new_cache(tmp_path, texts, caplog):
             Dataset.from_sequence([value]),
             Dataset.range(value, 3),
         ):
-            assert [int(row) for row in rows.cache(tmp_path / "rows")][0] == value  # noqa: RUF015
+            assert [int(row) for row in rows.cache(tmp_path / "rows")][:1] == [value]
     assert "delete those that you no longer need" in caplog.text
 
 

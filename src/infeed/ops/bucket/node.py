@@ -98,10 +98,12 @@ class _Bucketing:
         """Runs of good rows with their buckets, and single poison rows without."""
         node = self._node
         for rows, results in results_in_order(self._context, reader, node.function, math.floor):
-            (column,) = results.columns
-            assert not isinstance(column, Ragged)
-            failed, lengths = results.fault_rows(), column.array
-            lengths[failed] = 0
+            failed, lengths = results.fault_rows(), np.zeros(len(rows), np.int64)
+            # A poison row's filler is its neighbour's length, if any row is good.
+            if len(failed) < len(rows):
+                (column,) = results.columns
+                assert not isinstance(column, Ragged)
+                lengths = column.array
             buckets = np.searchsorted(node.boundaries, lengths, "right")
             if node.to_boundary:
                 failed = np.union1d(failed, np.flatnonzero(buckets == len(node.boundaries)))
