@@ -145,9 +145,37 @@ def test_random_boxes_cover_their_ranges():
     assert crop.box((10, 1000), rng) == (0, 490, 10, 510)
 
 
-def test_rows_below_the_crop_are_not_decoded(decoded_shapes):
+def test_only_the_blocks_around_the_crop_are_decoded(decoded_shapes):
     assert gap(decode(JPEG, crop=CenterCrop(0.1)), upright(JPEG).crop((54, 90, 66, 110))).max() == 0
-    assert decoded_shapes == [(112, 120)]
+    assert decoded_shapes == [(48, 32)]
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"quality": 10, "optimize": True},
+        {"quality": 100, "subsampling": 0},
+        {"quality": 95, "subsampling": 1, "optimize": True},
+        {"restart_marker_blocks": 3},
+        {"restart_marker_rows": 1, "quality": 99},
+    ],
+    ids=str,
+)
+def test_a_crop_is_exactly_that_part_of_the_whole(decoded_shapes, mode, options):
+    pixels = np.array(photo(147, 163))
+    pixels[40:90, :70], pixels[100:] = np.random.default_rng(0).integers(256, size=(50, 70, 3)), 255
+    data, crop = encoded(Image.fromarray(pixels).convert(mode), **options), RandomResizedCrop((0.0001, 0.2))
+    whole = upright(data)
+    for seed in range(60):
+        found = decode(data, crop=crop, rng=np.random.default_rng(seed))
+        assert gap(found, cropped(whole, crop.box((147, 163), np.random.default_rng(seed)))).max() == 0
+    assert (147, 163) not in decoded_shapes
+
+
+def test_a_crop_that_reaches_missing_data_is_an_error():
+    with pytest.raises(DataLossError):
+        decode(JPEG[:2000] + b"\xff\xd9", crop=CenterCrop(0.2))
 
 
 @pytest.mark.parametrize(("size", "reduction"), [(200, 1), (100, 2), (50, 4), (25, 8)])
@@ -159,7 +187,7 @@ def test_a_large_photo_is_decoded_at_a_reduced_scale(decoded_shapes, size, reduc
     )
     differences = gap(decode(data, size=size, crop=CenterCrop(0.7)), expected)
     assert differences.mean() < 1 and differences.max() <= 8
-    assert decoded_shapes[0][1] == -(-1001 // reduction)
+    assert 562 <= decoded_shapes[0][1] * reduction < 562 + 100
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -14,6 +14,7 @@ from benchmarks.workload import Workload
 from benchmarks.workloads.tokens import infeed_records, tf_records, uneven_counts
 
 SIDE, SHUFFLE, FILES = 224, 256, 8
+CORES = len(os.sched_getaffinity(0))
 SCALE, RATIO = (0.08, 1.0), (3 / 4, 4 / 3)
 
 
@@ -80,7 +81,7 @@ def infeed_side(folder, batch):
     return infeed_dataset(folder, batch).__iter__
 
 
-def tf_side(folder, batch, parallel, ratio=1):
+def tf_side(folder, batch, parallel, ratio=1, calls=None):
     """Resizing is not antialiased, which is TensorFlow's default, and faster."""
     import tensorflow as tf
 
@@ -102,7 +103,9 @@ def tf_side(folder, batch, parallel, ratio=1):
         pixels = tf.cast(tf.image.resize(pixels, (SIDE, SIDE)), tf.uint8)
         return {"image": tf.image.random_flip_left_right(pixels), "label": row["label"]}
 
-    rows = tf_records(folder, parallel, block=1).shuffle(SHUFFLE, seed=0).map(decoded, tf.data.AUTOTUNE)
+    rows = (
+        tf_records(folder, parallel, block=1).shuffle(SHUFFLE, seed=0).map(decoded, calls or tf.data.AUTOTUNE)
+    )
     return rows.batch(batch).prefetch(tf.data.AUTOTUNE).__iter__
 
 
@@ -137,9 +140,8 @@ class PillowFiles:
 def dataloader(folder, batch, draft=False, **options):
     from torch.utils.data import DataLoader
 
-    workers = len(os.sched_getaffinity(0))
     return DataLoader(
-        PillowFiles(folder, draft), batch, True, num_workers=workers, persistent_workers=True, **options
+        PillowFiles(folder, draft), batch, True, num_workers=CORES, persistent_workers=True, **options
     )
 
 
@@ -186,6 +188,8 @@ def _sides(batch):
         "infeed": partial(infeed_side, batch=batch),
         "tf.data: sequential interleave": partial(tf_side, batch=batch, parallel=False),
         "tf.data: parallel interleave": partial(tf_side, batch=batch, parallel=True),
+        # AUTOTUNE can settle on too few threads in epochs this short.
+        "tf.data: fixed parallelism": partial(tf_side, batch=batch, parallel=False, calls=2 * CORES),
     }
 
 
@@ -210,7 +214,7 @@ WORKLOADS = [
         sides=_sides(8)
         | {
             # The largest fixed ratio that leaves the smallest crop 224 pixels. It suits one photo size only.
-            "tf.data: ratio=4": partial(tf_side, batch=8, parallel=True, ratio=4),
+            "tf.data: ratio=4": partial(tf_side, batch=8, parallel=False, ratio=4, calls=2 * CORES),
             "DataLoader: Pillow, draft": partial(dataloader_side, batch=8, draft=True),
         },
         required=2,

@@ -100,17 +100,30 @@ def resize(
     start, stop = 3 * int(left), 3 * math.ceil(right)
     lines, output = source.reshape(len(source), -1), target.reshape(-1)
     line, taps = np.zeros(stop - start + 1, np.float32), column_weights.shape[1]
+    addresses = np.int64(line.ctypes.data) + 4 * (3 * columns - start)
     for y in range(height):
-        line[:] = 0
-        for tap in range(row_weights.shape[1]):
-            weight, values = row_weights[y, tap], lines[rows[y] + tap, start:stop]
-            if weight:
-                for index in range(len(values)):
-                    line[index] += weight * np.float32(values[index])
+        # Two rows at a time, which halves the passes over the line.
+        for tap in range(0, row_weights.shape[1], 2):
+            other = min(tap + 1, row_weights.shape[1] - 1)
+            upper, lower = lines[rows[y] + tap, start:stop], lines[rows[y] + other, start:stop]
+            first, second = row_weights[y, tap], row_weights[y, other] if other > tap else np.float32(0)
+            if tap == 0:
+                for index in range(len(upper)):
+                    line[index] = first * np.float32(upper[index]) + second * np.float32(lower[index])
+            elif first or second:
+                for index in range(len(upper)):
+                    line[index] += first * np.float32(upper[index]) + second * np.float32(lower[index])
         for x in range(width):
-            red, green, blue = _blend(
-                line.ctypes.data + 4 * (3 * columns[x] - start), column_weights.ctypes.data + 4 * taps * x, taps
-            )
+            pixels, weights = addresses[x], np.int64(column_weights.ctypes.data) + 4 * taps * x
+            # The usual counts are spelled out, so that their loops are unrolled.
+            if taps == 2:
+                red, green, blue = _blend(pixels, weights, 2)
+            elif taps == 3:
+                red, green, blue = _blend(pixels, weights, 3)
+            elif taps == 4:
+                red, green, blue = _blend(pixels, weights, 4)
+            else:
+                red, green, blue = _blend(pixels, weights, taps)
             # Unsigned, so that no check for a negative index is compiled.
             place = np.uint64(origin + y * down + x * across)
             output[place], output[place + np.uint64(1)], output[place + np.uint64(2)] = red, green, blue

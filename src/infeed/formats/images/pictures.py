@@ -9,7 +9,7 @@ import numpy as np
 
 from infeed.block.arrays import Array
 from infeed.errors import DataLossError, import_extra
-from infeed.formats.images.geometry import Size, Turn
+from infeed.formats.images.geometry import Box, Size, Turn
 
 # 16,384 x 16,384, which is above a 200-megapixel camera.
 MAX_PIXELS = 1 << 28
@@ -22,8 +22,8 @@ class Picture(Protocol):
     size: Size
     turn: Turn
 
-    def pixels(self, bottom: int, reduction: int) -> tuple[Array, int]:
-        """Contiguous RGB pixels down to row `bottom` or more, and their reduction: `reduction` or 1."""
+    def pixels(self, box: Box, reduction: int) -> tuple[Array, Box, int]:
+        """Contiguous RGB pixels, where `box` lies in them at full scale, and their reduction: this one or 1."""
 
 
 def checked_size(height: int, width: int) -> Size:
@@ -78,10 +78,10 @@ class PillowPicture:
             image.load()
         self.turn, self._image = turn_of(lambda: image), image
 
-    def pixels(self, bottom: int, reduction: int) -> tuple[Array, int]:
+    def pixels(self, box: Box, reduction: int) -> tuple[Array, Box, int]:
         image = self._image
         if image.mode.startswith("I"):
             # Pillow would clip 16-bit grey instead of scaling it.
-            return (np.asarray(image)[:bottom, :, None] >> 8).astype(np.uint8).repeat(3, axis=2), 1
+            return (np.asarray(image)[..., None] >> 8).astype(np.uint8).repeat(3, axis=2), box, 1
         image.info.pop("transparency", None)
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB")), 1
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB")), box, 1

@@ -60,13 +60,14 @@ class Recipe:
     def render(self, picture: Picture, box: Box, turn: Turn, target: Array | None = None) -> Array:
         """The result, in `target` if there is a size and that is given."""
         if self.size is None:
-            pixels = picture.pixels(box.bottom, 1)[0][box.top : box.bottom, box.left : box.right]
+            pixels, box, _ = picture.pixels(box, 1)
+            pixels = pixels[box.top : box.bottom, box.left : box.right]
             pixels = pixels.swapaxes(0, 1) if turn.transposed else pixels
             pixels = pixels[:: -1 if turn.upside_down else 1, :: -1 if turn.mirrored else 1]
             return pixels if box.size == picture.size and pixels.flags.carray else pixels.copy()
         from infeed.formats.images import kernels
 
-        pixels, reduction = picture.pixels(box.bottom, self._reduction(turn.of_size(box.size), self.size))
+        pixels, box, reduction = picture.pixels(box, self._reduction(turn.of_size(box.size), self.size))
         # Pillow's arrays are read-only, and one kind of array needs one compilation.
         pixels.flags.writeable = False
         target = np.empty((*self.size, 3), np.uint8) if target is None else target
