@@ -134,7 +134,7 @@ def _varints(values: Array) -> bytes:
     needed = groups != 0
     needed[:, 0] = True
     encoded: Array = (groups & 127).astype(np.uint8) | (groups > 127).view(np.uint8) << 7
-    return encoded[needed].tobytes()
+    return bytes(encoded[needed])
 
 
 def _encode_feature(key: str, value: Any) -> bytes:
