@@ -116,7 +116,16 @@ def column_of_array(array: Any) -> Column:
     sizes, item = unwrapped(kind)
     if numpy_dtype(item) is None:
         return Objects(array.to_pylist())
-    return _lists(array, len(sizes)) if sizes else Dense(array.to_numpy(zero_copy_only=False, writable=True))
+    return _lists(array, len(sizes)) if sizes else Dense(_writable(array))
+
+
+def _writable(array: Any) -> Array:
+    """A reader's new buffers are nobody else's, so one that Arrow lets be changed needs no copy."""
+    values: Array = array.to_numpy(zero_copy_only=False)
+    buffer = array.buffers()[1]
+    if values.dtype.kind in "iuf" and buffer.is_mutable:
+        return np.frombuffer(buffer, values.dtype, len(values), array.offset * values.itemsize)
+    return values if values.flags.writeable else values.copy()
 
 
 def _lists(array: Any, rank: int) -> Column:

@@ -6,7 +6,9 @@ of records to pass over from there. Offsets count UTF-8 bytes, so a file in anot
 
 import codecs
 import io
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,20 +18,20 @@ import pyarrow as pa
 from infeed.block.arrays import Array, Indices
 from infeed.block.block import Block
 from infeed.block.faults import Fault
-from infeed.block.positions import Positions
+from infeed.block.positions import Positions, State
 from infeed.errors import DataLossError
 from infeed.formats import text
 from infeed.formats.arrow_columns import Values
+from infeed.formats.line_kernels import CR, LF, count_lines
 from infeed.formats.opening import compression_of, fill, open_file
 from infeed.formats.table import UntypedFile
 from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.stream import Stream
+from infeed.runtime.lanes import Lane, Lanes
 
-LF, CR = b"\n\r"
 _FIRST_READ = 1 << 16
-# Arrow parses a chunk in pieces of at least this size, one on each of its threads.
-_SMALLEST_PIECE = 1 << 18
+_MOST_THREADS = 8
 _Found = TypeVar("_Found")
 
 
@@ -42,7 +44,7 @@ class Rows(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """`buffer` is Arrow's own memory, so that its threads never need the interpreter to let go of it."""
+    """`buffer` is Arrow's own memory, so that Arrow never needs the interpreter to let go of it."""
 
     buffer: Any
     offset: int
@@ -72,10 +74,45 @@ def is_utf8(buffer: Any) -> bool:
     return True
 
 
-def pieces(buffer: Any, threads: int) -> dict[str, Any]:
-    """Arrow's read options for parsing a chunk on up to this many threads."""
-    count = max(1, min(threads, buffer.size // _SMALLEST_PIECE))
-    return {"use_threads": count > 1, "block_size": buffer.size // count + 1}
+def one_piece(buffer: Any) -> dict[str, Any]:
+    """Arrow's read options for a chunk, which it must not cut again."""
+    return {"use_threads": False, "block_size": buffer.size + 1}
+
+
+def _parsed(
+    context: Context, chunks: Iterator[tuple[Chunk, _Found]], parse: Callable[[Chunk, _Found], Rows]
+) -> Generator[tuple[Chunk, Rows], None, None]:
+    """The chunks in order, parsed ahead on threads once the file has proved to be long."""
+    budget = 1 if context.probing else context.run.cpu_budget
+    threads = min(budget, _MOST_THREADS) if budget > 1 else 0
+    waiting: deque[tuple[Lane, list[tuple[Chunk, Rows]]]] = deque()
+
+    def task(chunk: Chunk, found: _Found, result: list[tuple[Chunk, Rows]]) -> Stream:
+        result.append((chunk, parse(chunk, found)))
+        yield from ()
+
+    def finish(left: int) -> Iterator[tuple[Chunk, Rows]]:
+        while len(waiting) > left:
+            lane, result = waiting.popleft()
+            lanes.take(lane)
+            yield result.pop()
+
+    with Lanes(context, threads, threads + 2, 1, tuned=False) as lanes:
+        for number in itertools.count():
+            try:
+                chunk, found = next(chunks)
+            except StopIteration:
+                break
+            except Exception:
+                yield from finish(0)
+                raise
+            if not number:
+                yield chunk, parse(chunk, found)
+                continue
+            result: list[tuple[Chunk, Rows]] = []
+            waiting.append((lanes.add(task(chunk, found, result)), result))
+            yield from finish(min(number, 2 * threads))
+        yield from finish(0)
 
 
 class _Recoded(io.RawIOBase):
@@ -119,7 +156,7 @@ class ChunkedFile(UntypedFile):
         offset: int = 0,
         line: int = 1,
         first_read: int | None = None,
-    ) -> Iterator[tuple[Chunk, _Found]]:
+    ) -> Generator[tuple[Chunk, _Found], None, None]:
         """`cut(buffer, ended)` gives the number of bytes in whole records, and what it found out about them."""
         left: Array = np.empty(0, np.uint8)
         read_size = first_read or min(_FIRST_READ, sizing.READ_BYTES)
@@ -137,7 +174,7 @@ class ChunkedFile(UntypedFile):
                 used, found = cut(buffer.slice(start, stop - start), ended)
                 if used:
                     yield Chunk(buffer.slice(start, used), offset + start, line), found
-                    line += int(np.count_nonzero(line_ends(data[start : start + used])))
+                    line += count_lines(data[start : start + used])
                 offset, left = offset + start + used, data[start + used : size]
                 if error:
                     raise error
@@ -145,11 +182,18 @@ class ChunkedFile(UntypedFile):
                     return
                 if len(left) > text.LONGEST_LINE + 1:
                     raise DataLossError(f"line {line} is longer than the limit of {text.LONGEST_LINE} bytes")
-                read_size = first_read or min(4 * read_size, 4 * sizing.READ_BYTES)
+                read_size = first_read or min(4 * read_size, 2 * sizing.READ_BYTES)
 
     def blocks(
-        self, context: Context, parsed: Iterator[tuple[Chunk, Rows]], record: int, passed: int
+        self,
+        context: Context,
+        cut: Callable[[Any, bool], tuple[int, _Found]],
+        parse: Callable[[Chunk, _Found], Rows],
+        state: State,
     ) -> Stream:
+        record, offset, line, passed = state
+        chunks = self.chunks(cut, offset, line)
+        parsed = _parsed(context, chunks, parse)
         try:
             for chunk, rows in parsed:
                 if rows.total > passed:
@@ -159,6 +203,9 @@ class ChunkedFile(UntypedFile):
                 passed = max(passed - rows.total, 0)
         except DataLossError as error:
             raise self.damage(error, record) from None
+        finally:
+            parsed.close()
+            chunks.close()
 
     def _block(self, context: Context, chunk: Chunk, rows: Rows, first: int) -> Block:
         _, offset, line = chunk

@@ -24,6 +24,7 @@ from infeed.formats.csv_cells import Kind, Notation
 from infeed.formats.csv_kernels import BROKEN, CELLS, START, survey
 from infeed.formats.csv_layout import HEAD_LINES, Ambiguous, layout_of
 from infeed.formats.csv_syntax import Records, Syntax
+from infeed.formats.line_kernels import after_last_line
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf, SpecUnknown
 from infeed.plan.stream import Stream
@@ -51,9 +52,9 @@ class _Found(NamedTuple):
 
 
 def _cut(plan: _Plan, buffer: Any, ended: bool) -> tuple[int, _Found]:
-    end, plain, padded = survey(bytes_of(buffer), ord(plan.syntax.delimiter))
+    plain, padded = survey(bytes_of(buffer), ord(plan.syntax.delimiter))
     if plain and not plan.syntax.spaced:
-        return buffer.size if ended else end, _Found(None, padded)
+        return buffer.size if ended else after_last_line(bytes_of(buffer)), _Found(None, padded)
     records = plan.syntax.records(buffer, plan.width, ended)
     return records.used, _Found(records, padded)
 
@@ -198,11 +199,10 @@ class CsvFile(ChunkedFile):
             raise self.damage(error, 0) from None
         if plan is None:
             return
-        record, offset, line, passed = state or (0, plan.offset, plan.line, 0)
-        parser = _Parser(self, plan, self._kinds(context, plan), context.run.cpu_budget)
-        chunks = self.chunks(partial(_cut, plan), offset, line)
-        parsed = ((chunk, parser.rows(chunk, found)) for chunk, found in chunks)
-        yield from self.blocks(context, parsed, record, passed)
+        parser = _Parser(self, plan, self._kinds(context, plan))
+        yield from self.blocks(
+            context, partial(_cut, plan), parser.rows, state or (0, plan.offset, plan.line, 0)
+        )
 
 
 @dataclass(frozen=True)
@@ -210,52 +210,43 @@ class _Parser:
     source: CsvFile
     plan: _Plan
     kinds: Mapping[str, Kind]
-    threads: int
 
-    def _cells(self, buffer: Any, typed: Mapping[str, Any], threads: int = 1) -> dict[str, Any]:
-        """The columns in `typed` as those types, and the others as bytes."""
+    def _cells(self, buffer: Any, typed: Mapping[str, Any]) -> dict[str, Any]:
         plan = self.plan
-        kinds = {place: typed.get(name, pa.binary()) for name, place in plan.wanted.items()}
-        arrays = plan.syntax.cells(buffer, plan.width, kinds, threads, **csv_cells.conversion(plan.notation))
-        return dict(zip(plan.wanted, arrays, strict=True))
+        kinds = {plan.wanted[name]: kind for name, kind in typed.items()}
+        arrays = plan.syntax.cells(buffer, plan.width, kinds, **csv_cells.conversion(plan.notation))
+        return dict(zip(typed, arrays, strict=True))
 
-    def _typed(self, buffer: Any, padded: bool, threads: int) -> dict[str, Any] | None:
-        """The cells with every column that Arrow may convert converted, or None if it cannot."""
+    def _by_arrow(self, buffer: Any, padded: bool) -> dict[str, Column]:
+        """The columns that Arrow converts as `csv_cells.converted` would: none if it refuses a cell."""
         typed = {
             name: kind.parsed_as
             for name, kind in self.kinds.items()
             if not (types.is_temporal(kind.type) or (padded and types.is_integer(kind.type)))
         }
         try:
-            cells = self._cells(buffer, typed, threads)
-            rounded = [
-                name
-                for name, kind in self.kinds.items()
-                if kind == Kind(pa.float64()) and (pc.max(pc.abs(cells[name])).as_py() or 0) >= 2**53
-            ]
-            return (
-                self._cells(buffer, {n: t for n, t in typed.items() if n not in rounded}) if rounded else cells
-            )
-        except pa.ArrowInvalid:
-            return None
+            return {
+                name: csv_cells.finished(array, self.kinds[name], name, self.source.fills)
+                for name, array in (self._cells(buffer, typed) if typed else {}).items()
+                if not csv_cells.may_be_rounded(array, self.kinds[name])
+            }
+        except (pa.ArrowException, UnicodeError):
+            return {}
 
     def rows(self, chunk: Chunk, found: _Found) -> Rows:
-        buffer, plan, records, fills = chunk.buffer, self.plan, found.records, self.source.fills
-        # Arrow's threads cut a chunk at any line end, so they are for plain lines only.
-        cells = self._typed(records.clean if records else buffer, found.padded, 1 if records else self.threads)
-        if cells is None:
-            records = records or plan.syntax.records(buffer, plan.width, True)
-            cells = self._cells(records.clean, {})
-        columns: list[Column] = []
+        buffer, plan, records = chunk.buffer, self.plan, found.records
+        done = self._by_arrow(records.clean if records else buffer, found.padded)
         bad: dict[int, str] = {}
-        for name, array in cells.items():
-            if array.type == pa.binary():
-                column, problems = csv_cells.converted(array, self.kinds[name], plan.notation, name, fills)
+        if rest := {name: pa.binary() for name in plan.wanted if name not in done}:
+            if not done:
+                records = records or plan.syntax.records(buffer, plan.width, True)
+            for name, cells in self._cells(records.clean if records else buffer, rest).items():
+                done[name], problems = csv_cells.converted(
+                    cells, self.kinds[name], plan.notation, name, self.source.fills
+                )
                 bad = {row: text or self.source.undecodable for row, text in problems.items()} | bad
-            else:
-                column = csv_cells.finished(array, self.kinds[name], name, fills)
-            columns.append(column)
-        structure, count = dict_of(list(cells)), len(columns[0])
+        columns = [done[name] for name in plan.wanted]
+        structure, count = dict_of(list(plan.wanted)), len(columns[0])
         if not bad and (records is None or len(records.table) == count):
             return Rows(count, (structure, columns))
         table = (records or plan.syntax.records(buffer, plan.width, True)).table

@@ -116,8 +116,16 @@ def conversion(notation: Notation) -> dict[str, Any]:
         "null_values": NULLS,
         "true_values": ["true", "True", "TRUE"],
         "false_values": ["false", "False", "FALSE"],
+        "check_utf8": False,
         "decimal_point": notation.decimal,
     }
+
+
+def may_be_rounded(array: Any, kind: Kind) -> bool:
+    if kind.declared or not types.is_floating(kind.type):
+        return False
+    values = array.to_numpy(zero_copy_only=False)
+    return bool(np.fmax.reduce(values, initial=0) >= 2**53 or np.fmin.reduce(values, initial=0) <= -(2**53))
 
 
 def finished(array: Any, kind: Kind, name: str, fills: Mapping[str, Any]) -> Column:

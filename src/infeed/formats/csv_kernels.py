@@ -14,11 +14,8 @@ _LF, _CR, _SPACE, _TAB, _ZERO = b"\n\r \t0"
 
 
 @kernel
-def survey(data: Any, delimiter: int) -> tuple[int, bool, bool]:
-    """Where the last line ends; whether each line is one plain record; whether a cell may begin with 0."""
-    end = len(data)
-    while end and data[end - 1] != _LF and data[end - 1] != _CR:
-        end -= 1
+def survey(data: Any, delimiter: int) -> tuple[bool, bool]:
+    """Whether each line is one plain record, and whether a cell may begin with a zero that matters."""
     separator = np.uint8(delimiter)
     odd = padded = False
     # Three views and no branch, so that the loop is vectorised.
@@ -31,12 +28,12 @@ def survey(data: Any, delimiter: int) -> tuple[int, bool, bool]:
         zero = (b == _ZERO) & (c >= _ZERO) & (c != separator)
         padded |= (newline | (a == separator) | (a == QUOTE)) & (zero | (blank & (b != separator)))
     if len(data) < 3:
-        return end, False, True
+        return False, True
     for edge in (data[0], data[-1]):
         odd |= (edge == separator) | (edge == _SPACE) | (edge == _TAB) | (edge == QUOTE)
     odd |= data[-2] == QUOTE
     padded |= data[0] <= _SPACE or (data[0] == _ZERO and data[1] >= _ZERO and data[1] != separator)
-    return end, not odd, padded
+    return not odd, padded
 
 
 @kernel

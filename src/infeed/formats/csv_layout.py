@@ -159,7 +159,7 @@ def layout_of(
         raise Ambiguous("the header has a stray quote: pass skip_rows=, delimiter= or quoted=False")
     header = head.cells(top) if names is None else names
     first = top + (names is None)
-    below = head.columns(first, len(head.widths), len(header))
+    below = head.columns(first, len(head.widths), len(header)) if delimiter == ";" or not header[-1] else []
     if names is None and skip_rows is None and _is_data(header):
         line = head.text(top)[:60].decode(errors="replace").strip()
         raise Ambiguous(

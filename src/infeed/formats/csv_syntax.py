@@ -11,7 +11,8 @@ import pyarrow.csv
 from infeed.block.arrays import Indices
 from infeed.formats import csv_kernels as kernels
 from infeed.formats import text
-from infeed.formats.chunks import CR, bytes_of, pieces
+from infeed.formats.chunks import bytes_of, one_piece
+from infeed.formats.line_kernels import count_lines
 
 
 class Records(NamedTuple):
@@ -32,7 +33,7 @@ class Syntax(NamedTuple):
 
     def records(self, buffer: Any, width: int, ended: bool, most: int | None = None) -> Records:
         data = bytes_of(buffer)
-        table = np.empty((most or np.count_nonzero(data <= CR) + 1, 3), np.int64)
+        table = np.empty((most or count_lines(data) + 1, 3), np.int64)
         clean = pa.allocate_buffer(len(data) + 1)
         full = len(data) > text.LONGEST_LINE
         count, used, written = kernels.scan(
@@ -45,7 +46,6 @@ class Syntax(NamedTuple):
         buffer: Any,
         width: int,
         kinds: Mapping[int, Any] | None = None,
-        threads: int = 1,
         **conversion: Any,
     ) -> list[Any]:
         """An array for each column of whole records: those in `kinds`, of these types, or else all as bytes."""
@@ -58,11 +58,10 @@ class Syntax(NamedTuple):
         types = {str(index): kind for index, kind in kinds.items()}
         table = pa.csv.read_csv(
             buffer,
-            pa.csv.ReadOptions(column_names=list(map(str, range(width))), **pieces(buffer, threads)),
+            pa.csv.ReadOptions(column_names=list(map(str, range(width))), **one_piece(buffer)),
             pa.csv.ParseOptions(
                 delimiter=self.delimiter,
                 quote_char='"' if self.quotes else False,
-                newlines_in_values=threads == 1,
             ),
             pa.csv.ConvertOptions(column_types=types, include_columns=list(types), **conversion),
         )

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,39 +11,30 @@ import pyarrow as pa
 import pyarrow.json
 from pyarrow import types
 
-from infeed.block.arrays import Indices
 from infeed.block.positions import State
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import map_leaves
 from infeed.block.values import columns_of
 from infeed.formats.arrow_columns import filler, spec_of, values_of
-from infeed.formats.chunks import CR, LF, ChunkedFile, Rows, bytes_of, is_utf8, pieces
+from infeed.formats.chunks import Chunk, ChunkedFile, Rows, bytes_of, is_utf8, one_piece
 from infeed.formats.json_values import ANY, DEEPEST, Shape, is_too_deep, parts_of, type_of
+from infeed.formats.line_kernels import after_last_line, count_objects
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf, SpecUnknown
 from infeed.plan.stream import Stream
 
-_OPEN, _CLOSE = b"{}"
 _TOO_DEEP = f"nests deeper than the limit of {DEEPEST} levels"
-Spans = tuple[Indices, Indices]
 
 
-def _cut(buffer: Any, ended: bool) -> tuple[int, Spans]:
-    """Where each line that is not empty starts and stops."""
-    data = bytes_of(buffer)
-    stops = (data <= CR).nonzero()[0]
-    stops = stops[(data[stops] == LF) | (data[stops] == CR)]
-    if ended:
-        stops = np.append(stops, len(data))
-    starts = np.append(0, stops + 1)
-    filled = stops > starts[:-1]
-    return min(int(starts[-1]), len(data)), (starts[:-1][filled], stops[filled])
+def _cut(buffer: Any, ended: bool) -> tuple[int, None]:
+    return buffer.size if ended else after_last_line(bytes_of(buffer)), None
 
 
-def _lines(buffer: Any, spans: Spans) -> list[tuple[int, bytes]]:
-    data = buffer.to_pybytes()
-    lines = [(start, data[start:stop]) for start, stop in zip(*map(np.ndarray.tolist, spans), strict=True)]
-    return [(start, line) for start, line in lines if not line.isspace()]
+def _lines(buffer: Any) -> list[tuple[int, bytes]]:
+    """Each line that is not blank, and its offset."""
+    lines = buffer.to_pybytes().splitlines(keepends=True)
+    starts = accumulate(map(len, lines), initial=0)
+    return [(start, line.rstrip()) for start, line in zip(starts, lines, strict=False) if not line.isspace()]
 
 
 def _has_doubtful_floats(array: Any) -> bool:
@@ -82,8 +74,8 @@ class JsonlFile(ChunkedFile):
         return _TOO_DEEP if line.count(b"[") + line.count(b"{") > DEEPEST and is_too_deep(wanted) else value
 
     def samples(self) -> Iterator[tuple[Any, Sequence[int]]]:
-        for chunk, spans in self.chunks(_cut):
-            lines = [line for _, line in _lines(chunk.buffer, spans)]
+        for chunk, _ in self.chunks(_cut):
+            lines = [line for _, line in _lines(chunk.buffer)]
             yield lines, list(map(len, lines))
 
     def infer(self, pieces: Sequence[Any]) -> Any:
@@ -118,17 +110,15 @@ class JsonlFile(ChunkedFile):
         }
 
     def records(self, context: Context, state: State) -> Stream:
-        record, offset, line, passed = state or (0, 0, 1, 0)
         whole, wanted = self.types(context)
         options, shape = self._parse_options(whole, wanted), Shape(wanted)
         fills = {name: value.as_py() for name, value in self._fillers(wanted).items()}
 
-        def parse(buffer: Any, spans: Spans) -> Rows:
-            rows = options and self._by_arrow(buffer, spans, options, context.run.cpu_budget)
-            return rows or self._by_line(buffer, spans, shape, fills)
+        def parse(chunk: Chunk, _: None) -> Rows:
+            rows = self._by_arrow(chunk.buffer, options) if options else None
+            return rows or self._by_line(chunk.buffer, shape, fills)
 
-        parsed = ((chunk, parse(chunk.buffer, spans)) for chunk, spans in self.chunks(_cut, offset, line))
-        yield from self.blocks(context, parsed, record, passed)
+        yield from self.blocks(context, _cut, parse, state or (0, 0, 1, 0))
 
     def _parse_options(self, whole: Any, wanted: Any) -> Any:
         # Arrow cannot pass over the other columns without passing over a wanted one's unknown fields too.
@@ -139,16 +129,15 @@ class JsonlFile(ChunkedFile):
         fields = {field.name: field.type for each in (kind, wanted) for field in each}
         return pa.json.ParseOptions(pa.schema(fields), unexpected_field_behavior="ignore" if flat else "error")
 
-    def _by_arrow(self, buffer: Any, spans: Spans, options: Any, threads: int) -> Rows | None:
-        data, (starts, stops) = bytes_of(buffer), spans
+    def _by_arrow(self, buffer: Any, options: Any) -> Rows | None:
         # Arrow would also take an object that spans lines, or two on one line.
-        if not (len(starts) and (data[starts] == _OPEN).all() and (data[stops - 1] == _CLOSE).all()):
-            return None
-        if data.max() > 127 and not is_utf8(buffer):
+        count = count_objects(bytes_of(buffer))
+        # Text that is wanted is checked as it is decoded.
+        if not count or (self.columns and not is_utf8(buffer)):
             return None
         try:
-            table = pa.json.read_json(buffer, pa.json.ReadOptions(**pieces(buffer, threads)), options)
-            if len(table) != len(starts):
+            table = pa.json.read_json(buffer, pa.json.ReadOptions(**one_piece(buffer)), options)
+            if len(table) != count:
                 return None
             (batch,) = table.select(list(self.columns or table.schema.names)).combine_chunks().to_batches()
             batch.validate()
@@ -158,9 +147,9 @@ class JsonlFile(ChunkedFile):
         except (pa.ArrowException, UnicodeError):
             return None
 
-    def _by_line(self, buffer: Any, spans: Spans, shape: Shape, fills: Mapping[str, Any]) -> Rows:
+    def _by_line(self, buffer: Any, shape: Shape, fills: Mapping[str, Any]) -> Rows:
         rows, problems = [], {}
-        for index, (start, line) in enumerate(_lines(buffer, spans)):
+        for index, (start, line) in enumerate(_lines(buffer)):
             value = self._object(line)
             if isinstance(value, str):
                 problems[index] = start, value

@@ -25,7 +25,7 @@ from infeed.plan.stream import Stream
 
 _MAGIC = b"PAR1"
 # These decide how many rows a damaged page takes with it, so they do not follow the engine's block sizes.
-_BATCH_ROWS, _BATCH_BYTES = 1 << 16, 1 << 22
+_BATCH_ROWS, _BATCH_BYTES = 1 << 16, 1 << 23
 # For each column that is being read.
 _BUFFER_BYTES = 1 << 20
 
