@@ -69,13 +69,14 @@ class Jpeg:
         """The file without metadata or stray bytes in its header."""
         return b"".join([*self._tables, self._restarts, self._frame, self._scan_header, self._scan, _END])
 
-    def _around(self, box: Box, margin: int) -> tuple[bytes, Box]:
-        """A file with at least this box and margin, and the box that it has."""
-        if self.is_single_scan and box.size != self.size:
+    def _around(self, box: Box, reduction: int) -> tuple[bytes, Box]:
+        """A file with at least this box at this reduction, and the box that it has."""
+        if self.is_single_scan and (reduction > 1 or box.size != self.size):
+            margin = _MARGIN * reduction
             wanted = Box(box.top - margin, box.left - margin, box.bottom + margin, box.right + margin)
             interval, header = int.from_bytes(self._restarts[4:6]), self._scan_header
             if cut := scan.cut(
-                self._scan, self.size, self._frame[10:], header[5:-3], self._codes, interval, wanted
+                self._scan, self.size, self._frame[10:], header[5:-3], self._codes, interval, wanted, reduction
             ):
                 frame = self._frame[:5] + struct.pack(">HH", *cut[1].size) + self._frame[9:]
                 return b"".join([*self._tables, scan.DC_TABLES, frame, header, cut[0], _END]), cut[1]
@@ -84,7 +85,7 @@ class Jpeg:
     def pixels(self, box: Box, reduction: int) -> tuple[Array, Box, int]:
         if self._frame[1] == _LOSSLESS_FRAME:
             reduction = 1
-        file, held = self._around(box, _MARGIN * reduction)
+        file, held = self._around(box, reduction)
         is_cmyk = self._channels == 4
         pixels = np.empty([*(-(-side // reduction) for side in held.size), 4 if is_cmyk else 3], np.uint8)
         complaint = _decode(file, pixels, reduction, strict=True)

@@ -17,23 +17,25 @@ DC_TABLES = b"\xff\xc4\x00\x76" + b"".join(
 _MOST_BLOCKS = 10
 # What passing over a block costs, as a share of decoding it.
 _PASSING_COST = 0.25
+# For each reduction, the coefficients in zigzag order up to the last that its pixels can show.
+_DETAIL = {1: 64, 2: 25, 4: 5, 8: 1}
 
 
 @functools.lru_cache(8)
-def _tables(definitions: bytes) -> tuple[Array, Array, frozenset[int]]:
+def _tables(definitions: bytes) -> tuple[tuple[Array, Array, Indices], frozenset[int]]:
     """Look-up tables from the DHT segments' contents (DC in slots 0 to 3, AC in 4 to 7), and the slots set."""
     from infeed.formats.images import scan_kernels as kernels
 
     full, quick = np.empty((8, 1 << 16), np.uint16), np.empty((8, 1 << kernels.QUICK_BITS), np.uint16)
-    place, defined = 0, set()
+    place, ends, defined = 0, np.zeros(8, np.int64), set()
     while place + 17 <= len(definitions):
         is_ac, stop = definitions[place] >> 4 & 1, place + 17 + sum(definitions[place + 1 : place + 17])
         defined.add(slot := 4 * is_ac + (definitions[place] & 3))
-        kernels.fill_tables(
+        ends[slot] = kernels.fill_tables(
             np.frombuffer(definitions[place + 1 : stop], np.uint8), bool(is_ac), full[slot], quick[slot]
         )
         place = stop
-    return full, quick, frozenset(defined)
+    return (full, quick, ends), frozenset(defined)
 
 
 @functools.lru_cache(64)
@@ -62,6 +64,7 @@ def cut(
     definitions: bytes,
     interval: int,
     box: Box,
+    reduction: int,
 ) -> tuple[memoryview, Box] | None:
     """The compressed data of a box around `box`, and that box. None if it saves nothing, or fails."""
     if not (layout := _layout(components, selectors)):
@@ -71,16 +74,18 @@ def cut(
     top, left = max(box.top, 0) // high, max(box.left, 0) // wide
     bottom, right = min(-(-box.bottom // high), down), min(-(-box.right // wide), across)
     count = (bottom - top) * (right - left)
-    if count + _PASSING_COST * bottom * across > down * across:
+    if reduction == 1 and count + _PASSING_COST * bottom * across > down * across:
         return None
-    full, quick, defined = _tables(definitions)
+    tables, defined = _tables(definitions)
     if not needed <= defined:
         return None
     from infeed.formats.images import scan_kernels as kernels
 
-    # A DC value grows by less than two bytes, and escaping may double everything.
-    output = np.empty(2 * (len(scan) + 2 * count * len(blocks) + 8), np.uint8)
+    # A block grows by less than four bytes, and escaping may double everything.
+    output = np.empty(2 * (len(scan) + 4 * count * len(blocks) + 8), np.uint8)
     grid, units = (down, across, interval or down * across), (top, left, bottom, right)
-    length = kernels.cut(np.frombuffer(scan, np.uint8), full, quick, blocks, grid, units, output)
+    length = kernels.cut(
+        np.frombuffer(scan, np.uint8), *tables, blocks, grid, units, _DETAIL[reduction], output
+    )
     kept = Box(top * high, left * wide, min(bottom * high, size[0]), min(right * wide, size[1]))
     return None if length < 0 else (output.data[:length], kept)

@@ -1,8 +1,9 @@
 """Cutting a rectangle of blocks out of a baseline JPEG's compressed data (ITU-T T.81, annexes C and F).
 
 Finding where a block ends needs only its code lengths, several at a look-up, which costs far less than decoding
-it. The wanted blocks keep their AC bits. Their DC values are differences, so they are written again, with
-each size category as its own 4-bit code. Anything unexpected gives -1, and is left for libjpeg to judge.
+it. The wanted blocks keep their AC bits, less the detail that a reduced scale cannot show. Their DC values are
+differences, so they are written again, with each size category as its own 4-bit code. Anything unexpected
+gives -1, and is left for libjpeg to judge.
 """
 
 from typing import Any
@@ -54,17 +55,18 @@ def _has_ff(word: int) -> bool:
 
 
 @kernel
-def fill_tables(definition: Array, is_ac: bool, full: Array, quick: Array) -> None:
+def fill_tables(definition: Array, is_ac: bool, full: Array, quick: Array) -> int:
     """From 16 counts and the symbols. `full` gives `symbol << 8 | length` for 16 bits, or 0 for no code.
 
     `quick` gives the same for a short DC code. For AC it gives `coefficients << 8 | bits` of all the codes
-    that lie in its bits.
+    that lie in its bits. The result is `code << 8 | length` for the end of a block, or 0.
     """
-    code, place = 0, 16
+    code, place, ending = 0, 16, 0
     full[:] = 0
     for length in range(1, 17):
         for symbol in definition[place : place + definition[length - 1]]:
             full[code : code + (1 << 16 - length)] = np.int64(symbol) << 8 | length
+            ending = code >> 16 - length << 8 | length if symbol == 0 else ending
             code, place = code + (1 << 16 - length), place + 1
     for index in range(len(quick)):
         window, used, passed, end = index << 16 - QUICK_BITS, 0, 0, 0
@@ -81,6 +83,7 @@ def fill_tables(definition: Array, is_ac: bool, full: Array, quick: Array) -> No
             else:
                 end = _END_OF_BLOCK
         quick[index] = end | passed << 8 | used if used else _ONE_AT_A_TIME
+    return ending
 
 
 @kernel
@@ -145,15 +148,17 @@ def cut(
     scan: Array,
     full: Array,
     quick: Array,
+    ends: Indices,
     blocks: Indices,
     grid: tuple[int, int, int],
     box: tuple[int, int, int, int],
+    detail: int,
     output: Array,
 ) -> int:
     """Write the scan of the MCUs in `box`, and return its length. `output` is twice what they can take.
 
     `blocks` has the component, the DC table and the AC table of each block of an MCU. `grid` has the MCUs
-    down, across, and in a restart interval.
+    down, across, and in a restart interval. A block is ended soon after its first `detail` coefficients.
     """
     (down, across, interval), (top, left, bottom, right) = grid, box
     starts = np.empty(-(-down * across // interval) + 1, np.int64)
@@ -180,7 +185,7 @@ def cut(
                 return -1
             bits = _top(window, length + size) & (1 << size) - 1
             values[component] += bits - (bits < (1 << size) >> 1) * ((1 << size) - 1)
-            start = position = position + length + size
+            start = stop = position = position + length + size
             window, ahead, coefficient = window << length + size, position, 1
             # The look-up uses bits left from the last window, so it need not wait for the next load.
             while coefficient < 64:
@@ -193,6 +198,7 @@ def cut(
                     entry = 0 if code >> 8 & 15 or passed == 16 else _END_OF_BLOCK
                     if not code or (not entry and coefficient + passed > 64):
                         return -1
+                stop = ahead + used if coefficient < detail else stop
                 window, ahead, coefficient = window << used, ahead + used, coefficient + passed
                 if entry & _END_OF_BLOCK:
                     break
@@ -208,9 +214,15 @@ def cut(
                     return -1
                 bits = (step - (step < 0)) & (1 << size) - 1
                 written, pending = _append(target, written, pending, size << size | bits, 4 + size)
-                for at in range(start, position, 56):
-                    count = min(56, position - at)
+                for at in range(start, stop, 56):
+                    count = min(56, stop - at)
                     written, pending = _append(target, written, pending, _top(_peek(source, at), count), count)
+                if stop < position:
+                    if not ends[ac]:
+                        return -1
+                    written, pending = _append(target, written, pending, ends[ac] >> 8, ends[ac] & 255)
+    if (bottom, right) == (down, across) and limit - position >= 8:
+        return -1
     written, pending = _append(target, written, pending, 127, 7)
     size = _stuffed(kept, written >> 3, output)
     # The last use of an array frees it, and until here these two were used by address.
