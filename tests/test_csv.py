@@ -241,7 +241,7 @@ def test_the_limit_on_a_line(saved, monkeypatch):
     assert rows == column("a", ["xyz"] * 300 + [DataLossError] + ["xyz"] * 600)
 
 
-def test_a_large_file_is_parsed_in_pieces(saved):
+def test_a_large_file_is_parsed_ahead_in_order(saved):
     path = saved("n,t\r\n" + "".join(f"{n},row {n}\r\n" for n in range(150_000)))
     batch = next(iter(CsvDataset(path).batch(150_000)))
     assert np.array_equal(batch["n"], np.arange(150_000))

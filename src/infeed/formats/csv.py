@@ -212,39 +212,43 @@ class _Parser:
     kinds: Mapping[str, Kind]
 
     def _cells(self, buffer: Any, typed: Mapping[str, Any]) -> dict[str, Any]:
+        """The columns in `typed` as those types, and the others as bytes."""
         plan = self.plan
-        kinds = {plan.wanted[name]: kind for name, kind in typed.items()}
+        kinds = {place: typed.get(name, pa.binary()) for name, place in plan.wanted.items()}
         arrays = plan.syntax.cells(buffer, plan.width, kinds, **csv_cells.conversion(plan.notation))
-        return dict(zip(typed, arrays, strict=True))
+        return dict(zip(plan.wanted, arrays, strict=True))
 
-    def _by_arrow(self, buffer: Any, padded: bool) -> dict[str, Column]:
-        """The columns that Arrow converts as `csv_cells.converted` would: none if it refuses a cell."""
+    def _by_arrow(self, buffer: Any, padded: bool) -> tuple[dict[str, Column], dict[str, Any]] | None:
+        """The columns that Arrow converts as `csv_cells.converted` would, and the others' cells as bytes."""
         typed = {
             name: kind.parsed_as
             for name, kind in self.kinds.items()
             if not (types.is_temporal(kind.type) or (padded and types.is_integer(kind.type)))
         }
         try:
-            return {
-                name: csv_cells.finished(array, self.kinds[name], name, self.source.fills)
-                for name, array in (self._cells(buffer, typed) if typed else {}).items()
-                if not csv_cells.may_be_rounded(array, self.kinds[name])
+            cells = self._cells(buffer, typed)
+            done = {
+                name: csv_cells.finished(cells[name], self.kinds[name], name, self.source.fills)
+                for name in typed
+                if not csv_cells.may_be_rounded(cells[name], self.kinds[name])
             }
         except (pa.ArrowException, UnicodeError):
-            return {}
+            return None
+        return done, cells if len(done) == len(typed) else self._cells(buffer, {})
 
     def rows(self, chunk: Chunk, found: _Found) -> Rows:
         buffer, plan, records = chunk.buffer, self.plan, found.records
-        done = self._by_arrow(records.clean if records else buffer, found.padded)
+        if parsed := self._by_arrow(records.clean if records else buffer, found.padded):
+            done, cells = parsed
+        else:
+            records = records or plan.syntax.records(buffer, plan.width, True)
+            done, cells = {}, self._cells(records.clean, {})
         bad: dict[int, str] = {}
-        if rest := {name: pa.binary() for name in plan.wanted if name not in done}:
-            if not done:
-                records = records or plan.syntax.records(buffer, plan.width, True)
-            for name, cells in self._cells(records.clean if records else buffer, rest).items():
-                done[name], problems = csv_cells.converted(
-                    cells, self.kinds[name], plan.notation, name, self.source.fills
-                )
-                bad = {row: text or self.source.undecodable for row, text in problems.items()} | bad
+        for name in [name for name in plan.wanted if name not in done]:
+            done[name], problems = csv_cells.converted(
+                cells[name], self.kinds[name], plan.notation, name, self.source.fills
+            )
+            bad = {row: text or self.source.undecodable for row, text in problems.items()} | bad
         columns = [done[name] for name in plan.wanted]
         structure, count = dict_of(list(plan.wanted)), len(columns[0])
         if not bad and (records is None or len(records.table) == count):

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from infeed.block.jit import kernel
+from infeed.block.jit import kernel, memcpy
+from infeed.formats.line_kernels import find
 
 # The columns of the table that `scan` fills. A record whose quotes are broken has BROKEN cells.
 START, CELLS, FILLED = range(3)
@@ -42,6 +43,10 @@ def _quoted(data: Any, at: int, escapes: bool, clean: Any, out: int) -> tuple[in
     clean[out] = QUOTE
     at, out = at + 1, out + 1
     while at < len(data):
+        if not escapes:
+            plain = min(find(data, QUOTE, at), len(data) - 1) - at
+            memcpy(np.int64(clean.ctypes.data) + out, np.int64(data.ctypes.data) + at, plain)
+            at, out = at + plain, out + plain
         byte = data[at]
         clean[out] = byte
         at, out = at + 1, out + 1

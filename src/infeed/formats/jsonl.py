@@ -139,7 +139,7 @@ class JsonlFile(ChunkedFile):
             table = pa.json.read_json(buffer, pa.json.ReadOptions(**one_piece(buffer)), options)
             if len(table) != count:
                 return None
-            (batch,) = table.select(list(self.columns or table.schema.names)).combine_chunks().to_batches()
+            (batch,) = table.select(list(self.columns or table.schema.names)).to_batches()
             batch.validate()
             if any(map(_has_doubtful_floats, batch.columns)):
                 return None

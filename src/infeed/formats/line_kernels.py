@@ -1,20 +1,47 @@
-"""Passes over a chunk's lines. The long loops read shifted views and have no branch, so they vectorise."""
+"""Quick passes over the lines of a chunk."""
 
 from typing import Any
 
-from infeed.block.jit import kernel
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from infeed.block.jit import kernel, native
 
 LF, CR, _OPEN, _CLOSE = b"\n\r{}"
+
+
+@native
+def _memchr(_: Any, address: Any, byte: Any, nbytes: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bytes_at, word = ir.IntType(8).as_pointer(), ir.IntType(64)
+        kind = ir.FunctionType(bytes_at, [bytes_at, ir.IntType(32), word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "memchr")
+        found = builder.call(function, [builder.inttoptr(arguments[0], bytes_at), *arguments[1:]])
+        return builder.ptrtoint(found, word)
+
+    return types.int64(types.int64, types.int32, types.int64), build
+
+
+@kernel
+def find(data: Any, byte: int, start: int) -> int:
+    """Where the byte next comes, or the length of `data`."""
+    base = np.int64(data.ctypes.data)
+    found = _memchr(base + start, byte, len(data) - start)
+    return found - base if found else len(data)  # type: ignore[no-any-return]
 
 
 @kernel
 def count_lines(data: Any) -> int:
     """The number of LFs, CRLFs and CRs."""
-    count = 0
-    first, second = data[:-1], data[1:]
-    for index in range(len(second)):
-        count += (first[index] == LF) | ((first[index] == CR) & (second[index] != LF))
-    return count + (1 if len(data) and (data[-1] == LF or data[-1] == CR) else 0)
+    count, at = 0, find(data, LF, 0)
+    while at < len(data):
+        count, at = count + 1, find(data, LF, at + 1)
+    at = find(data, CR, 0)
+    while at < len(data):
+        count += at + 1 == len(data) or data[at + 1] != LF
+        at = find(data, CR, at + 1)
+    return count
 
 
 @kernel
@@ -28,13 +55,16 @@ def after_last_line(data: Any) -> int:
 @kernel
 def count_objects(data: Any) -> int:
     """The number of lines that are not empty, if each lies between braces; else 0."""
-    count, odd = 0, False
-    first, second = data[:-1], data[1:]
-    for index in range(len(second)):
-        a, b = first[index], second[index]
-        after, before = (a == LF) | (a == CR), (b == LF) | (b == CR)
-        count += after & (b == _OPEN)
-        odd |= (after & ~before & (b != _OPEN)) | (before & ~after & (a != _CLOSE))
-    odd |= data[0] != _OPEN and data[0] != LF and data[0] != CR
-    odd |= data[-1] != _CLOSE and data[-1] != LF and data[-1] != CR
-    return 0 if odd else count + (1 if data[0] == _OPEN else 0)
+    count, odd, start = 0, False, 0
+    feed, back = find(data, LF, 0), find(data, CR, 0)
+    while start < len(data):
+        if feed < start:
+            feed = find(data, LF, start)
+        if back < start:
+            back = find(data, CR, start)
+        stop = min(feed, back)
+        if stop > start:
+            count += 1
+            odd |= data[start] != _OPEN or data[stop - 1] != _CLOSE
+        start = stop + 1
+    return 0 if odd else count
