@@ -28,7 +28,7 @@ def find(data: Any, byte: int, start: int) -> int:
     """Where the byte next comes, or the length of `data`."""
     base = np.int64(data.ctypes.data)
     found = _memchr(base + start, byte, len(data) - start)
-    return found - base if found else len(data)  # type: ignore[no-any-return]
+    return found - base if found else len(data)
 
 
 @kernel
