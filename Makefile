@@ -9,7 +9,7 @@ demo: $(DEMO_VENV)/.ready
 	$(DEMO_VENV)/bin/infeed demo
 
 test: $(VENV)/.ready
-	$(VENV)/bin/pytest -q -n 2
+	$(VENV)/bin/pytest -q -n 2 --dist loadgroup
 
 lint: $(VENV)/.ready
 	$(VENV)/bin/ruff check .

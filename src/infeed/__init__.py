@@ -1,16 +1,21 @@
 """tf.data's pipeline model for PyTorch, JAX and NumPy, without TensorFlow."""
 
+from infeed import image
 from infeed.block.spec import TensorSpec
+from infeed.dataset.archives import TarDataset, TfdsDataset
 from infeed.dataset.dataset import Dataset
 from infeed.dataset.files import TextLineDataset, TFRecordDataset
+from infeed.dataset.tables import CsvDataset, JsonlDataset, ParquetDataset
 from infeed.distributed.loader import Loader, distribute, distribute_from_function
 from infeed.distributed.multi_device import MultiDeviceIterator, reset_container
 from infeed.distributed.step import Step
 from infeed.errors import DataLossError, OutOfRangeError, WorkerError
-from infeed.formats.features import FixedLenFeature, VarLenFeature, encode_example
+from infeed.formats.features import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature, encode_example
 from infeed.formats.tfrecord import TFRecordWriter
+from infeed.image import CenterCrop, RandomResizedCrop
 from infeed.options import AUTOTUNE, AutoShardPolicy, DistributeOptions, Options
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
+from infeed.runtime.trace import trace
 
 __version__ = "0.1.0"
 
@@ -19,23 +24,33 @@ __all__ = [
     "INFINITE_CARDINALITY",
     "UNKNOWN_CARDINALITY",
     "AutoShardPolicy",
+    "CenterCrop",
+    "CsvDataset",
     "DataLossError",
     "Dataset",
     "DistributeOptions",
     "FixedLenFeature",
+    "FixedLenSequenceFeature",
+    "JsonlDataset",
     "Loader",
     "MultiDeviceIterator",
     "Options",
     "OutOfRangeError",
+    "ParquetDataset",
+    "RandomResizedCrop",
     "Step",
     "TFRecordDataset",
     "TFRecordWriter",
+    "TarDataset",
     "TensorSpec",
     "TextLineDataset",
+    "TfdsDataset",
     "VarLenFeature",
     "WorkerError",
     "distribute",
     "distribute_from_function",
     "encode_example",
+    "image",
     "reset_container",
+    "trace",
 ]

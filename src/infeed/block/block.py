@@ -32,10 +32,11 @@ class Block:
         origins: Indices,
         positions: Positions = NO_POSITIONS,
         faults: Array | None = None,
+        nbytes: int = -1,
     ) -> None:
         self.structure, self.columns, self.origins, self.positions = structure, columns, origins, positions
         self.faults = faults if faults is not None and faults.any() else None
-        self._nbytes = -1
+        self._nbytes = nbytes
 
     @staticmethod
     def of_rows(rows: Sequence[Any], origins: Indices, positions: Positions = NO_POSITIONS) -> "Block":
@@ -141,12 +142,10 @@ class Block:
         return self.take(indices)
 
     def at(self, positions: Positions) -> "Block":
-        block = Block(self.structure, self.columns, self.origins, positions, self.faults)
-        block._nbytes = self._nbytes
-        return block
+        return Block(self.structure, self.columns, self.origins, positions, self.faults, self._nbytes)
 
     def with_origins(self, origins: Indices) -> "Block":
-        return Block(self.structure, self.columns, origins, self.positions, self.faults)
+        return Block(self.structure, self.columns, origins, self.positions, self.faults, self._nbytes)
 
     def with_values(self, structure: Structure, columns: Sequence[Column]) -> "Block":
         return Block(structure, columns, self.origins, self.positions, self.faults)

@@ -15,13 +15,25 @@ Kernel = Callable[..., Any]
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 
 
-def kernel(function: Kernel) -> Kernel:
+def kernel(function: Kernel, nogil: bool = True) -> Kernel:
     """Compile on first call, release the GIL, and keep the machine code on disk."""
     compiled: Kernel
     try:
-        compiled = numba.njit(function, nogil=True, cache=True, error_model="numpy")
+        compiled = numba.njit(function, nogil=nogil, cache=True, error_model="numpy")
     except RuntimeError:  # Numba found no writable folder for its cache.
-        compiled = numba.njit(function, nogil=True, error_model="numpy")
+        compiled = numba.njit(function, nogil=nogil, error_model="numpy")
+    return compiled
+
+
+def brief_kernel(function: Kernel) -> Kernel:
+    """A kernel that keeps the GIL, because getting it back would take longer than the work."""
+    return kernel(function, nogil=False)
+
+
+def inline(function: Kernel) -> Kernel:
+    """A part of other kernels, which Python cannot call."""
+    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    compiled: Kernel = numba.njit(function, forceinline=True, error_model="numpy", **wrappers)
     return compiled
 
 
@@ -29,16 +41,6 @@ def native(definition: Kernel) -> Kernel:
     """`numba.extending.intrinsic`, with a type."""
     result: Kernel = intrinsic(definition)
     return result
-
-
-@native
-def pointer(_: Any, address: Any) -> Any:
-    """An int64 address as a byte pointer, for `numba.carray`."""
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], _BYTE_POINTER)
-
-    return types.CPointer(types.uint8)(types.int64), build
 
 
 @native
@@ -58,3 +60,24 @@ def memset(_: Any, target: Any, byte: Any, nbytes: Any) -> Any:
         return context.get_dummy_value()
 
     return types.void(types.int64, types.uint8, types.int64), build
+
+
+@native
+def prefetch(_: Any, address: Any) -> Any:
+    """Ask for a cache line. Any address is harmless."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        flag = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [_BYTE_POINTER, flag, flag, flag])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], _BYTE_POINTER), flag(0), flag(3), flag(1)])
+        return context.get_dummy_value()
+
+    return types.void(types.int64), build
+
+
+@inline
+def prefetch_row(address: int, nbytes: int) -> None:
+    """Shuffled rows lie anywhere, and the CPU cannot guess the next. It follows a long row by itself."""
+    for line in range(address, address + min(nbytes, 1024) + 63, 64):
+        prefetch(line)

@@ -1,20 +1,59 @@
-"""The two kernels that move payload: gather and pad. Callers have checked every size."""
+"""The kernels that move payload: gather and pad. `measure` checks the sizes on which `pad` relies."""
 
 import numpy as np
 
 from infeed.block.arrays import Array, Indices
-from infeed.block.jit import kernel, memcpy, memset
+from infeed.block.jit import brief_kernel, inline, kernel, memcpy, memset, prefetch_row
+
+_ROWS_AHEAD = 6
 
 
 @kernel
 def gather(sources: Indices, nbytes: Indices, target: int) -> None:
     """Copy rows end to end, starting at the address `target`."""
     for row in range(len(sources)):
+        if row + _ROWS_AHEAD < len(sources):
+            prefetch_row(sources[row + _ROWS_AHEAD], nbytes[row + _ROWS_AHEAD])
         memcpy(target, sources[row], nbytes[row])
         target += nbytes[row]
 
 
-@kernel
+@brief_kernel
+def measure(
+    shapes: Indices, sizes: Indices, limits: Indices, multiple: int, batches: Indices, starts: Indices
+) -> int:
+    """Work out each batch's shape and first item. Returns the first row that does not fit, or -1.
+
+    An axis is padded to its limit, or if that is -1, to its largest size rounded up to `multiple`. With a
+    `multiple` of 0, the rows of a batch must be equal. The last of `starts` is the total, or -1 if it is absurd.
+    """
+    first, total = 0, 0.0
+    for batch in range(len(sizes)):
+        stop, misfit = first + sizes[batch], len(shapes)
+        batches[batch, 0], starts[batch], items = sizes[batch], total, float(sizes[batch])
+        for axis in range(len(limits)):
+            least = largest = shapes[first, axis]
+            for row in range(first, stop):
+                least, largest = min(least, shapes[row, axis]), max(largest, shapes[row, axis])
+            if 0 <= limits[axis] < largest or (not multiple and least < largest):
+                row = first
+                while (
+                    shapes[row, axis] <= limits[axis] if multiple else shapes[row, axis] == shapes[first, axis]
+                ):
+                    row += 1
+                misfit = min(misfit, row)
+            batches[batch, axis + 1] = (
+                limits[axis] if limits[axis] >= 0 else largest + -largest % max(multiple, 1)
+            )
+            items *= batches[batch, axis + 1]
+        if misfit < len(shapes):
+            return misfit
+        first, total = stop, total + items
+    starts[len(sizes)] = total if total < 2.0**44 else -1
+    return -1
+
+
+@inline
 def _fill(target: int, nbytes: int, value: Array, uniform: bool) -> None:
     if uniform:
         memset(target, value[0], nbytes)
@@ -30,7 +69,6 @@ def _fill(target: int, nbytes: int, value: Array, uniform: bool) -> None:
 def pad(
     sources: Indices,
     shapes: Indices,
-    sizes: Indices,
     padded: Indices,
     targets: Indices,
     value: Array,
@@ -40,26 +78,28 @@ def pad(
 ) -> None:
     """Copy rows `start:stop` into their batches, and fill the rest with `value`, the bytes of one item.
 
-    Batch b takes the next `sizes[b]` rows, pads each to `padded[b]`, and lies at `targets[b]`.
+    Batch b has the shape `padded[b]`, and lies at `targets[b]`.
     """
     rank, itemsize = shapes.shape[1], len(value)
     uniform = True
     for byte in value:
         uniform &= byte == value[0]
     first = 0
-    for batch in range(len(sizes)):
+    for batch in range(len(padded)):
         slot = itemsize
         for axis in range(rank):
-            slot *= padded[batch, axis]
-        for row in range(max(first, start), min(first + sizes[batch], stop)):
+            slot *= padded[batch, axis + 1]
+        for row in range(max(first, start), min(first + padded[batch, 0], stop)):
             target = targets[batch] + (row - first) * slot
             # The trailing axes that need no padding, and one more, are contiguous on both sides.
             run, stride, outer = itemsize, itemsize, rank
             while outer and run == stride:
                 outer -= 1
                 run *= shapes[row, outer]
-                stride *= padded[batch, outer]
+                stride *= padded[batch, outer + 1]
             gap = stride - run
+            if row + _ROWS_AHEAD < stop:
+                prefetch_row(sources[row + _ROWS_AHEAD], run)
             if outer == 0:
                 memcpy(target + gap * left, sources[row], run)
                 _fill(target if left else target + run, gap, value, uniform)
@@ -72,8 +112,8 @@ def pad(
                 offset, step, rest = gap * left, stride, index
                 for axis in range(outer - 1, -1, -1):
                     size = shapes[row, axis]
-                    offset += (rest % size + (padded[batch, axis] - size) * left) * step
+                    offset += (rest % size + (padded[batch, axis + 1] - size) * left) * step
                     rest //= size
-                    step *= padded[batch, axis]
+                    step *= padded[batch, axis + 1]
                 memcpy(target + offset, sources[row] + index * run, run)
-        first += sizes[batch]
+        first += padded[batch, 0]

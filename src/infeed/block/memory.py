@@ -4,6 +4,8 @@ Fresh pages cost more to touch than to fill, so large buffers are recycled. A bu
 only when the last array or tensor that views it is gone, so a batch is never overwritten.
 """
 
+import contextlib
+import mmap
 import threading
 import weakref
 from collections import deque
@@ -12,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from infeed.block.arrays import Array, address_of
+from infeed.block.arrays import Array
 
-_SMALLEST_POOLED = 1 << 16
-_ALIGNMENT = 64
-_IDLE_BYTES = 64 << 20
+_SMALLEST_POOLED = 1 << 18
+_HUGE_PAGE = 1 << 21
+_IDLE_BYTES = 160 << 20
 _IDLE_BUFFERS = 6
 
 
@@ -35,43 +37,61 @@ class Memory:
         work(0, rows)
 
 
+def _mapped(nbytes: int) -> mmap.mmap:
+    """Pages of its own: `malloc` would keep them, in a heap for each thread, when they are freed."""
+    try:
+        buffer = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {nbytes} bytes") from error
+    if nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # A kernel without huge pages.
+            buffer.madvise(mmap.MADV_HUGEPAGE)
+    return buffer
+
+
 class _Pool:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._idle: list[Array] = []
+        self._idle: list[mmap.mmap] = []
+        self._idle_bytes = 0
         # Filled by finalisers, which can run anywhere and so must not take the lock.
-        self._returned: deque[Array] = deque(maxlen=32)
+        self._returned: deque[mmap.mmap] = deque(maxlen=128)
 
     def allocate(self, nbytes: int) -> Array:
         if nbytes < _SMALLEST_POOLED:
             return np.empty(nbytes, np.uint8)
-        buffer = self._reuse(nbytes)
-        if buffer is None:
-            # Some slack lets the next, slightly larger block fit too.
-            raw = np.empty(nbytes + nbytes // 8 + _ALIGNMENT, np.uint8)
-            buffer = raw[-address_of(raw) % _ALIGNMENT :]
-        # Through the memoryview, views of the lease keep the lease alive and not just the buffer.
-        lease = np.frombuffer(buffer.data, np.uint8, nbytes)
+        # Some slack lets the next, slightly larger block fit too.
+        capacity = nbytes + nbytes // 8
+        capacity += -capacity % _HUGE_PAGE if capacity >= _HUGE_PAGE else 0
+        buffer = self._reuse(nbytes, 2 * capacity) or _mapped(capacity)
+        # Every view of the lease keeps the lease alive, since the buffer is no array.
+        lease = np.frombuffer(buffer, np.uint8, nbytes)
         weakref.finalize(lease, self._returned.append, buffer).atexit = False
         return lease
 
-    def _reuse(self, nbytes: int) -> Array | None:
+    def _reuse(self, least: int, most: int) -> mmap.mmap | None:
         with self._lock:
             self.trim(_IDLE_BUFFERS)
             # The newest first: it is the likeliest to be in the CPU's cache.
-            for index in reversed(range(len(self._idle))):
-                if nbytes <= len(self._idle[index]) <= 2 * nbytes:
-                    return self._idle.pop(index)
+            for buffer in reversed(self._idle):
+                if least <= len(buffer) <= most:
+                    self._idle.remove(buffer)
+                    self._idle_bytes -= len(buffer)
+                    return buffer
         return None
 
     def trim(self, always_kept: int) -> None:
         with self._lock:
             while self._returned:
                 self._idle.append(self._returned.popleft())
-            held = sum(map(len, self._idle))
-            while held > _IDLE_BYTES and len(self._idle) > always_kept:
-                held -= len(self._idle.pop(0))
+                self._idle_bytes += len(self._idle[-1])
+            while self._idle_bytes > _IDLE_BYTES and len(self._idle) > always_kept:
+                self._idle_bytes -= len(self._idle.pop(0))
 
+
+# glibc hands freed memory back to the system, to be faulted in again, until it has seen a large block freed.
+# That would make every index array several times as dear.
+np.empty(1 << 21, np.uint8)
 
 _POOL = _Pool()
 HOST = Memory()

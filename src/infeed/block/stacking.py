@@ -11,8 +11,6 @@ from infeed.block.columns import Column, Dense, Objects, Ragged, as_objects, joi
 from infeed.block.memory import Memory
 from infeed.block.spec import Shape, cast_exactly
 
-_LARGEST_BATCH_BYTES = 1 << 46
-
 
 class BadRow(Exception):
     """Row `index` cannot be part of its batch."""
@@ -92,36 +90,30 @@ class Stacker:
             size % multiple == 0 if want is None else want == size for want, size in pairs
         )
 
-    def _padded_shapes(self, shapes: Indices, sizes: Indices) -> Indices:
-        """The shape of a row in each batch."""
-        starts = starts_of(sizes)
-        if self.padding is None:
-            firsts = shapes[starts]
-            expected = firsts.repeat(sizes, axis=0)
-            if not np.array_equal(shapes, expected):
-                row = (shapes != expected).any(axis=1).argmax()
-                got, first = tuple(shapes[row].tolist()), tuple(expected[row].tolist())
-                raise BadRow(row, self._shapes_differ(got, first))
-            return firsts
-        self._check_rank(0, shapes.shape[1], shapes.shape[1])
-        padded: Indices = np.maximum.reduceat(shapes, starts, axis=0) if shapes.shape[1] else shapes[starts]
-        padded += -padded % self.padding.multiple
-        limits = [(axis, size) for axis, size in enumerate(self.padding.shape or ()) if size is not None]
-        too_long = [
-            (over.argmax(), axis, size) for axis, size in limits if (over := shapes[:, axis] > size).any()
-        ]
-        if too_long:
-            row, axis, size = min(too_long)
-            message = f"{self.field} has size {shapes[row, axis]} on axis {axis}, above its padded size {size}"
-            raise BadRow(row, ValueError(message))
-        for axis, size in limits:
-            padded[:, axis] = size
-        return padded
+    def _measure(self, shapes: Indices, sizes: Indices) -> tuple[Indices, Indices]:
+        """The shape of each batch, and the item at which each starts, followed by the total."""
+        from infeed.block import kernels
 
-    def _shapes_differ(self, got: tuple[int, ...], first: tuple[int, ...]) -> ValueError:
-        return ValueError(
-            f"{self.field} has shape {got}, but {first} in the first row of its batch: use padded_batch"
+        rank, wanted = shapes.shape[1], self.padding.shape if self.padding else None
+        self._check_rank(0, rank, rank)
+        limits = np.array([-1 if size is None else size for size in wanted or [None] * rank], np.int64)
+        batches, starts = np.empty((len(sizes), rank + 1), np.int64), np.empty(len(sizes) + 1, np.int64)
+        row = kernels.measure(
+            shapes, sizes, limits, self.padding.multiple if self.padding else 0, batches, starts
         )
+        if row >= 0 and self.padding:
+            axis = ((limits >= 0) & (shapes[row] > limits)).argmax()
+            problem = f"has size {shapes[row, axis]} on axis {axis}, above its padded size {limits[axis]}"
+            raise BadRow(row, ValueError(f"{self.field} {problem}"))
+        if row >= 0:
+            got, before = (tuple(shape) for shape in shapes[[row, row - 1]].tolist())
+            problem = f"has shape {got}, but {before} in the rows before it in its batch: use padded_batch"
+            raise BadRow(row, ValueError(f"{self.field} {problem}"))
+        if starts[-1] < 0:
+            raise ValueError(
+                f"{self.field} would be padded to {batches.max(axis=0).tolist()}, which is too large"
+            )
+        return batches, starts
 
     def _check_rank(self, row: int, rank: int, first: int) -> None:
         shape = self.padding.shape if self.padding else None
@@ -135,25 +127,23 @@ class Stacker:
     def _pad(self, column: Ragged, sizes: Indices) -> Column:
         from infeed.block import kernels
 
-        padded = self._padded_shapes(column.shapes, sizes)
-        shapes = np.concatenate([sizes[:, None], padded], axis=1)
+        rows = np.ascontiguousarray(column.addresses), np.ascontiguousarray(column.shapes)
+        shapes, starts = self._measure(rows[1], sizes)
         if self.padding is None and column.flat is not None and _lie_in_order(column, sizes):
             return column.viewed(column.addresses[starts_of(sizes)], shapes)
         padding = self.padding or Padding()
-        value = padding_item(padding.value, column.dtype, self.field).reshape(1).view(np.uint8).copy()
-        if shapes.prod(axis=1, dtype=float).sum() * len(value) > _LARGEST_BATCH_BYTES:
-            raise ValueError(
-                f"{self.field} would be padded to {shapes.max(axis=0).tolist()}, which is too large"
-            )
-        flat = self.memory.empty(int(shapes.prod(axis=1).sum()), column.dtype)
-        batches = Ragged.packed(flat, shapes)
-        rows = np.ascontiguousarray(column.addresses), np.ascontiguousarray(column.shapes)
+        value = np.zeros(column.dtype.itemsize, np.uint8)
+        if padding.value is not None:
+            value[:] = padding_item(padding.value, column.dtype, self.field).reshape(1).view(np.uint8)
+        flat = self.memory.empty(int(starts[-1]), column.dtype)
+        batches = Ragged.within(flat, starts[:-1], shapes)
 
         def copy(start: int, stop: int) -> None:
-            kernels.pad(*rows, sizes, padded, batches.addresses, value, padding.left, start, stop)
+            kernels.pad(*rows, shapes, batches.addresses, value, padding.left, start, stop)
 
         self.memory.copy(copy, len(column), flat.nbytes, self.parallel)
-        return Dense(flat.reshape(len(sizes), *shapes[0])) if (shapes == shapes[0]).all() else batches
+        same = shapes.tobytes() == shapes[0].tobytes() * len(shapes)
+        return Dense(flat.reshape(len(sizes), *shapes[0].tolist())) if same else batches
 
     def _stack_objects(self, values: list[Any]) -> Column:
         """One batch, of rows that may differ in type."""
@@ -173,7 +163,7 @@ class Stacker:
         sizes = np.array([len(values)])
         if not any(value.dtype.hasobject for value in values):
             return self._pad(Ragged.of_arrays(self._promoted(values)), sizes)
-        shape = self._padded_shapes(np.array([value.shape for value in values]), sizes)[0].tolist()
+        shape = self._measure(np.array([value.shape for value in values]), sizes)[0][0, 1:].tolist()
         batch = np.empty((len(values), *shape), object)
         padding = self.padding or Padding()
         if self.padding:
@@ -220,5 +210,7 @@ def _lie_in_order(column: Ragged, sizes: Indices) -> bool:
 def _nested_array(values: list[Any]) -> Array:
     """A list of text or objects as an array, so that it can be padded."""
     if values and all(isinstance(item, list) and len(item) == len(values[0]) for item in values):
-        return np.stack([_nested_array(item) for item in values])
+        parts = [_nested_array(item) for item in values]
+        if len({part.shape for part in parts}) == 1:
+            return np.stack(parts)
     return object_array(values)

@@ -77,7 +77,7 @@ class BatchingOperators(DatasetBase):
         if side not in ("left", "right"):
             raise ValueError(f"padding_side must be 'left' or 'right', not {side!r}")
         multiple = 1 if multiple is None else checks.integer("pad_to_multiple_of", multiple, 1)
-        return Pad(shapes, values, multiple, side == "left", parallel, static_spec(self.plan))
+        return Pad(shapes, values, multiple, side == "left", static_spec(self.plan), parallel=parallel)
 
     def unbatch(self, name: str | None = None) -> "Dataset":
         """The rows of each batch, one by one.

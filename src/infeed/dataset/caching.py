@@ -3,7 +3,6 @@
 import os
 from typing import TYPE_CHECKING
 
-from infeed.block.hashing import hash_ints
 from infeed.dataset.base import DatasetBase
 from infeed.formats.paths import PathLike, is_url
 from infeed.ops.cache.node import Cache
@@ -41,7 +40,7 @@ class CachingOperators(DatasetBase):
         from infeed.ops.cache.disk import DiskStore
 
         # The file outlives this process, so unseeded operators must give the same rows in the next.
-        self.pipeline.adopt([hash_ints(place) % 2**48 for place in range(len(self.pipeline.entropies()))])
+        self.pipeline.adopt(self.pipeline.fixed_seeds())
         path = os.path.expanduser(path)
         prefix = os.path.abspath(os.path.join(path, "cache") if path.endswith(os.sep) else path)
         return self._then(

@@ -12,9 +12,12 @@ from infeed.block.structure import flatten
 from infeed.dataset import checks
 from infeed.dataset.base import DatasetBase
 from infeed.dataset.batching import BatchingOperators
+from infeed.dataset.grouping import GroupingOperators
+from infeed.dataset.images import ImageOperators
 from infeed.dataset.mapping import MappingOperators
 from infeed.dataset.ordering import OrderingOperators
 from infeed.dataset.parsing import ParsingOperators
+from infeed.dataset.sequence_examples import SequenceExampleOperators
 from infeed.formats.paths import PathLike, find_files
 from infeed.ops import lookup
 from infeed.ops.iterable import Generated, Iterated, Source
@@ -23,7 +26,15 @@ from infeed.ops.sequence import Items
 from infeed.ops.zip import Zip
 
 
-class Dataset(MappingOperators, OrderingOperators, BatchingOperators, ParsingOperators):
+class Dataset(
+    MappingOperators,
+    OrderingOperators,
+    BatchingOperators,
+    GroupingOperators,
+    ParsingOperators,
+    SequenceExampleOperators,
+    ImageOperators,
+):
     """An immutable description of a sequence of elements. Each `iter` runs its next epoch.
 
     Elements are tuples, named tuples and dicts around NumPy values, `bytes`, `str` and other objects.

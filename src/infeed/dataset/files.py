@@ -11,7 +11,7 @@ from infeed.dataset import checks
 from infeed.dataset.base import DatasetBase, derived
 from infeed.dataset.dataset import Dataset
 from infeed.formats.opening import compression_of
-from infeed.formats.paths import PathLike, find_files
+from infeed.formats.paths import PathLike, find_files, is_url
 from infeed.formats.source import FileSource
 from infeed.formats.text import TextFile
 from infeed.formats.tfrecord import TFRecordFile
@@ -22,6 +22,8 @@ from infeed.options import AUTOTUNE
 from infeed.plan.node import File
 
 Paths = PathLike | Iterable[PathLike] | Dataset
+# Opening a URL is mostly waiting.
+_URLS_AHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -56,17 +58,30 @@ def read_files(
         function=_Opener(make, {file.path: file for file in files}, sample.kind),
         cycle_length=DEFAULT_CYCLE_LENGTH if cycle == AUTOTUNE else cycle,
         parallelism=AUTOTUNE,
+        least_ahead=_URLS_AHEAD if files and is_url(files[0].path) else 0,
         inner_spec=spec,
         name=sample.name,
     )
     return derived(merged, [names])
 
 
+def text_fields(encoding: str, compression_type: str | None) -> dict[str, Any]:
+    """The checked fields of a source that reads text."""
+    try:
+        "".encode(encoding := codecs.lookup(encoding).name)
+    except LookupError:
+        raise ValueError(
+            f"{encoding!r} is not a text encoding; compression goes in compression_type="
+        ) from None
+    compression = None if compression_type is None else compression_of("", compression_type)
+    return {"encoding": encoding, "compression": compression}
+
+
 class TFRecordDataset(Dataset):
     """The records of TFRecord files, as `bytes`. Checksums are always verified.
 
     `filenames` is a path, a URL, a glob, a list of them or a dataset of them. `compression_type` is "GZIP",
-    "ZLIB" or ""; None goes by the extension. A damaged file gives its good records, then `DataLossError`.
+    "ZLIB", "BZ2", "XZ", "ZSTD" or ""; None goes by the extension. A damaged file gives its good records, then `DataLossError`.
     """
 
     def __init__(
@@ -98,12 +113,5 @@ class TextLineDataset(Dataset):
         num_parallel_reads: int | None = None,
         name: str | None = None,
     ) -> None:
-        try:
-            "".encode(encoding := codecs.lookup(encoding).name)
-        except LookupError:
-            raise ValueError(
-                f"{encoding!r} is not a text encoding; compression goes in compression_type="
-            ) from None
-        compression = None if compression_type is None else compression_of("", compression_type)
-        make = partial(TextFile, encoding=encoding, compression=compression, name=name)
+        make = partial(TextFile, **text_fields(encoding, compression_type), name=name)
         super().__init__(read_files(filenames, make, num_parallel_reads, partial(TensorSpec, (), str)))

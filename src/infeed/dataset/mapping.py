@@ -7,6 +7,7 @@ from infeed.block.spec import Spec
 from infeed.block.structure import flatten
 from infeed.dataset import checks
 from infeed.dataset.base import DatasetBase
+from infeed.formats.listing import listed_paths
 from infeed.ops.filter import Filter, TakeWhile
 from infeed.ops.ignore_errors import IgnoreErrors
 from infeed.ops.interleave.node import DEFAULT_CYCLE_LENGTH, FlatMap, Interleave
@@ -138,6 +139,7 @@ class MappingOperators(DatasetBase):
             cycle_length=DEFAULT_CYCLE_LENGTH if cycle == AUTOTUNE else cycle,
             block_length=1 if block_length is None else checks.integer("block_length", block_length, 1),
             other_arguments=tuple(other_arguments),
+            listed=listed_paths(self.plan),
             **checks.execution(num_parallel_calls, deterministic, executor),
             name=name,
         )
@@ -156,7 +158,13 @@ class MappingOperators(DatasetBase):
         [0, 0, 1, 0, 1, 2]
         """
         return _checked(
-            self._then(FlatMap, function=checks.function("map_func", map_func), name=name), output_signature
+            self._then(
+                FlatMap,
+                function=checks.function("map_func", map_func),
+                listed=listed_paths(self.plan),
+                name=name,
+            ),
+            output_signature,
         )
 
     def ignore_errors(

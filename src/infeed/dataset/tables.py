@@ -1,6 +1,5 @@
 """The datasets that read tables: Parquet, CSV and JSON Lines."""
 
-import codecs
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
@@ -11,10 +10,9 @@ from infeed.block.spec import Spec, dtype_of
 from infeed.dataset import checks
 from infeed.dataset.base import DatasetBase
 from infeed.dataset.dataset import Dataset
-from infeed.dataset.files import Paths, read_files
+from infeed.dataset.files import Paths, read_files, text_fields
 from infeed.errors import import_extra
 from infeed.formats.listing import listed_paths
-from infeed.formats.opening import compression_of
 from infeed.formats.table import Table
 from infeed.iterator.pipeline import Pipeline
 
@@ -41,15 +39,6 @@ def _common(columns: Any, fill_nulls: Mapping[str, Any] | None, name: str | None
         for key, value in sorted((fill_nulls or {}).items())
     }
     return {"columns": _names("columns", columns), "fills": fills, "name": name}
-
-
-def _text(encoding: str, compression_type: str | None) -> dict[str, Any]:
-    try:
-        "".encode(encoding := codecs.lookup(encoding).name)
-    except LookupError:
-        raise ValueError(f"{encoding!r} is not a text encoding") from None
-    compression = None if compression_type is None else compression_of("", compression_type)
-    return {"encoding": encoding, "compression": compression}
 
 
 def _dtype(given: Any) -> Any:
@@ -153,7 +142,7 @@ class CsvDataset(Dataset):
             decimal=_character("decimal", decimal, ".,"),
             thousands=_character("thousands", thousands, ".,' \xa0\u202f"),
             **common,
-            **_text(encoding, compression_type),
+            **text_fields(encoding, compression_type),
         )
         super().__init__(_read_as_one(paths, make, num_parallel_reads))
 
@@ -180,5 +169,5 @@ class JsonlDataset(Dataset):
         common = _common(columns, fill_nulls, name)
         from infeed.formats.jsonl import JsonlFile
 
-        make = partial(JsonlFile, **common, **_text(encoding, compression_type))
+        make = partial(JsonlFile, **common, **text_fields(encoding, compression_type))
         super().__init__(_read_as_one(paths, make, num_parallel_reads))

@@ -18,6 +18,7 @@ from infeed.distributed.local_steps import LocalStep, LocalSteps, emptied
 from infeed.distributed.offers import Offer
 from infeed.errors import WorkerError
 from infeed.plan.context import Context
+from infeed.plan.meter import apart, working
 from infeed.plan.stream import Cancelled
 
 # How long a first step waits for the other ranks before it is taken for a peek.
@@ -41,10 +42,12 @@ class Rules:
     # The rows of a full step on all the workers, and the fewest that this one has in such a step.
     full: int | None
     least_own: int
+    replicas: int
     same_shapes: bool
 
     def is_short(self, count: int) -> bool:
-        return count <= 0 or (self.drop and count < (self.full or 0))
+        """Where batches have no one size, a step is full if it has a row for every replica."""
+        return count <= 0 or (self.drop and count < (self.full or self.workers * self.replicas))
 
 
 def no_rows(worker: int) -> ValueError:
@@ -124,10 +127,13 @@ class Lockstep:
             self._opening.offer(self._offer(source, 1))
             may_peek = self._may_peek()
             self._group.committed |= not may_peek
-            peeked = not self._wait(self._opening.verdict, _PEEK_SECONDS if may_peek else None)
+            ranks = self._context.meter.input("ranks", "other ranks")
+            with working(ranks):
+                peeked = not self._wait(self._opening.verdict, _PEEK_SECONDS if may_peek else None)
             if peeked:
                 yield [(self._ready[0], self._first_count if self._rules.own_rows else self._ready[0].count)]
-                self._wait(self._opening.verdict, None)
+                with working(ranks):
+                    self._wait(self._opening.verdict, None)
             verdict, number = self._opening.verdict.result(), 0
             while True:
                 finished = True
@@ -137,10 +143,12 @@ class Lockstep:
                     yield steps
                 if ended:
                     return
-                self._wait(self._entered, None)
+                with apart("the training loop"):
+                    self._wait(self._entered, None)
                 number += 1
                 offer = self._offer(source, _MOST_STEPS_IN_A_ROUND)
-                verdict = self._group.exchange(tag, number, offer, lambda: self._context.run.closed)
+                with working(ranks):
+                    verdict = self._group.exchange(tag, number, offer, lambda: self._context.run.closed)
         except Withdrawn:
             raise Cancelled from None
         finally:

@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from infeed.block.hashing import hash_ints
 from infeed.block.positions import State
 from infeed.distributed.cluster import Cluster
 from infeed.distributed.group import Group
@@ -70,7 +69,7 @@ class Schedule:
                 raise ValueError(
                     f"without a process group, the workers cannot share this {node.label}'s order: give it a seed"
                 )
-        self.pipeline.adopt(_fixed_seeds(self.pipeline))
+        self.pipeline.adopt(self.pipeline.fixed_seeds())
 
     def _shard(self, policy: AutoShardPolicy, has_group: bool) -> None:
         plan, replicas, padded = self.pipeline.plan, self.placement.replicas, self.tail == "pad"
@@ -80,7 +79,7 @@ class Schedule:
             else Layout(self.workers, self.worker, replicas, padded)
         )
         # The choice must not depend on seeds, which the ranks have yet to share.
-        seeds = _fixed_seeds(self.pipeline)
+        seeds = self.pipeline.fixed_seeds()
         sharded = shard(
             plan, policy, layout, has_group, lambda share: evaluate(self.pipeline, share.names, seeds)
         )
@@ -96,7 +95,7 @@ class Schedule:
             least_own = min(layout.quotas(full)) if full else 0
         same_shapes = bool(self.placement.sharded)
         self.rules = Rules(
-            self.workers, self.worker, own_rows, self.tail == "drop", full, least_own, same_shapes
+            self.workers, self.worker, own_rows, self.tail == "drop", full, least_own, replicas, same_shapes
         )
         self.partitioned = self._twins or (self.workers > 1 and not own_rows)
 
@@ -184,10 +183,6 @@ class Schedule:
                 f"{self.workers} with {self.placement.replicas} devices, under {self.policy}: only a state saved "
                 "under AutoShardPolicy.DATA can move to other workers"
             )
-
-
-def _fixed_seeds(pipeline: Pipeline) -> list[int]:
-    return [hash_ints(place) % 2**48 for place in range(len(pipeline.entropies()))]
 
 
 def _close(group: Group | None, openings: list[Opening]) -> None:

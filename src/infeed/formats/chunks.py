@@ -97,7 +97,7 @@ def _parsed(
             lanes.take(lane)
             yield result.pop()
 
-    with Lanes(context, threads, threads + 2, 1, tuned=False) as lanes:
+    with Lanes(context, threads, threads + 2, 1) as lanes:
         for number in itertools.count():
             try:
                 chunk, found = next(chunks)

@@ -97,6 +97,8 @@ class ExampleParser(RecordParser):
         super().__init__(dict_of(list(features)), stage)
         self._features, self._message = dict(features), message
         self._kept: list[Any] = []
+        # Room for values, for each byte of the records. It grows when it is too little.
+        self._expansion = 3.0
         self.schema = np.array([self._schema_row(*item) for item in features.items()], np.int64).reshape(-1, 6)
         # The bytes that a record takes in each feature's output.
         self._widths = [
@@ -125,14 +127,18 @@ class ExampleParser(RecordParser):
 
         count, lengths, schema = len(records), np.ascontiguousarray(records.items), self.schema.copy()
         # With fixed lengths only, each record's values are moved out at once, and the arena is used again.
-        needed = lengths.sum() if (schema[:, kernels.SIZE] < 0).any() else lengths.max()
-        arena = HOST.empty(kernels.ARENA_FACTOR * int(needed) + 16)
+        kept = int(lengths.sum()) if (schema[:, kernels.SIZE] < 0).any() else 0
+        longest = kernels.ARENA_FACTOR * (int(lengths.max()) + 32)
         outputs = [HOST.empty(count * width) for width in self._widths]
         schema[:, kernels.OUTPUT] = [address_of(output) for output in outputs]
-        problems, start = np.empty((count, 3), np.int64), address_of(arena)
-        failed = kernels.parse(
-            np.ascontiguousarray(records.addresses), lengths, schema, start, start + len(arena), problems
-        )
+        problems, addresses = np.empty((count, 3), np.int64), np.ascontiguousarray(records.addresses)
+        while True:
+            arena = HOST.empty(longest + (int(kept * self._expansion) & -8))
+            start = address_of(arena)
+            failed = kernels.parse(addresses, lengths, schema, start, start + len(arena), problems)
+            if failed != kernels.ARENA_FULL:
+                break
+            self._expansion *= 1.5
         if failed:
             refuse(problems[:, 0] != kernels.OK, lambda row: self._explain(*problems[row]))
         owners = (records.owners, self._kept)

@@ -1,37 +1,50 @@
 """The protocol buffer encoding of Examples, read as protobuf defines it.
 
 Everything works on addresses. A function that reads returns the address after what it read, or MALFORMED.
-Values are decoded into an arena, which the caller makes `ARENA_FACTOR` times as large as the records: an
+Values are decoded into an arena, in which a record may take `ARENA_FACTOR` times its own size: an
 int64 takes a byte at least, and a bytes value, stored as its address and length, takes two.
 """
 
 from typing import Any
 
+import numba
 import numpy as np
 
 from infeed.block.arrays import Indices
-from infeed.block.jit import kernel, memcpy
-from infeed.formats.wire import check, high_bits, load_8, load_64, lowest_bit, store_64
+from infeed.block.jit import inline, kernel, memcpy, prefetch_row
+from infeed.formats.wire import (
+    bit_count,
+    bit_length,
+    check,
+    high_bits,
+    load_8,
+    load_32,
+    load_64,
+    lowest_bit,
+    store_64,
+    words_at,
+)
 
 ARENA_FACTOR = 8
-MALFORMED = -1
+MALFORMED = ARENA_FULL = -1
 # A Feature's kinds are its field numbers.
 NO_KIND, BYTES, FLOAT, INT64 = range(4)
 # The columns of a schema. SIZE is -1 for a variable length; DEFAULT is an address, or 0.
 KEY, KEY_LENGTH, KIND, SIZE, DEFAULT, OUTPUT = range(6)
 OK, BAD_ENCODING, MISSING, WRONG_KIND, WRONG_SIZE = range(5)
 _VARINT, _FIXED_64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED_32 = range(6)
-_CHUNK = 64
+_CHUNK, _UNROLLED, _VECTOR = 64, 4, 16
+_TOP_BITS = 0x8080808080808080 - 2**64
 # The scratch space that `feature` needs.
 SCRATCH_BYTES = 3 * _CHUNK
 
 
-@kernel
+@inline
 def item_bytes(kind: int) -> int:
     return 16 if kind == BYTES else 4 if kind == FLOAT else 8
 
 
-@kernel
+@inline
 def _varint(at: int, end: int) -> tuple[Any, int]:
     value = 0
     for shift in range(0, 70, 7):
@@ -60,7 +73,7 @@ def _any_field(at: int, end: int) -> tuple[Any, int, int]:
             at = start + length if start != MALFORMED and 0 <= length <= end - start else MALFORMED
         elif wire in (_FIXED_64, _FIXED_32):
             at += 8 if wire == _FIXED_64 else 4
-        elif wire == _GROUP_START or (wire == _GROUP_END and depth):
+        elif wire == _GROUP_START or (wire == _GROUP_END and (depth > 1 or tag == first_tag + 1)):
             depth += 1 if wire == _GROUP_START else -1
         else:
             at = MALFORMED
@@ -72,7 +85,7 @@ def _any_field(at: int, end: int) -> tuple[Any, int, int]:
             return first_tag, first_start, at
 
 
-@kernel
+@inline
 def field(at: int, end: int) -> tuple[Any, int, int]:
     """A field's tag, and the start and the end of its payload."""
     if at + 2 <= end:
@@ -83,40 +96,65 @@ def field(at: int, end: int) -> tuple[Any, int, int]:
     return result
 
 
-@kernel
-def _long_run(at: int, end: int, out: int, out_end: int, scratch: int) -> int:
-    """Decode packed varints, finding the ends of a chunk's worth at once so that they do not wait in line."""
-    limit = end
+@inline
+def _squeezed(word: int) -> int:
+    """The varint that starts at the lowest byte of a word, and ends within it."""
+    stops = ~word & _TOP_BITS
+    word &= (stops ^ (stops - 1)) & ~_TOP_BITS
+    word = (word & 0x007F007F007F007F) | ((word & 0x7F007F007F007F00) >> 1)
+    word = (word & 0x00003FFF00003FFF) | ((word & 0x3FFF00003FFF0000) >> 2)
+    return (word & 0x000000000FFFFFFF) | ((word & 0x0FFFFFFF00000000) >> 4)
+
+
+@inline
+def _varints(at: int, end: int, out: int, out_end: int) -> int:
     while at < end:
-        if limit - at < _CHUNK + 8:
-            # The last bytes are read from a copy, with room behind it.
-            memcpy(scratch, at, end - at)
-            at, end, limit = scratch, scratch + end - at, scratch + SCRATCH_BYTES
-        stops = ~high_bits(at, limit)
-        if end - at < _CHUNK:
-            stops &= (1 << (end - at)) - 1
-        if not stops:
+        value, at = _varint(at, end)
+        if at == MALFORMED:
             return MALFORMED
-        start = 0
-        while stops:
-            stop = lowest_bit(stops) + 1
-            stops &= stops - 1
-            if stop - start > 8:
-                value, after = _varint(at + start, at + stop)
-                if after == MALFORMED:
-                    return MALFORMED
-            else:
-                value = load_64(at + start, limit) & (0x7F7F7F7F7F7F7F7F >> (64 - 8 * (stop - start)))
-                value = (value & 0x007F007F007F007F) | ((value & 0x7F007F007F007F00) >> 1)
-                value = (value & 0x00003FFF00003FFF) | ((value & 0x3FFF00003FFF0000) >> 2)
-                value = (value & 0x000000000FFFFFFF) | ((value & 0x0FFFFFFF00000000) >> 4)
-            store_64(out, value, out_end)
-            out, start = out + 8, stop
-        at += start
+        store_64(out, value, out_end)
+        out += 8
     return out
 
 
 @kernel
+def _long_run(at: int, end: int, out: int, out_end: int, scratch: int) -> int:
+    """Decode packed varints in two passes: copy out the word at which each starts, then squeeze the words.
+
+    The first finds the ends of a chunk's worth at once, and the compiler vectorises the second. Both
+    run on to a round number of words, since a loop's odd end costs more than the wasted work.
+    """
+    first, limit = out, end
+    if out_end - out < 8 * (end - at + _VECTOR):
+        return int(_varints(at, end, out, out_end))
+    while at < end:
+        if limit - at < _CHUNK + 9:
+            # The last bytes are read from a copy, with room behind it.
+            memcpy(scratch, at, end - at)
+            at, end, limit = scratch, scratch + end - at, scratch + SCRATCH_BYTES
+        inside = (1 << (end - at)) - 1 if end - at < _CHUNK else -1
+        going_on = high_bits(at, limit) & inside
+        stops = ~going_on & inside
+        going_on &= going_on << 1
+        going_on &= going_on << 2
+        if not stops or going_on & (going_on << 4):
+            # A value of more than 8 bytes, such as a negative one.
+            break
+        start, slot = at, out
+        out, following = out + 8 * bit_count(stops), at + bit_length(stops)
+        while slot < out:
+            for _ in range(_UNROLLED):
+                store_64(slot, load_64(start, limit), out_end)
+                slot, start = slot + 8, at + lowest_bit(stops) + 1
+                stops &= stops - 1
+        at = following
+    words = numba.carray(words_at(first), (((out - first) >> 3) + _VECTOR - 1) & -_VECTOR)
+    for index in range(len(words)):
+        words[index] = _squeezed(words[index])
+    return int(_varints(at, end, out, out_end))
+
+
+@inline
 def _values(at: int, end: int, kind: int, out: int, out_end: int, scratch: int) -> int:
     """Append the values of a BytesList, FloatList or Int64List."""
     while at < end:
@@ -126,15 +164,10 @@ def _values(at: int, end: int, kind: int, out: int, out_end: int, scratch: int) 
         if kind == INT64 and tag in (0x0A, 0x08):
             if at - start > 16:
                 out = _long_run(start, at, out, out_end, scratch)
-                if out == MALFORMED:
-                    return MALFORMED
-                continue
-            while start < at:
-                value, start = _varint(start, at)
-                if start == MALFORMED:
-                    return MALFORMED
-                store_64(out, value, out_end)
-                out += 8
+            else:
+                out = _varints(start, at, out, out_end)
+            if out == MALFORMED:
+                return MALFORMED
         elif kind == FLOAT and tag in (0x0A, 0x0D):
             if (at - start) & 3:
                 return MALFORMED
@@ -151,7 +184,7 @@ def _values(at: int, end: int, kind: int, out: int, out_end: int, scratch: int) 
     return out
 
 
-@kernel
+@inline
 def feature(
     at: int, end: int, wanted: int, kind: int, first: int, out: int, out_end: int, scratch: int
 ) -> tuple[int, int]:
@@ -170,7 +203,7 @@ def feature(
     return kind, out
 
 
-@kernel
+@inline
 def entry_key(at: int, end: int) -> tuple[int, int]:
     """The address and the length of a map entry's key; the length is MALFORMED if the entry is."""
     key, length = at, 0
@@ -183,7 +216,7 @@ def entry_key(at: int, end: int) -> tuple[int, int]:
     return key, length
 
 
-@kernel
+@inline
 def _same(a: int, b: int, length: int) -> bool:
     if length >= 8:
         for offset in range(0, length - 8, 8):
@@ -196,7 +229,7 @@ def _same(a: int, b: int, length: int) -> bool:
     return differences == 0
 
 
-@kernel
+@inline
 def key_hash(key: int, length: int) -> Any:
     value = length
     for offset in range(length):
@@ -231,11 +264,38 @@ def find_key(key: int, length: int, schema: Indices, table: Indices) -> int:
     return index
 
 
+@inline
+def _plain_scalar(at: int, end: int, key: int, length: int, kind: int, out: int, out_end: int) -> int:
+    """Read an entry with this key and one number, laid out as every writer does; 0 for any other entry.
+
+    Tables are mostly such entries, and this takes them with few branches that depend on their values.
+    """
+    if end - at < length + 11:
+        return 0
+    head, value = load_32(at, end), at + 4 + length
+    size = ((head >> 8) & 255) - length - 8
+    if head & 0xFFFF80FF != 0x0A000A | length << 24 or not (size == 4 if kind == FLOAT else 0 < size <= 8):
+        return 0
+    tags = 0x12 | (size + 4) << 8 | (kind << 3 | _DELIMITED) << 16 | (size + 2) << 24 | 0x0A << 32 | size << 40
+    # Both loads end where their bytes do, so that they never pass the end of the record.
+    after = value + 6 + size
+    if kind == BYTES or after > end or load_64(value - 2, end) >> 16 != tags or not _same(key, at + 4, length):
+        return 0
+    word = load_64(after - 8, end) >> (64 - 8 * size)
+    if kind == INT64:
+        if (~word & _TOP_BITS) << (64 - 8 * size) != -1 << 63:
+            return 0
+        word = _squeezed(word)
+    store_64(out, word, out_end)
+    return after
+
+
 @kernel
 def parse(
     records: Indices, lengths: Indices, schema: Indices, out: int, out_end: int, problems: Indices
 ) -> int:
-    """Parse the features (field 1) of each record. Returns the number of records with a problem.
+    """Parse the features (field 1) of each record. Returns the number of records with a problem, or
+    ARENA_FULL if a record might not fit in what is left of the arena.
 
     A fixed-length feature goes to row r of its OUTPUT. A variable one's OUTPUT gets the address and the
     number of its values, as rows r and `len(records) + r`. `problems` gets a code, a feature and a detail.
@@ -249,6 +309,10 @@ def parse(
     for index in range(len(schema)):
         keeps_values |= schema[index, SIZE] < 0
     for row in range(rows):
+        if row + 2 < rows:
+            prefetch_row(records[row + 2], lengths[row + 2])
+        if out_end - out < ARENA_FACTOR * lengths[row]:
+            return ARENA_FULL
         row_start, previous, culprit = out, len(schema), -1
         for index in range(len(schema)):
             found[index, 0] = NO_KIND
@@ -257,13 +321,20 @@ def parse(
             tag, entry_at, at = field(at, end)
             features_end = at
             while tag == 0x0A and at != MALFORMED and entry_at < features_end:
+                index = following[previous]
+                if len(schema):
+                    key, length, kind = schema[index, KEY], schema[index, KEY_LENGTH], schema[index, KIND]
+                    after = _plain_scalar(entry_at, features_end, key, length, kind, out, out_end)
+                    if after:
+                        found[index, 0], found[index, 1], found[index, 2] = kind, out, item_bytes(kind)
+                        entry_at, previous, out = after, index, out + 8
+                        continue
                 entry_tag, start, entry_at = field(entry_at, features_end)
                 key, length = entry_key(start, entry_at) if entry_tag == 0x0A else (0, 0)
                 if entry_at == MALFORMED or length == MALFORMED:
                     at = MALFORMED
                 if at == MALFORMED or entry_tag != 0x0A or not len(schema):
                     continue
-                index = following[previous]
                 if schema[index, KEY_LENGTH] != length or not _same(schema[index, KEY], key, length):
                     index = find_key(key, length, schema, table)
                     if index < 0:

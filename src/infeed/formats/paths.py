@@ -63,6 +63,8 @@ def size_of(name: Any) -> int | None:
     """The bytes in the files that a row names, or None if it names none. A known URL costs no request."""
     if not isinstance(name, str | bytes | os.PathLike):
         return None
+    if (part := getattr(name, "nbytes", None)) is not None and isinstance(name, os.PathLike):
+        return int(part)  # It stands for a part of its file.
     if is_url(path := os.fsdecode(name)):
         from infeed.formats.remote.listing import last_seen
 

@@ -26,8 +26,8 @@ from infeed.plan.stream import Stream
 
 # Protocol buffers have the same limit.
 LARGEST_RECORD = 2**31 - 1
-_FIRST_READ = 1 << 16
-_HEADER, _FRAME = 12, 16
+_FIRST_READ = 1 << 18
+_HEADER, _FOOTER, _FRAME = 12, 4, 16
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -48,6 +48,7 @@ class TFRecordFile(FileSource):
         largest_read = max(sizing.READ_BYTES, self.buffer_size or 0)
         read_size, needed = min(_FIRST_READ, largest_read), 0
         left: Array = np.empty(0, np.uint8)
+        found = np.empty((2, 0), np.int64)
         with open_file(self.file, compression, offset) as source:
             while True:
                 # A stated length is believed only as fast as the bytes really come.
@@ -56,11 +57,18 @@ class TFRecordFile(FileSource):
                 data[: len(left)] = left
                 read, error = fill(source, data.data[len(left) :])
                 size = len(left) + read
-                ends = np.empty(size // _FRAME + 1, np.int64)
-                count, reason, length = kernels.scan(address_of(data), size, ends)
-                used = int(ends[count - 1]) if count else 0
+                if len(found[0]) <= size // _FRAME:
+                    found = np.empty((2, size // _FRAME + 1), np.int64)
+                count, reason, length = kernels.scan(base := address_of(data), size, found[0], found[1])
+                used = int(found[0, count - 1] + found[1, count - 1]) + _FOOTER - base if count else 0
                 if count:
-                    yield self._block(context, data, ends[:count].copy(), record, offset)
+                    addresses, lengths = spans = found[:, :count].copy()
+                    column = Ragged(data.dtype, addresses, lengths[:, None], data, flat=data, is_bytes=True)
+                    origins, positions = (
+                        self.origins(context, record, count),
+                        _positions(spans, record, offset - base),
+                    )
+                    yield Block(LEAF, [column], origins, positions, nbytes=used - count * _FRAME)
                 record, offset, left, needed = record + count, offset + used, data[used:size], length + _FRAME
                 if reason == kernels.BAD_LENGTH:
                     raise self.damage(_bad_header(left, first=offset == 0), record, offset)
@@ -79,15 +87,12 @@ class TFRecordFile(FileSource):
                     return
                 read_size = min(4 * read_size, largest_read)
 
-    def _block(self, context: Context, data: Array, ends: Indices, record: int, offset: int) -> Block:
-        starts = np.empty_like(ends)
-        starts[0], starts[1:] = 0, ends[:-1]
-        column = Ragged.within(data, starts + _HEADER, (ends - starts - _FRAME)[:, None], is_bytes=True)
-        return Block(LEAF, [column], self.origins(context, record, len(ends)), _positions(ends, record, offset))
 
-
-def _positions(ends: Indices, record: int, offset: int) -> Positions:
-    return Positions.of(lambda row: [record + row + 1, offset + int(ends[row])], len(ends))
+def _positions(spans: Indices, record: int, shift: int) -> Positions:
+    """`shift` turns an address into an offset in the file."""
+    return Positions.of(
+        lambda row: [record + row + 1, shift + int(spans[:, row].sum()) + _FOOTER], spans.shape[1]
+    )
 
 
 def _compression_hint(start: Array) -> str | None:
@@ -115,6 +120,8 @@ class TFRecordWriter:
 
         name = os.fsdecode(path)
         compression = compression_of(name, compression_type)
+        if compression and compression not in WINDOW_BITS:
+            raise ValueError(f"TFRecord files are written plain, as GZIP or as ZLIB, not as {compression}")
         self._masked_crc = masked_crc
         self._deflater = zlib.compressobj(wbits=WINDOW_BITS[compression]) if compression else None
         self._file: IO[bytes] | None = None

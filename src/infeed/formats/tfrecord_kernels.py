@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from infeed.block.arrays import Array, Indices
-from infeed.block.jit import kernel, native
+from infeed.block.jit import inline, kernel, native
 from infeed.formats.wire import load_8, load_32, load_64
 
 HEADER, FOOTER = 12, 4
@@ -61,7 +61,7 @@ def _crc_instruction(_: Any, crc: Any, word: Any) -> Any:
     return types.int64(types.int64, types.int64), build
 
 
-@kernel
+@inline
 def _crc_word(crc: int, word: int) -> Any:
     if _has_instruction():
         return _crc_instruction(crc, word)
@@ -86,8 +86,8 @@ def masked_crc(start: int, stop: int) -> Any:
 
 
 @kernel
-def scan(base: int, size: int, ends: Indices) -> tuple[int, int, int]:
-    """Verify whole records, and note where each ends, counting from `base`.
+def scan(base: int, size: int, addresses: Indices, lengths: Indices) -> tuple[int, int, int]:
+    """Verify whole records, and note the address and the length of each payload.
 
     Returns their number, why it stopped, and the length that the next header states, or 0.
     """
@@ -101,7 +101,7 @@ def scan(base: int, size: int, ends: Indices) -> tuple[int, int, int]:
         at += HEADER + length
         if masked_crc(at - length, at) != load_32(at, end):
             return count, BAD_DATA, length
+        addresses[count], lengths[count] = at - length, length
         at += FOOTER
-        ends[count] = at - base
         count += 1
     return count, NEEDS_MORE, 0

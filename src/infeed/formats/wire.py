@@ -9,7 +9,7 @@ import numba
 from llvmlite import ir
 from numba.core import types
 
-from infeed.block.jit import Kernel, kernel, native
+from infeed.block.jit import Kernel, inline, native
 
 _CHECKED = bool(numba.config.BOUNDSCHECK)
 
@@ -50,47 +50,73 @@ def _store_64(_: Any, address: Any, value: Any) -> Any:
 
 
 @native
-def lowest_bit(_: Any, value: Any) -> Any:
-    """The index of the lowest set bit of a value that is not zero."""
+def words_at(_: Any, address: Any) -> Any:
+    """An address as a pointer to int64, for `numba.carray`."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.cttz(arguments[0], ir.Constant(ir.IntType(1), 1))
+        return builder.inttoptr(arguments[0], ir.IntType(64).as_pointer())
+
+    return types.CPointer(types.int64)(types.int64), build
+
+
+@native
+def lowest_bit(_: Any, value: Any) -> Any:
+    """The index of the lowest set bit, or 64."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.Constant(ir.IntType(1), 0))
 
     return types.int64(types.int64), build
 
 
-@kernel
+@native
+def bit_length(_: Any, value: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.sub(ir.IntType(64)(64), builder.ctlz(arguments[0], ir.Constant(ir.IntType(1), 0)))
+
+    return types.int64(types.int64), build
+
+
+@native
+def bit_count(_: Any, value: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.ctpop(arguments[0])
+
+    return types.int64(types.int64), build
+
+
+@inline
 def check(stop: int, end: int) -> None:
     if _CHECKED and stop > end:
         raise IndexError("a kernel went past the end of its bytes")
 
 
-@kernel
+@inline
 def load_8(address: int, end: int) -> Any:
     check(address + 1, end)
     return _load_8(address)
 
 
-@kernel
+@inline
 def load_32(address: int, end: int) -> Any:
     check(address + 4, end)
     return _load_32(address)
 
 
-@kernel
+@inline
 def load_64(address: int, end: int) -> Any:
     check(address + 8, end)
     return _load_64(address)
 
 
-@kernel
+@inline
 def high_bits(address: int, end: int) -> Any:
     """Bit i is the top bit of byte i, for 64 bytes."""
     check(address + 64, end)
     return _high_bits(address)
 
 
-@kernel
+@inline
 def store_64(address: int, value: int, end: int) -> None:
     check(address + 8, end)
     _store_64(address, value)

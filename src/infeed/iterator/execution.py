@@ -12,7 +12,7 @@ from infeed.block.block import Block
 from infeed.block.spec import Spec, observed_spec
 from infeed.iterator.pipeline import Pipeline
 from infeed.plan.context import Context
-from infeed.plan.meter import Meter
+from infeed.plan.meter import ACCOUNTED, Meter, delivered
 from infeed.plan.node import Node, SpecUnknown
 from infeed.plan.stream import Cancelled
 from infeed.rewrite.rules import optimize
@@ -46,7 +46,7 @@ class Execution(Generic[T]):
 
     def next(self) -> T | None:
         """The next item; None at the end, or once closed. An exception closes the execution."""
-        start = perf_counter()
+        accounted, start = ACCOUNTED.seconds, perf_counter()
         self._started = self._started or start
         try:
             with self._lock:
@@ -57,7 +57,7 @@ class Execution(Generic[T]):
             self.close()
             raise
         finally:
-            self._meter.waiting += perf_counter() - start
+            delivered(self._meter, start, accounted)
         if item is None:
             self._run.finished = not self._run.closed
             self.close()

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from infeed.block.hashing import hash_ints
 from infeed.options import Options
 from infeed.plan.node import Entropy, Node
 from infeed.runtime.shed import Shed
@@ -45,6 +46,10 @@ class Pipeline(NamedTuple):
     def seeds(self) -> list[int]:
         """The seeds of the unseeded operators, in the order of the plan."""
         return [entropy.seed for entropy in self.entropies()]
+
+    def fixed_seeds(self) -> list[int]:
+        """Seeds that every process knows without asking another."""
+        return [hash_ints(place) % 2**48 for place in range(len(self.entropies()))]
 
     def adopt(self, seeds: list[int]) -> None:
         """Use these seeds from now on, also in the other datasets that share the operators."""

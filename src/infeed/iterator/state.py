@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
+from infeed.formats.paths import shown
 from infeed.iterator.describe import signature
 from infeed.plan.node import Node
 
@@ -41,7 +42,7 @@ class Fingerprint:
         """Each file's name below the folder that it shares with its neighbours, and its size."""
         named = []
         for node in self._plan.walk():
-            paths = [file.path.partition("?")[0] if "://" in file.path else file.path for file in node.files]
+            paths = [shown(file.path) for file in node.files]
             folder = os.path.commonprefix(paths).rpartition("/")[0]
             named += [
                 (path[len(folder) :].lstrip("/"), f.size) for path, f in zip(paths, node.files, strict=True)

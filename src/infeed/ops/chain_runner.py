@@ -38,6 +38,7 @@ class ChainRunner:
         fused = chain.labels[: len(chain.labels) - own]
         self._fused_meters = [self._meter.input(("fused", i, name), name) for i, name in enumerate(fused)]
         self._meters = self._fused_meters + [self._meter] * own
+        self.task_factor = 1
         self.sizer = Sizer()
         self._lock = threading.RLock()
         self._kind = None if executor == "threads" else executor
@@ -137,7 +138,9 @@ class ChainRunner:
             self._all_up = False
             # Back on threads, one worker stays for the calls that are on their way to it.
             self._executor.resize(1 if self._tuner and not self._tuner.choice.processes else self._workers)
-        factor = max(_REMOTE_TASK_FACTOR if self._remote else 1, self.threads / _THREADS_PER_FACTOR)
+        factor = max(
+            _REMOTE_TASK_FACTOR if self._remote else self.task_factor, self.threads / _THREADS_PER_FACTOR
+        )
         self.sizer.seconds = sizing.BLOCK_SECONDS * min(factor, _LARGEST_FACTOR)
         for meter in self._meters:
             meter.parallelism = self._workers

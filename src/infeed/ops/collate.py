@@ -1,6 +1,7 @@
 """How a group of rows becomes one batch: by stacking, by padding, or by a user's function."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -30,14 +31,25 @@ def batch_origins(rows: Block, sizes: Indices) -> Indices:
 class Stack:
     """Each field's rows, which must have one shape, become one array."""
 
+    parallel: bool | None = dataclasses.field(default=None, kw_only=True)
+    # The last structure seen, with each field's name and padding.
+    _last: list[Any] = dataclasses.field(default_factory=lambda: [(None, [])], init=False, repr=False)
+
     def arguments(self) -> dict[str, Any]:
         return {}
 
     def spec(self, row: Spec, size: int | None) -> Spec:
         return batched_spec(row, size)
 
-    def stackers(self, context: Context, structure: Structure) -> list[Stacker]:
-        return [Stacker(field, None, context.run.memory) for field in structure.fields()]
+    def _paddings(self, structure: Structure) -> Sequence[Padding | None]:
+        return [None] * len(structure.paths())
+
+    def _fields(self, structure: Structure) -> list[tuple[str, Padding | None]]:
+        last, fields = self._last[0]
+        if structure != last:
+            fields = list(zip(structure.fields(), self._paddings(structure), strict=True))
+            self._last[0] = structure, fields
+        return fields
 
     def __call__(self, context: Context, rows: Block, sizes: Indices) -> Block:
         """One row for each size. The rows have no faults. Raises `BadRow` for the first that does not fit."""
@@ -46,9 +58,9 @@ class Stack:
             return self._each_batch(context, rows, sizes)
         columns: list[Column] = []
         bad_rows = []
-        for stacker, column in zip(self.stackers(context, rows.structure), rows.columns, strict=True):
+        for (field, padding), column in zip(self._fields(rows.structure), rows.columns, strict=True):
             try:
-                columns.append(stacker(column, sizes))
+                columns.append(Stacker(field, padding, context.run.memory, self.parallel)(column, sizes))
             except BadRow as bad:
                 bad_rows.append(bad)
         if bad_rows:
@@ -79,7 +91,6 @@ class Pad(Stack):
     values: Any = None
     multiple: int = 1
     left: bool = False
-    parallel: bool | None = None
     static: Spec | None = None
 
     def __post_init__(self) -> None:
@@ -113,10 +124,6 @@ class Pad(Stack):
                 Padding(None if shape is None else shape_of(shape), value, self.multiple, self.left)
             )
         return paddings
-
-    def stackers(self, context: Context, structure: Structure) -> list[Stacker]:
-        pairs = zip(structure.fields(), self._paddings(structure), strict=True)
-        return [Stacker(field, padding, context.run.memory, self.parallel) for field, padding in pairs]
 
     def spec(self, row: Spec, size: int | None) -> Spec:
         structure, leaves = flatten(row)

@@ -30,9 +30,12 @@ class _Judge(Node):
     def judged(self, context: Context, reader: Reader) -> Iterator[tuple[Block, Array]]:
         """Rows, and whether each is accepted. A row whose predicate failed is poison, and is accepted."""
         for rows, verdicts in results_in_order(context, reader, self.predicate, bool):
-            (column,) = verdicts.columns
-            accepted = column.array if isinstance(column, Dense) else np.ones(len(rows), bool)
-            accepted[verdicts.fault_rows()] = True
+            failed, accepted = verdicts.fault_rows(), np.ones(len(rows), bool)
+            if len(failed) < len(rows):
+                (column,) = verdicts.columns
+                assert isinstance(column, Dense)
+                accepted = column.array
+                accepted[failed] = True
             yield Block(*rows.values, rows.origins, rows.positions, verdicts.faults), accepted
 
 

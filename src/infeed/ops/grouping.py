@@ -6,7 +6,6 @@ turn in the cycle of sizes, and the number of poison rows that have gone ahead o
 """
 
 from collections.abc import Callable, Sequence
-from time import thread_time
 
 import numpy as np
 
@@ -45,7 +44,7 @@ class Grouping:
         )
         self._input_state, self._turn, self._already_raised = state or (None, 0, 0)
         self._mark: Mark = fixed(self._input_state)
-        self._raised = 0
+        self._raised, self._smallest = 0, min(sizes)
         self._held: list[Block] = []
         self._count = 0
         # Counts groups, not rows.
@@ -69,11 +68,14 @@ class Grouping:
                     yield poison.at(_poison_position(self._mark, self._turn, self._raised))
 
     def _next_sizes(self, count: int) -> Indices:
+        if len(self._sizes) == 1:
+            return self._sizes.repeat(count)
         return self._sizes[np.arange(self._turn, self._turn + count) % len(self._sizes)]
 
     def _gather(self, reader: Reader) -> Block | None:
         """Hold enough rows for a group, or all that are left; or stop at a poison row and return it."""
-        size, wanted = self._sizes[self._turn], int(self._next_sizes(self._sizer.rows).sum())
+        size = int(self._sizes[self._turn])
+        wanted = size * self._sizer.rows
         while self._count < size and (block := reader.peek(wanted - self._count)):
             if block.faults is not None:
                 block = block.slice(0, max(int(block.fault_rows()[0]), 1))
@@ -87,7 +89,7 @@ class Grouping:
     def _groups(self, read_so_far: Mark) -> tuple[Block, bool]:
         """The groups that the held rows make, or a row of the first group that turns out to be poison."""
         rows = Block.join(self._held)
-        sizes = self._next_sizes(min(self._sizer.rows, self._count))
+        sizes = self._next_sizes(min(self._sizer.rows, self._count // self._smallest))
         sizes = sizes[: sizes.cumsum().searchsorted(self._count, "right")]
         short = not len(sizes)
         if short:
@@ -96,7 +98,7 @@ class Grouping:
             ends = sizes.cumsum()
             inner = Positions.of(lambda _: read_so_far(), 1) if short else rows.positions.take(ends - 1)
             positions = _group_positions(inner, len(sizes), self._turn, len(self._sizes))
-            seconds = thread_time(), IN_FUNCTIONS.seconds
+            seconds = IN_FUNCTIONS.seconds
             try:
                 block = self._emit(rows.slice(0, int(ends[-1])), sizes, positions)
                 break
@@ -106,8 +108,7 @@ class Grouping:
                     self._hold(rows.slice(0, bad.index), rows.slice(bad.index + 1, len(rows)))
                     return poisoned(self._context, rows.slice(bad.index, bad.index + 1), bad.error), True
                 sizes = sizes[: ends.searchsorted(bad.index, "right")]
-        elapsed = max(thread_time() - seconds[0], IN_FUNCTIONS.seconds - seconds[1])
-        self._sizer.update(len(sizes), block.nbytes, elapsed)
+        self._sizer.update(len(sizes), block.nbytes, IN_FUNCTIONS.seconds - seconds)
         self._hold(rows.slice(int(ends[-1]), len(rows)))
         self._mark, self._turn = inner.mark(len(sizes) - 1), (self._turn + len(sizes)) % len(self._sizes)
         self._raised = self._already_raised = 0

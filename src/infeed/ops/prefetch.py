@@ -12,7 +12,7 @@ from infeed.plan.stream import Stream
 from infeed.runtime.pump import Pump, Task
 
 # A deeper queue rides out a longer hiccup, and costs memory only while the consumer is the slower side.
-_AUTOTUNE_BLOCKS = 4
+_AUTOTUNE_BLOCKS = 3
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,13 +6,13 @@ import numpy as np
 
 from infeed.block.arrays import Indices
 from infeed.block.hashing import GOLDEN, MIX_1, MIX_2
-from infeed.block.jit import kernel
+from infeed.block.jit import brief_kernel, inline, kernel
 
 _GOLDEN, _MIX_1, _MIX_2 = np.uint64(GOLDEN), np.uint64(MIX_1), np.uint64(MIX_2)
 _FEISTEL_ROUNDS = 6
 
 
-@kernel
+@inline
 def _hash(key: Any, counter: Any) -> Any:
     """`hashing.hash_counters` for one counter."""
     x = np.uint64(counter) * _GOLDEN + np.uint64(key)
@@ -21,7 +21,7 @@ def _hash(key: Any, counter: Any) -> Any:
     return x ^ (x >> np.uint64(31))
 
 
-@kernel
+@brief_kernel
 def slide(key: int, step: int, numbers: Indices, oldest: int, slots: Indices, rewinds: Indices) -> None:
     """Take `len(slots)` steps, each of which picks a slot and refills it with the input's next row.
 
@@ -44,7 +44,7 @@ def slide(key: int, step: int, numbers: Indices, oldest: int, slots: Indices, re
         rewinds[index] = oldest
 
 
-@kernel
+@brief_kernel
 def swap_in(places: Indices, slots: Indices, first: int, out: Indices) -> None:
     """For each slot in turn, note the place of its row, and give it the next new place."""
     for index in range(len(slots)):

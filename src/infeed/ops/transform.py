@@ -25,6 +25,8 @@ class Transform(Node):
 
     # Its step is infeed's own code and releases the GIL: one thread for each core is right.
     native: ClassVar[bool] = False
+    # Its tasks take this many times as long as others', because a row is slow and a task has a fixed cost.
+    task_factor: ClassVar[int] = 1
 
     parallelism: int | None = None
     deterministic: bool | None = None
@@ -99,8 +101,10 @@ class Transform(Node):
         tracked = unordered or progress.has_gaps
         upstream = context._replace(replayed=True) if tracked else context
         tasks = _tasks(upstream, self.input, progress, tracked)
-        with ChainRunner(context, self.chain(context), parallelism, executor, self.choice) as runner:
-            runner.sizer.rows = min(stage.first_task_rows for stage in self.stages)
+        runner = ChainRunner(context, self.chain(context), parallelism, executor, self.choice)
+        runner.sizer.rows = min(stage.first_task_rows for stage in self.stages)
+        runner.task_factor = max(stage.task_factor for stage in self.stages)
+        with runner:
             if parallelism is None:
                 done = _in_turn(runner, tasks)
             else:

@@ -1,7 +1,7 @@
 """What a stream gets from its surroundings."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from infeed.block.hashing import hash_ints, hash_text, signed
@@ -17,6 +17,8 @@ class Executor(Protocol):
 
     # How many calls to keep in flight for each worker.
     depth: int
+    # How many cores its workers may count on.
+    cores: int
 
     def resize(self, workers: int) -> None: ...
 
@@ -73,6 +75,8 @@ class Context(NamedTuple):
     nested: bool = False
     # Only the first row is wanted, for `element_spec`, and nothing may be used up or stored.
     probing: bool = False
+    # The paths that the enclosing interleave lists. Tables among them share their columns' types.
+    listed: Sequence[str] = ()
 
     def open(self, node: Node, state: State = None, slot: object = 0) -> Reader:
         """Start reading `node`. `slot` tells apart the inputs of one stage in the statistics."""

@@ -19,8 +19,14 @@ from infeed.plan.stream import Stream
 from infeed.runtime.pump import BUDGET_SHARE
 
 _BLOCKS_AHEAD = 2
-_QUICK_SECONDS = 0.005
-_QUICK_READS = 32
+_QUICK_SECONDS = 0.003
+_QUICK_READS = 8
+
+
+class Pace:
+    """How quick recent reads were. It lasts from one epoch to the next."""
+
+    quick_reads = 0
 
 
 class Lane:
@@ -40,9 +46,14 @@ class Lane:
 
 
 class Lanes:
-    """An urgent lane is read until it holds two blocks and `min_rows` rows; another, until it has a block."""
+    """An urgent lane is read until it holds two blocks and `min_rows` rows; another, until it has a block.
 
-    def __init__(self, context: Context, parallelism: int, most_lanes: int, min_rows: int) -> None:
+    With a `pace`, the consumer may be left to do quick reads itself, so it must not rely on `wait_for_any`.
+    """
+
+    def __init__(
+        self, context: Context, parallelism: int, most_lanes: int, min_rows: int, pace: Pace | None = None
+    ) -> None:
         self._run, self._meter = context.run, context.meter
         self._parallelism, self._min_rows = parallelism, min_rows
         self._budget = self._run.ram_budget // BUDGET_SHARE
@@ -53,7 +64,9 @@ class Lanes:
         self._line: deque[Lane] = deque()
         self._threads = self._idle = self._readers = self._nbytes = 0
         self._waking = self._stopped = False
-        self._quick_reads = 0
+        self._pace = pace or Pace()
+        # Threads that only copy from the page cache fight the later stages for the cores and the GIL.
+        self._quick_parallelism = min(parallelism, self._run.cpu_budget // 4) if pace else parallelism
 
     def __enter__(self) -> Self:
         self._forget = self._run.on_close(self._stop)
@@ -86,6 +99,9 @@ class Lanes:
 
     def take(self, lane: Lane) -> Block | None:
         """The lane's next block, waiting for it if need be; None at its end."""
+        if self._parallelism and not lane.ended:
+            self._meter.fill += min(len(lane.blocks) / _BLOCKS_AHEAD, 1)
+            self._meter.fills += 1
         while True:
             with self._work_available:
                 if lane.blocks:
@@ -107,7 +123,7 @@ class Lanes:
     @property
     def quick(self) -> bool:
         """Whether recent reads were so short that waiting for one beats delivering a small block."""
-        return self._quick_reads >= _QUICK_READS
+        return self._pace.quick_reads >= _QUICK_READS
 
     def wait_for_any(self, lanes: Iterable[Lane]) -> None:
         wanted = list(lanes)
@@ -145,9 +161,14 @@ class Lanes:
                 self._line.append(lane)
         self._wake_worker()
 
+    def _has_job(self) -> bool:
+        return bool(self._line) and self._readers < (
+            self._quick_parallelism if self.quick else self._parallelism
+        )
+
     def _wake_worker(self) -> None:
         # One at a time: lanes that cost only Python time then do not wake a crowd that fights for the GIL.
-        if self._waking or self._stopped or not self._line or self._readers >= self._parallelism:
+        if self._waking or self._stopped or not self._has_job():
             return
         if self._idle:
             self._waking = True
@@ -170,7 +191,7 @@ class Lanes:
         while True:
             with self._work_available:
                 self._waking &= not woken
-                while not self._stopped and not (self._line and self._readers < self._parallelism):
+                while not self._stopped and not self._has_job():
                     self._idle += 1
                     self._work_available.wait()
                     self._waking = False
@@ -194,7 +215,10 @@ class Lanes:
         finally:
             with self._work_available:
                 lane.reading = False
-                self._quick_reads = self._quick_reads + 1 if perf_counter() - start < _QUICK_SECONDS else 0
+                quick = perf_counter() - start < _QUICK_SECONDS
+                self._pace.quick_reads = (
+                    min(self._pace.quick_reads + 1, 2 * _QUICK_READS) if quick else self._pace.quick_reads // 2
+                )
                 self._readers -= 1
                 if block is None:
                     lane.ended = True

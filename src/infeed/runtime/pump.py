@@ -1,7 +1,7 @@
 """The producer loop: threads that pull tasks from a source, work on them, and queue the results.
 
-Tasks wait in one list, in input order. A worker claims the first unclaimed task near the head of the list,
-or else, if no other worker is doing so, pulls the next one from the source. The consumer takes finished
+Tasks wait in one list, in input order. A thread pulls the next one from the source if no other is doing
+so and few are waiting, and otherwise claims the first that is near the head. The consumer takes finished
 tasks from the head, or from anywhere if order is free. A worker closes the source, never the consumer.
 """
 
@@ -16,7 +16,7 @@ import numpy as np
 from infeed.block.block import Block
 from infeed.block.structure import LEAF
 from infeed.plan.context import Context
-from infeed.plan.meter import waiting
+from infeed.plan.meter import waiting, working
 from infeed.plan.stream import Cancelled
 
 # One stage may fill this share of the memory budget.
@@ -31,7 +31,6 @@ class Task:
     start: int = 0
     step: int = 0
     result: Any = None
-    claimed: bool = False
     done: bool = False
     error: BaseException | None = None
 
@@ -69,7 +68,8 @@ class Pump:
         lock = threading.RLock()
         self._work_available, self._result_available = threading.Condition(lock), threading.Condition(lock)
         self._tasks: list[Task] = []
-        self._unclaimed = self._done_rows = self._done_bytes = 0
+        self._unclaimed: set[Task] = set()
+        self._working = self._done_rows = self._done_bytes = 0
         self._threads = self._idle = 0
         self._pulling = self._exhausted = self._stopped = False
         self._source_error: BaseException | None = None
@@ -139,14 +139,22 @@ class Pump:
         return place < self._depth * self._workers or self._done_rows < self._min_rows
 
     def _next_job(self) -> int | None:
-        """The place of the task to claim, the end of the list to pull one, or None."""
-        if self._unclaimed:
-            place = next(place for place, task in enumerate(self._tasks) if not task.claimed)
-        elif self._pulling or self._exhausted:
+        """The end of the list to pull a task, the place of the task to claim, or None.
+
+        Pulling comes first: only one thread can do it, so it is the likeliest to hold the others up.
+        """
+        if not (self._pulling or self._exhausted or len(self._unclaimed) > 1) and self._has_room(
+            len(self._tasks)
+        ):
+            return len(self._tasks)
+        if not self._unclaimed or self._working >= self._workers:
             return None
-        else:
-            place = len(self._tasks)
+        place = min(map(self._tasks.index, self._unclaimed))
         return place if self._has_room(place) else None
+
+    @property
+    def _most_threads(self) -> int:
+        return self._workers + bool(self._work)
 
     def _wake_worker(self) -> None:
         """Wake one; it wakes the next if there is still something to do."""
@@ -155,7 +163,7 @@ class Pump:
         if self._idle:
             self._idle -= 1
             self._work_available.notify()
-        elif self._threads < self._workers:
+        elif self._threads < self._most_threads:
             self._threads += 1
             self._run.spawn(self._meter.name, self._serve)
 
@@ -172,10 +180,14 @@ class Pump:
 
     def _do_next_job(self) -> bool:
         with self._work_available:
-            while not self._stopped and self._threads <= self._workers and (place := self._next_job()) is None:
+            while (
+                not self._stopped
+                and self._threads <= self._most_threads
+                and (place := self._next_job()) is None
+            ):
                 self._idle += 1
                 self._work_available.wait()
-            if self._stopped or self._threads > self._workers:
+            if self._stopped or self._threads > self._most_threads:
                 self._threads -= 1
                 self._wake_worker()
                 return False
@@ -193,8 +205,8 @@ class Pump:
             self._pulling = True
             return None
         task = self._tasks[place]
-        task.claimed = True
-        self._unclaimed -= 1
+        self._unclaimed.remove(task)
+        self._working += 1
         if self._task_rows:
             self._insert_after(task, task.split(self._task_rows()))
         return task
@@ -203,7 +215,7 @@ class Pump:
         if rest:
             place = self._tasks.index(task) + 1
             self._tasks[place:place] = rest
-            self._unclaimed += len(rest)
+            self._unclaimed.update(rest)
 
     def _pull(self) -> None:
         task = None
@@ -219,7 +231,7 @@ class Pump:
                 return
             self._tasks.append(task)
             if self._work:
-                self._unclaimed += 1
+                self._unclaimed.add(task)
             else:
                 self._publish(task)
 
@@ -231,11 +243,12 @@ class Pump:
         except BaseException as error:
             task.error = error
         with self._work_available:
+            self._working -= 1
             self._insert_after(task, rest)
             self._publish(task)
 
     def _publish(self, task: Task) -> None:
-        task.claimed = task.done = True
+        task.done = True
         self._count(task, 1)
         if not self._ordered or task is self._tasks[0]:
             self._result_available.notify_all()
@@ -250,7 +263,13 @@ def ahead(context: Context, items: Generator[T, None, None], depth: int) -> Gene
 
     def tasks() -> Generator[Task, None, None]:
         with closing(items):
-            yield from (Task(_NO_ROWS, result=item) for item in items)
+            while True:
+                with working(context.meter):
+                    task = next((Task(_NO_ROWS, result=item) for item in items), None)
+                if task is None:
+                    return
+                yield task
+                del task
 
     with Pump(context, tasks(), depth=depth) as pump:
         yield from (task.result for task in pump)

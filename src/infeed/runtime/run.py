@@ -22,6 +22,7 @@ from infeed.options import Options
 from infeed.plan.context import Executor
 from infeed.plan.stream import Cancelled
 from infeed.runtime.budget import default_cpu_budget, default_ram_budget
+from infeed.runtime.owner import OWNER
 from infeed.runtime.shed import Shed
 
 _CLOSE_SECONDS = 1.0
@@ -56,6 +57,7 @@ class Run:
 
     def spawn(self, name: str, target: Callable[[], None]) -> None:
         def main() -> None:
+            OWNER.run = self
             try:
                 target()
             except Cancelled:

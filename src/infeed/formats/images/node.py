@@ -50,6 +50,7 @@ class DecodeImage(Transform):
 
     kind = "decode_image"
     native = True
+    task_factor = 3
 
     path: Path
     recipe: Recipe

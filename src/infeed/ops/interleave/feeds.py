@@ -33,18 +33,29 @@ class Snapshot(NamedTuple):
 class Feed:
     """An open inner dataset. Rows are first claimed, and then cut off all at once."""
 
-    __slots__ = ("_blocks", "available", "before", "claimed", "given", "lane", "mark", "number", "row_bytes")
+    __slots__ = (
+        "_blocks",
+        "available",
+        "before",
+        "block_rows",
+        "claimed",
+        "given",
+        "lane",
+        "mark",
+        "number",
+        "row_bytes",
+    )
 
     def __init__(self, number: int, before: Mark, lane: Lane, state: State) -> None:
         self.number, self.before, self.lane = number, before, lane
         self.mark = fixed(state)
         self._blocks: list[Block] = []
-        self.available = self.claimed = self.given = self.row_bytes = 0
+        self.available = self.claimed = self.given = self.block_rows = self.row_bytes = 0
 
     def add(self, block: Block) -> None:
         self._blocks.append(block)
         self.available += len(block)
-        self.row_bytes = block.nbytes // len(block)
+        self.block_rows, self.row_bytes = len(block), block.nbytes // len(block)
 
     def claim(self, count: int) -> None:
         self.available -= count

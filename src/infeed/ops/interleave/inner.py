@@ -16,10 +16,11 @@ from infeed.block.faults import Fault
 from infeed.block.hashing import hash_ints
 from infeed.block.origins import KEY
 from infeed.block.positions import Positions, State
+from infeed.formats.paths import shown
 from infeed.ops.transform import Transform
 from infeed.options import Options
 from infeed.plan.context import Context
-from infeed.plan.meter import Meter
+from infeed.plan.meter import Meter, working
 from infeed.plan.node import Entropy, Node
 from infeed.plan.stream import Stream
 from infeed.runtime.run import Run
@@ -66,7 +67,8 @@ class Inner:
     def stream(self, context: Context, row: Input, state: State) -> Stream:
         if state == _FAILED:
             return
-        plan = self._plan(row)
+        with working(context.meter):
+            plan = self._plan(row)
         if isinstance(plan, Fault):
             if state:
                 raise plan.release()
@@ -76,13 +78,13 @@ class Inner:
         nodes = list(plan.walk())
         files = [file for node in nodes for file in node.files]
         digest = (
-            zlib.crc32(repr([(file.path.rpartition("/")[2], file.size) for file in files]).encode())
+            zlib.crc32(repr([(shown(file.path).rpartition("/")[2], file.size) for file in files]).encode())
             if files
             else 0
         )
         inner_state, passed, saved_digest = state or (None, 0, digest)
         if digest != saved_digest:
-            paths = ", ".join(file.path for file in files[:3])
+            paths = ", ".join(shown(file.path) for file in files[:3])
             raise ValueError(
                 f"the state does not fit the data: the name or size of a file has changed ({paths})"
             )
@@ -107,11 +109,12 @@ def _exact_positions(inner: Positions, digest: int, count: int) -> Positions:
 class RemoteInner:
     """Each call carries the state to go on from, so any worker can answer it, and a lost one costs a retry."""
 
-    def __init__(self, inner: Inner, context: Context, kind: str, workers: int) -> None:
+    def __init__(self, inner: Inner, context: Context, kind: str, workers: int, tuned: bool) -> None:
         self._context = context
         portable = context._replace(run=None, meter=None, partitioned=True, nested=True)  # type: ignore[arg-type]
         self._executor = context.run.executor(kind, _Server(inner, portable), inner.stage)
-        self._workers, self.depth = workers, self._executor.depth
+        context.meter.processes = self._workers = min(workers, self._executor.cores) if tuned else workers
+        self.threads = self._workers * self._executor.depth
 
     def __enter__(self) -> Self:
         self._executor.resize(self._workers)

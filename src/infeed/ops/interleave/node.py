@@ -1,6 +1,6 @@
 """The plan node of `interleave` and `flat_map`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +16,7 @@ from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
 from infeed.plan.node import Entropy, Node, SpecOf, SpecUnknown, function_name
 from infeed.plan.stream import Stream
-from infeed.runtime.lanes import Lanes
+from infeed.runtime.lanes import Lanes, Pace
 
 DEFAULT_CYCLE_LENGTH = 16
 _MOST_AUTOTUNE_THREADS = 256
@@ -39,6 +39,11 @@ class Interleave(Node):
     inner_spec: Callable[[], Spec] | None = None
     # Stages that a rule has moved into the inner datasets.
     fused: tuple[Transform, ...] = ()
+    # The paths in its input, where the plan tells them.
+    listed: Sequence[str] = ()
+    # How many inputs to open early, if that is more than a cycle.
+    least_ahead: int = 0
+    pace: Pace = field(default_factory=Pace)
 
     def arguments(self) -> dict[str, Any]:
         cycle = {"cycle_length": self.cycle_length, "block_length": self.block_length}
@@ -65,25 +70,23 @@ class Interleave(Node):
         parallel = self.parallelism is not None and not context.probing
         # A state goes on in the manner in which it was made.
         unordered = "script" in state if state else parallel and context.may_reorder(self.deterministic)
-        ahead = self.cycle_length if parallel or unordered else 0
-        threads = (
-            min(2 * ahead, _MOST_AUTOTUNE_THREADS) if self.parallelism in (None, AUTOTUNE) else self.parallelism
-        )
-        threads = threads if ahead and threads else 0
-        # With one open input, the block length decides nothing.
-        block_length = self.block_length if self.cycle_length > 1 else 1 << 62
+        ahead = max(self.cycle_length, self.least_ahead) if parallel or unordered else 0
+        tuned = self.parallelism in (None, AUTOTUNE)
+        threads = min(2 * ahead, _MOST_AUTOTUNE_THREADS) if tuned or not ahead else self.parallelism or 0
         inner = Inner(self.function, self.other_arguments, self.seed, self.fused, self.label)
+        context = context._replace(listed=self.listed or context.listed)
+        context.meter.executor = self.executor or "threads" * bool(threads)
         with ExitStack() as stack:
             open_inner = inner.opener(context._replace(nested=context.nested or bool(threads)))
-            if self.executor in ("processes", "ray") and threads:
-                workers = min(threads, context.run.cpu_budget) if self.parallelism == AUTOTUNE else threads
-                remote = stack.enter_context(RemoteInner(inner, context, self.executor, workers))
-                open_inner, threads = remote.stream, workers * remote.depth
-            context.meter.executor = self.executor or "threads" * bool(threads)
-            lanes = stack.enter_context(
-                Lanes(context, threads, 2 * self.cycle_length + 1, 2 * self.block_length + 1)
-            )
+            pace = self.pace if tuned and not unordered else None
+            if threads and self.executor in ("processes", "ray"):
+                remote = stack.enter_context(RemoteInner(inner, context, self.executor, threads, tuned))
+                open_inner, threads, pace = remote.stream, remote.threads, None
+            most_lanes, least_rows = self.cycle_length + ahead + 1, 2 * self.block_length + 1
+            lanes = stack.enter_context(Lanes(context, threads, most_lanes, least_rows, pace))
             feeds = Feeds(context, self.input, lanes, open_inner, ahead, state)
+            # With one open input, the block length decides nothing.
+            block_length = self.block_length if self.cycle_length > 1 else 1 << 62
             merge = merge_as_ready if unordered else merge_in_order
             yield from merge(feeds, self.cycle_length, block_length, state)
 

@@ -149,11 +149,16 @@ class _Ring:
         if not self._open or (self._open < len(self._slots) and not self._input_ended):
             return False
         feeds = [feed for feed in self._slots if feed]
-        laps = min([feed.available for feed in feeds]) // self._block_length
-        if laps < 2:
+        if min([feed.block_rows for feed in feeds]) < 2 * self._block_length:
             return False
         lap_bytes = sum([feed.row_bytes for feed in feeds]) * self._block_length
-        laps = min(laps, plan.room(len(feeds) * self._block_length, lap_bytes))
+        laps = plan.room(len(feeds) * self._block_length, lap_bytes)
+        for feed in feeds:
+            # Topping up first lets one plan cover the whole block.
+            while feed.available < laps * self._block_length and not self._may_stall(feed, plan):
+                if not self._feeds.refill(feed):
+                    break
+            laps = min(laps, feed.available // self._block_length)
         if laps < 2:
             return False
         plan.laps(feeds, self._block_length, laps)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from time import thread_time
 from typing import Any
 
 import numpy as np
@@ -54,12 +53,12 @@ class Collect(Node):
         sizer = Sizer()
         with context._replace(replayed=True).open(self.input, state) as reader:
             for rows, ends in _whole_steps(reader, sizer):
-                seconds = thread_time(), IN_FUNCTIONS.seconds
+                seconds = IN_FUNCTIONS.seconds
                 steps = self._steps(context, rows, ends)
                 sizer.update(
                     len(ends),
                     steps.nbytes,
-                    max(thread_time() - seconds[0], IN_FUNCTIONS.seconds - seconds[1]),
+                    IN_FUNCTIONS.seconds - seconds,
                 )
                 yield steps
 

@@ -1,0 +1,81 @@
+"""Running scenarios on several real ranks, on loopback. `python -m ranks` is one rank."""
+
+import importlib
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+
+def launch(engine, size, folder, scenarios, seconds=150):
+    """For each rank, what each scenario returned or raised. A rank that died has only its earlier results."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port, descriptor = listener.getsockname()[1], listener.fileno()
+    if engine == "jax":
+        listener.close()
+    environment = os.environ | {
+        "PYTHONPATH": str(Path(__file__).parent),
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+    }
+    children = [
+        subprocess.Popen(
+            [
+                sys.executable,
+                "-m",
+                "ranks",
+                json.dumps([engine, rank, size, port, descriptor, str(folder), scenarios]),
+            ],
+            stdout=subprocess.PIPE,
+            text=True,
+            env=environment,
+            pass_fds=[descriptor] if engine == "torch" and rank == 0 else [],
+        )
+        for rank in range(size)
+    ]
+    listener.close()
+    try:
+        outputs = [child.communicate(timeout=seconds)[0] for child in children]
+    finally:
+        for child in children:
+            child.kill()
+    return [
+        dict(json.loads(line[1:]) for line in text.splitlines() if line.startswith("=")) for text in outputs
+    ]
+
+
+def join_torch(rank, size, port, descriptor):
+    import torch.distributed as dist
+
+    store = dist.TCPStore(
+        "127.0.0.1", port, size, rank == 0, master_listen_fd=descriptor if rank == 0 else None
+    )
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+
+
+def join_jax(rank, size, port, _descriptor):
+    import jax
+
+    os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=2"
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address, size, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+
+
+def main(engine, rank, size, port, descriptor, folder, scenarios):
+    {"torch": join_torch, "jax": join_jax}[engine](rank, size, port, descriptor)
+    module = importlib.import_module(f"{engine}_scenarios")
+    for scenario in scenarios:
+        name, *arguments = scenario.split()
+        try:
+            result = getattr(module, name)(Path(folder), *arguments)
+        except Exception as error:
+            result = f"{type(error).__name__}: {error}"
+        print("=" + json.dumps([scenario, result]), flush=True)
+
+
+if __name__ == "__main__":
+    main(*json.loads(sys.argv[1]))

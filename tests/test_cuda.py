@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+import torch
+
+import infeed
+from infeed import Dataset
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+
+
+@pytest.mark.parametrize("on_side_stream", [False, True])
+@pytest.mark.parametrize("width", [16, 1 << 16])
+def test_no_batch_is_overwritten_before_the_gpu_has_read_it(on_side_stream, width):
+    """Batch i is filled with i. The consumer queues a long kernel first, and drops the batch at once."""
+    rows = np.broadcast_to(np.arange(1000, dtype=np.int32).repeat(4)[:, None], (4000, width))
+    loader = infeed.distribute(Dataset.from_tensor_slices(np.ascontiguousarray(rows)).batch(4), "cuda")
+    sums = []
+    with torch.cuda.stream(torch.cuda.Stream() if on_side_stream else torch.cuda.default_stream()):
+        for step in loader:
+            torch.cuda._sleep(2_000_000)
+            sums.append(step.batch.sum())
+            del step
+    torch.cuda.synchronize()
+    assert [int(total) for total in sums] == [4 * width * index for index in range(1000)]
+
+
+def test_small_fields_travel_in_one_copy_and_text_stays():
+    fields = {f"f{index}": np.arange(8, dtype=dtype) for index, dtype in enumerate(["i1", "f2", "i8", "f8"])}
+    (step,) = infeed.distribute(
+        Dataset.from_tensor_slices(fields | {"text": list("abcdefgh")}).batch(8), "cuda"
+    )
+    assert step.batch.pop("text").tolist() == list("abcdefgh")
+    assert all(field.is_cuda and field.tolist() == list(range(8)) for field in step.batch.values())
+    assert len({field.untyped_storage().data_ptr() for field in [*step.batch.values(), step.mask]}) == 1
+
+
+def test_multi_device_iterator():
+    rounds = infeed.MultiDeviceIterator(Dataset.range(100).batch(5), ["cuda:0", "cpu"], 2, 2)
+    assert [(a.is_cuda, b.is_cuda, int(a[0]), int(b[0])) for a, b in rounds] == [
+        (True, False, n, n + 5) for n in range(0, 100, 10)
+    ]

@@ -1,0 +1,43 @@
+"""Real processes joined by jax.distributed. Its collectives choose their own address, so they run isolated."""
+
+import json
+
+import pytest
+from isolation import run_isolated
+from sharded_data import CASES, ROWS, kept, write_files
+
+FILES = [
+    f"files {case} {policy}"
+    for case in CASES
+    for policy in ("AUTO", "DATA", "FILE")
+    if (case, policy) != ("one", "FILE")
+]
+LAUNCH = "import json, sys, ranks; print(json.dumps(ranks.launch('jax', *json.loads(sys.argv[1]))))"
+
+
+def launched(size, folder, scenarios):
+    return json.loads(run_isolated(LAUNCH, json.dumps([size, str(folder), scenarios]), seconds=170))
+
+
+def check_totals(results, scenario, numbers):
+    steps, *others = (each[scenario] for each in results)
+    assert isinstance(steps, list) and others == [steps] * len(others), (scenario, steps)
+    assert all(count == real for count, real, _ in steps)
+    assert [sum(column) for column in zip(*steps, strict=True)][1:] == [len(numbers), sum(numbers)], scenario
+
+
+@pytest.mark.parametrize("size", [1, 3, 4])
+def test_every_row_once_in_global_arrays(size, tmp_path):
+    check_totals(launched(size, tmp_path, ["to_twenty"]), "to_twenty", range(21))
+
+
+def test_two_processes(tmp_path):
+    others = ["to_twenty", "across_the_model_axis", "local_devices", "unknown_shapes"]
+    first, second = results = launched(2, write_files(tmp_path), FILES + others)
+    check_totals(results, "to_twenty", range(21))
+    for scenario in FILES:
+        check_totals(results, scenario, [number for number in range(ROWS) if kept(scenario.split()[1], number)])
+    assert len(first["across_the_model_axis"]) == 3
+    assert first["across_the_model_axis"] == second["across_the_model_axis"]
+    assert sorted(first["local_devices"] + second["local_devices"]) == list(range(21))
+    assert all("padded_shapes" in each["unknown_shapes"] for each in results)

@@ -1,0 +1,279 @@
+"""The process executor, its faults, and the ways in which an iterator ends."""
+
+import gc
+import itertools
+import os
+import random
+import signal
+import threading
+import time
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from helpers import eventually, lists, message, outcomes, restored, run_script, start_script
+
+import infeed
+from infeed import AUTOTUNE, Dataset, WorkerError
+
+
+def in_processes(dataset, function, workers=2, **options):
+    return dataset.map(function, workers, executor="processes", **options)
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_script_with_no_guard_keeps_its_own_classes(tmp_path):
+    (script := tmp_path / "train.py").write_text("""
+import collections, os
+import jax.numpy, infeed
+
+jax.numpy.ones(2).sum()
+Point = collections.namedtuple("Point", "x y")
+class Refusal(Exception):
+    def __init__(self, number, *, why):
+        super().__init__(f"{number}: {why}")
+        self.number = number
+    def scale(self):
+        return scale
+def function(number):
+    if number == 2:
+        raise Refusal(number, why="two")
+    return Point(number * scale, os.environ["OMP_NUM_THREADS"])
+scale = 10
+print("started")
+iterator = iter(infeed.Dataset.range(3).map(function, 2, executor="processes").map(lambda p: p, 1, executor="processes"))
+print(type(next(iterator)) is Point, *next(iterator))
+try:
+    next(iterator)
+except Refusal as error:
+    scale = 11
+    print(error, error.number, error.scale())
+""")
+    assert run_script(f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')").splitlines() == [
+        "started",
+        "True 10 1",
+        "2: two 2 11",
+    ]
+
+
+def test_an_exception_keeps_its_type_traceback_stage_and_origin():
+    def load(number):
+        return number if number != 3 else open("/no/such/file").read()
+
+    iterator = iter(in_processes(Dataset.range(5), load, name="loader"))
+    with pytest.raises(FileNotFoundError) as caught:
+        list(iterator)
+    assert caught.value.filename == "/no/such/file"
+    assert "in load" in str(caught.value.__cause__)
+    assert "map 'loader', at record 3 of range" in message(caught.value)
+    assert lists(iterator) == [4]
+
+
+def test_workers_outlive_an_epoch_and_end_with_their_dataset():
+    dataset = in_processes(Dataset.range(40), lambda _: time.sleep(0.01) or os.getpid())
+    pids = set(lists(dataset)) | set(lists(dataset.take(30))) | set(lists(dataset))
+    assert len(pids) == 2 and not any(map(is_gone, pids))
+    del dataset
+    gc.collect()
+    assert eventually(lambda: all(map(is_gone, pids)))
+
+
+def test_a_large_capture_is_not_copied_into_each_worker(tmp_path):
+    table = np.ones(200 << 20, np.uint8)
+    np.save(tmp_path / "a.npy", np.arange(100))
+    mapped = np.load(tmp_path / "a.npy", mmap_mode="r")[10::2]
+
+    def function(index):
+        memory = psutil.Process().memory_info()
+        return int(table.sum()) + mapped[index], memory.rss - memory.shared
+
+    for index, (total, own_bytes) in enumerate(in_processes(Dataset.range(4), function)):
+        assert total == len(table) + 10 + 2 * index and own_bytes < 150 << 20
+
+
+def test_a_function_that_cannot_be_pickled_is_refused_or_stays_on_threads():
+    lock = threading.Lock()
+
+    def function(number):
+        with lock:
+            return sum(range(3000)) and number
+
+    with pytest.raises(TypeError, match="cannot be pickled"):
+        list(in_processes(Dataset.range(2), function))
+    assert lists(Dataset.range(20_000).map(function, AUTOTUNE)) == list(range(20_000))
+
+
+def test_random_map_is_the_same_under_any_executor_sharding_or_resume():
+    def build(**how):
+        return (
+            Dataset.range(6)
+            .repeat(2)
+            .random_map(lambda _, rng: rng.random(), seed=3, **how)
+            .shuffle(4, 0)
+            .batch(4)
+        )
+
+    expected = lists(build())
+    assert len(set(itertools.chain(*expected, *build().iterator(epoch=1)))) == 24
+    iterator = iter(build(executor="processes", num_parallel_calls=2))
+    assert lists([next(iterator), *restored(build(num_parallel_calls=3), iterator.state_dict())]) == expected
+    halves = [
+        [step.batch.tolist() for step in infeed.distribute(build(), num_workers=2, worker_index=i)]
+        for i in (0, 1)
+    ]
+    assert [left + right for left, right in zip(*halves, strict=True)] == expected
+
+
+def test_no_generator_repeats_its_stream_across_workers_or_epochs():
+    captured = (
+        random.Random(0),
+        np.random.default_rng(0),
+        np.random.RandomState(0),
+        torch.Generator().manual_seed(0),
+    )
+
+    def draw(_):
+        time.sleep(0.005)
+        own = [generator.random() for generator in (*captured[:3], random, np.random)]
+        return [
+            *own,
+            *(torch.rand(1, dtype=float, generator=generator).item() for generator in (captured[3], None)),
+        ]
+
+    dataset = in_processes(Dataset.range(20), draw)
+    assert len(set(np.ravel([*dataset, *dataset]))) == 40 * 7
+
+
+def dies_while_sending(_):
+    from infeed.runtime.channel import Channel
+
+    Channel.send_pickled = lambda channel, *_: (channel.connection.send(b"\xff\xff"), os._exit(9))
+
+
+@pytest.mark.parametrize(
+    ("die", "status"),
+    [
+        (lambda _: os._exit(3), "exit status 3"),
+        (lambda _: exit(4), "exit status 4"),
+        (lambda _: os.kill(os.getpid(), signal.SIGKILL), r"SIGKILL \(exit status -9"),
+        (dies_while_sending, "exit status 9"),
+        # A child of the worker keeps the connection open.
+        (lambda _: time.sleep(600) if not os.fork() else os._exit(5), "exit status 5"),
+    ],
+)
+def test_a_dead_worker_is_an_error_with_its_status(die, status):
+    with pytest.raises(WorkerError, match=f"map 'decode'.*{status}"):
+        list(in_processes(Dataset.range(3), die, 1, name="decode"))
+
+
+@pytest.mark.parametrize("executor", ["threads", "processes"])
+def test_close_returns_even_if_a_function_never_does(executor, tmp_path):
+    def function(number):
+        if number:
+            (tmp_path / "stuck").write_text(str(os.getpid()))
+            while (tmp_path / "stuck").exists():
+                time.sleep(0.05)
+        return number
+
+    iterator = iter(Dataset.range(2).map(function, 1, executor=executor))
+    assert next(iterator) == 0 and eventually(
+        lambda: (tmp_path / "stuck").exists() and (tmp_path / "stuck").read_text()
+    )
+    iterator.close()
+    assert is_gone((tmp_path / "stuck").read_text()) == (executor == "processes")
+    (tmp_path / "stuck").unlink()
+
+
+def test_close_from_another_thread_ends_a_waiting_loop():
+    release = threading.Event()
+    iterator = iter(Dataset.range(2).map(lambda _: release.wait(60), 1))
+    threading.Timer(0.1, iterator.close).start()
+    assert outcomes(iterator) == []
+    release.set()
+
+
+TRAINER = """
+    import itertools, sys, time
+    import numpy, infeed
+
+    def function(number):
+        # Later calls never end, and never let go of the GIL.
+        return sum(itertools.repeat(0)) if number > 500 else numpy.ones(1 << 16)
+
+    def train():
+        for number, _ in enumerate(infeed.Dataset.range(10**9).map(function, 2, executor="processes").prefetch(2)):
+            if number == 470:
+                print("running", flush=True)
+                sys.stdin.readline()
+                break
+
+    train()
+    print("left", flush=True)
+    time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize("ending", ["break", "Ctrl-C", "SIGKILL"])
+def test_nothing_is_left(ending):
+    with start_script(TRAINER, stdin=-1, start_new_session=True) as trainer:
+        try:
+            assert trainer.stdout.readline() == "running\n"
+            workers = psutil.Process(trainer.pid).children()
+            assert len(workers) == 2
+            if ending == "break":
+                print(file=trainer.stdin, flush=True)
+                assert trainer.stdout.readline() == "left\n"
+                files = f"/proc/{trainer.pid}/fd"
+                assert eventually(
+                    lambda: not any("memfd" in os.path.realpath(f"{files}/{n}") for n in os.listdir(files))
+                )
+            else:
+                os.killpg(trainer.pid, signal.SIGINT if ending == "Ctrl-C" else signal.SIGKILL)
+                assert trainer.stderr.read().count("Traceback") == (ending == "Ctrl-C")
+            assert eventually(lambda: all(is_gone(worker.pid) for worker in workers))
+        finally:
+            trainer.kill()
+
+
+def test_abandoned_iterators_leave_nothing_behind(tmp_path):
+    script = """
+        import sys, threading
+        import numpy, psutil, infeed
+
+        lines = infeed.Dataset.list_files(sys.argv[1]).interleave(infeed.TextLineDataset, 4, 1, 4)
+        rows = lines.map(lambda _: numpy.ones(5000), 3).shuffle(20).batch(4).prefetch(2)
+        kinds = [iter, lambda d: iter(infeed.distribute(d)), lambda d: infeed.MultiDeviceIterator(d, ["numpy"])]
+        own = psutil.Process()
+        for count in (30, 90):
+            for number in range(count):
+                next(kinds[number % 3](rows if number % 30 else rows.map(abs, 1, executor="processes")))
+            print(threading.active_count(), own.num_fds(), len(own.children()), own.memory_info().rss >> 20)
+    """
+    for index in range(6):
+        (tmp_path / f"{index}.txt").write_text("line\n" * 50_000)
+    early, late = (
+        [int(word) for word in line.split()] for line in run_script(script, tmp_path / "*").splitlines()
+    )
+    assert late[:3] == [1, early[1], 0]
+    assert late[3] < early[3] + 100
+
+
+def test_large_batches_with_little_shared_memory():
+    """Each of the four channels' shared files is refused more than 16 MB."""
+    script = """
+        import resource
+        import numpy, infeed
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (16 << 20, 16 << 20))
+        rows = infeed.Dataset.range(6).map(lambda n: numpy.full(4 << 20, n))
+        kept = list(rows.map(lambda batch: batch + 1, 2, executor="processes"))
+        print([(batch.nbytes >> 20, int(batch.min()), int(batch.max())) for batch in kept])
+    """
+    assert run_script(script).strip() == str([(32, n, n) for n in range(1, 7)])

@@ -1,0 +1,171 @@
+"""What each rank does in `test_torch_ranks.py`. Every step has an all-reduce."""
+
+import gc
+import itertools
+import os
+import signal
+import warnings
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
+from sharded_data import numbers, under
+
+import infeed
+from infeed import Dataset
+
+
+def trained(steps):
+    """Each step's real rows on this rank, once `count` has been checked against the masks."""
+    rows = []
+    for step in steps:
+        total = step.mask.sum()
+        dist.all_reduce(total)
+        assert total == step.count
+        rows.append(step.batch[step.mask].tolist())
+    return rows
+
+
+def to_twenty(_folder):
+    return trained(infeed.distribute(Dataset.range(21).shuffle(8).batch(8), "cpu"))
+
+
+def files(folder, case, policy, tail="pad"):
+    loader = infeed.distribute(numbers(folder, case, policy), "cpu", tail=tail)
+    return {
+        "policy": loader.explain().splitlines()[1].split()[1][:-1],
+        "epochs": [trained(loader), trained(loader)],
+    }
+
+
+def by_function(_folder):
+    return trained(
+        infeed.distribute_from_function(lambda i, _: Dataset.range(10 * i, 11 * i + 1).batch(2), "cpu")
+    )
+
+
+def twins(folder, policy):
+    loader = infeed.distribute(
+        numbers(folder, "shuffled", policy), num_workers=2, worker_index=dist.get_rank() // 2
+    )
+    return [[step.batch[step.mask].tolist(), step.count] for step in loader]
+
+
+def train_and_evaluate(folder):
+    train, evaluate = (
+        infeed.distribute(numbers(folder, "shuffled", policy), "cpu") for policy in ("FILE", "DATA")
+    )
+    evaluations = []
+    for stop in (1, 3, 2):
+        for step in itertools.islice(train, stop):
+            trained([step])
+            evaluations.append(trained(evaluate))
+    return [trained(train), *evaluations]
+
+
+def peek_alone(folder, policy):
+    loader = infeed.distribute(numbers(folder, "shuffled", policy), "cpu")
+    peeked = None if dist.get_rank() != 1 else next(iter(loader)).batch.tolist()
+    dist.barrier()
+    return [peeked, trained(loader)]
+
+
+def resume_in_place(folder, policy):
+    """Through torch.distributed.checkpoint, at several steps."""
+    loader, matches = (
+        infeed.distribute(numbers(folder, "shuffled" if policy == "DATA" else "unequal", policy), "cpu"),
+        [],
+    )
+    for stop in range(0, 19, 3):
+        loader.set_epoch(1)
+        iterator = iter(loader)
+        trained(itertools.islice(iterator, stop))
+        again = infeed.distribute(numbers(folder, "shuffled" if policy == "DATA" else "unequal", policy), "cpu")
+        with warnings.catch_warnings(action="ignore"):
+            checkpoint.save({"input": iterator}, checkpoint_id=folder / f"{policy}{stop}")
+            checkpoint.load({"input": again}, checkpoint_id=folder / f"{policy}{stop}")
+        matches.append(trained(iterator) + trained(loader) == trained(again) + trained(again))
+    return matches
+
+
+def model(folder, action):
+    """Two epochs of a small network; or its first 7 steps; or the rest of them."""
+    inputs = np.random.default_rng(0).normal(size=(50, 3))
+    rows = Dataset.from_tensor_slices((inputs, inputs.prod(axis=1))).shuffle(seed=0)
+    loader = infeed.distribute(
+        under("DATA", rows.random_map(lambda x, y, rng: (x + rng.random(), y), 1).batch(11)), "cpu"
+    )
+    torch.manual_seed(0)
+    network = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.Tanh(), torch.nn.Linear(5, 1)).double()
+    done = 0
+    if action == "resume":
+        saved = torch.load(folder / "model.pt", weights_only=True)
+        network.load_state_dict(saved["network"])
+        loader.load_state_dict(saved["input"])
+        done = 7
+    parallel, optimizer = (
+        torch.nn.parallel.DistributedDataParallel(network),
+        torch.optim.SGD(network.parameters(), 0.1),
+    )
+    for step in itertools.islice(
+        itertools.chain.from_iterable(itertools.repeat(loader)), (7 if action == "stop" else 10) - done
+    ):
+        errors = (parallel(step.batch[0])[:, 0] - step.batch[1]) ** 2
+        optimizer.zero_grad()
+        (errors[step.mask].sum() * dist.get_world_size() / step.count).backward()
+        optimizer.step()
+    if action == "stop" and dist.get_rank() == 2:
+        torch.save({"network": network.state_dict(), "input": loader.state_dict()}, folder / "model.pt")
+    return torch.nn.utils.parameters_to_vector(network.parameters()).tolist()
+
+
+def keys_left(folder):
+    gc.collect()
+    dist.barrier()
+    store = dist.distributed_c10d._get_default_store()
+    before = store.num_keys()
+    dist.barrier()
+    with infeed.distribute(numbers(folder, "shuffled", "FILE"), "cpu") as loader:
+        trained(loader)
+        trained(itertools.islice(loader, 2))
+    dist.barrier()
+    return store.num_keys() - before
+
+
+def fails(folder, how):
+    """The last rank goes wrong."""
+    odd = dist.get_rank() == dist.get_world_size() - 1
+
+    def function(number):
+        if odd and how == "raises" and number > 30:
+            raise KeyError("a bad row")
+        return number
+
+    rows = Dataset.range(60).shuffle(5, seed=int(odd and how == "seed"))
+    if how == "files":
+        rows = infeed.TextLineDataset(folder / ("unequal-*" if odd else "even-*")).map(int)
+    if how == "rows":
+        rows = rows.filter(lambda number: not odd or number != 40)
+    loader = infeed.distribute(under("DATA", rows.map(function).batch(6)), "cpu")
+    if how == "epoch" and odd:
+        loader.set_epoch(1)
+    return trained(loader)
+
+
+def no_rows(_folder):
+    return trained(infeed.distribute_from_function(lambda index, _: Dataset.range(index).batch(2), "cpu"))
+
+
+def leaves_early(_folder):
+    loader = infeed.distribute(Dataset.range(10**6).batch(6))
+    try:
+        return len(list(itertools.islice(loader, 3 if dist.get_rank() == 1 else None)))
+    finally:
+        dist.barrier()
+
+
+def is_killed(_folder):
+    for number, _ in enumerate(infeed.distribute(Dataset.range(10**12).batch(6), timeout=4)):
+        if number == 5 and dist.get_rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
