@@ -73,7 +73,7 @@ def assert_resumes_everywhere(build, every=1):
     while len(states) == len(rows):
         states.append(iterator.state_dict())
         rows += outcomes(iterator, 1)
-    for done, state in [*enumerate(states)][::every] + [(len(rows), iterator.state_dict())]:
+    for done, state in [*list(enumerate(states))[::every], (len(rows), iterator.state_dict())]:
         again = restored(build(), restored(build(), state).state_dict())
         assert outcomes(again, 1) == rows[done : done + 1], f"after {done} rows"
         assert outcomes(restored(build(), again.state_dict())) == rows[done + 1 :], f"after {done} + 1 rows"

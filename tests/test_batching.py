@@ -137,7 +137,7 @@ def test_rebatch_arguments():
     batches = of(np.arange(4))
     assert lists(batches.rebatch(num_replicas=3)) == [[0, 1], [2, 3], []]
     for bad in (lambda: batches.rebatch(num_replicas=2, use_fallback=False), lambda: batches.rebatch(0)):
-        with pytest.raises(ValueError, match="batch.size"):
+        with pytest.raises(ValueError, match=r"batch.size"):
             bad()
     with pytest.raises(ValueError, match="scalar"):
         Dataset.range(4).rebatch(2)

@@ -28,7 +28,7 @@ def real(steps):
 
 
 def global_batches(each):
-    return [sum(step, []) for step in zip(*map(real, each), strict=True)]
+    return [list(itertools.chain(*step)) for step in zip(*map(real, each), strict=True)]
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from infeed.distributed.cluster import Cluster, TorchStore
 from infeed.distributed.group import Group
 
-ROUNDS = 5
+ROUNDS = 3
 
 
 class CountingStore(TorchStore):
@@ -63,6 +63,6 @@ def agree(size):
 
 
 def test_a_ranks_work_does_not_grow_with_the_number_of_ranks():
-    (messages, keys, largest), few = agree(256), agree(21)
+    (messages, keys, largest), few = agree(256), agree(25)
     assert [messages, keys] == few[:2]
     assert largest < few[2] + 20

@@ -48,7 +48,8 @@ def function(number):
     return Point(number * scale, os.environ["OMP_NUM_THREADS"])
 scale = 10
 print("started")
-iterator = iter(infeed.Dataset.range(3).map(function, 2, executor="processes").map(lambda p: p, 1, executor="processes"))
+points = infeed.Dataset.range(3).map(function, 2, executor="processes")
+iterator = iter(points.map(lambda point: point, 1, executor="processes"))
 print(type(next(iterator)) is Point, *next(iterator))
 try:
     next(iterator)
@@ -207,8 +208,10 @@ TRAINER = """
         # Later calls never end, and never let go of the GIL.
         return sum(itertools.repeat(0)) if number > 500 else numpy.ones(1 << 16)
 
+    dataset = infeed.Dataset.range(10**9).map(function, 2, executor="processes").prefetch(2)
+
     def train():
-        for number, _ in enumerate(infeed.Dataset.range(10**9).map(function, 2, executor="processes").prefetch(2)):
+        for number, _ in enumerate(dataset):
             if number == 470:
                 print("running", flush=True)
                 sys.stdin.readline()

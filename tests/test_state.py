@@ -211,7 +211,7 @@ TRAINER = """
     lines = open(log).read().split("\\n")[:-1]
     os.truncate(log, sum(len(line) + 1 for line in lines))
     files = infeed.Dataset.list_files(folder + "/*.tfrecord")
-    rows = files.interleave(infeed.TFRecordDataset, 3, 4, 1 + len(lines) % 3).map(lambda record: record.hex(), 2)
+    rows = files.interleave(infeed.TFRecordDataset, 3, 4, 1 + len(lines) % 3).map(bytes.hex, 2)
     iterator = iter(rows.filter(lambda text: len(text) % 3).shuffle(50).batch(2).prefetch(4))
     with open(log, "a", buffering=1) as file:
         if lines:

@@ -130,7 +130,9 @@ def keys_left(folder):
         trained(loader)
         trained(itertools.islice(loader, 2))
     dist.barrier()
-    return store.num_keys() - before
+    left = store.num_keys() - before
+    dist.barrier()
+    return left
 
 
 def fails(folder, how):

@@ -17,7 +17,8 @@ def address_of(array: Array) -> int:
 
 def starts_of(sizes: Indices) -> Indices:
     """Where each run begins when runs of these sizes lie end to end."""
-    return sizes.cumsum() - sizes
+    starts: Indices = sizes.cumsum() - sizes
+    return starts
 
 
 def counting(sizes: Indices) -> Indices:

@@ -40,7 +40,8 @@ def batch_lengths(block: Block) -> Indices:
 
 
 def _row_bytes(column: Ragged) -> Indices:
-    return column.shapes[:, 1:].prod(axis=1) * column.dtype.itemsize
+    nbytes: Indices = column.shapes[:, 1:].prod(axis=1) * column.dtype.itemsize
+    return nbytes
 
 
 def cut(column: Column, batches: Indices, starts: Indices, sizes: Indices) -> Column:

@@ -38,4 +38,5 @@ def hash_counters(key: int, counters: Indices) -> Indices:
     x = counters.astype(np.uint64) * np.uint64(GOLDEN) + np.uint64(key & _MASK)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(MIX_1)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(MIX_2)
-    return (x ^ (x >> np.uint64(31))).view(np.int64)
+    hashes: Indices = (x ^ (x >> np.uint64(31))).view(np.int64)
+    return hashes

@@ -25,7 +25,7 @@ def measure(
     """Work out each batch's shape and first item. Returns the first row that does not fit, or -1.
 
     An axis is padded to its limit, or if that is -1, to its largest size rounded up to `multiple`. With a
-    `multiple` of 0, the rows of a batch must be equal. The last of `starts` is the total, or -1 if it is absurd.
+    `multiple` of 0, the rows of a batch must be equal. `starts` ends with the total, or -1 if it is absurd.
     """
     first, total = 0, 0.0
     for batch in range(len(sizes)):

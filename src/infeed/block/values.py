@@ -74,13 +74,17 @@ def as_array(value: Any) -> Array | None:
     torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
     # Another thread may be halfway through importing either.
     if torch and isinstance(value, getattr(torch, "Tensor", ())):
-        if value.device.type != "cpu" or value.layout != torch.strided:
-            return None
-        if value.dtype == torch.bfloat16:
-            bits: Array = value.detach().view(torch.int16).numpy()
-            return bits.view(import_extra("ml_dtypes", "torch").bfloat16)
-        return np.asarray(value.numpy(force=True))
+        return _tensor_as_array(value, torch)
     return np.asarray(value) if jax and isinstance(value, getattr(jax, "Array", ())) else None
+
+
+def _tensor_as_array(tensor: Any, torch: Any) -> Array | None:
+    if tensor.device.type != "cpu" or tensor.layout != torch.strided:
+        return None
+    if tensor.dtype == torch.bfloat16:
+        bits = tensor.detach().view(torch.int16).numpy()
+        return np.asarray(bits.view(import_extra("ml_dtypes", "torch").bfloat16))
+    return np.asarray(tensor.numpy(force=True))
 
 
 def numbers_in(values: Sequence[Any]) -> Array | None:

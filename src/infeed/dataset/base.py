@@ -33,7 +33,7 @@ class DatasetBase:
 
     @classmethod
     def _derive(cls, plan: Node, inputs: Sequence["DatasetBase"] = (), *, random: bool = False) -> "Dataset":
-        """A dataset for `plan`, which inherits from the datasets that it reads. `random` rows depend on the epoch."""
+        """A dataset for `plan`, which inherits from its inputs. `random` rows depend on the epoch."""
         return cls._result_type(derived(plan, inputs, random=random))
 
     def _then(self, node: Callable[..., Node], *, random: bool = False, **fields: Any) -> "Dataset":

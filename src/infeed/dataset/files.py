@@ -81,7 +81,8 @@ class TFRecordDataset(Dataset):
     """The records of TFRecord files, as `bytes`. Checksums are always verified.
 
     `filenames` is a path, a URL, a glob, a list of them or a dataset of them. `compression_type` is "GZIP",
-    "ZLIB", "BZ2", "XZ", "ZSTD" or ""; None goes by the extension. A damaged file gives its good records, then `DataLossError`.
+    "ZLIB", "BZ2", "XZ", "ZSTD" or ""; None goes by the extension.
+    A damaged file gives its good records, then `DataLossError`.
     """
 
     def __init__(

@@ -26,8 +26,8 @@ def _narrowed(leaf: Any, index: int, element: Any) -> Array:
         for value in (array.min(), array.max()):
             if not limits.min <= value <= limits.max:
                 raise ValueError(
-                    f"{structure_of(element).fields()[index]} holds {value}, which JAX would truncate to {dtype}: "
-                    "set jax_enable_x64, or convert the field in a map"
+                    f"{structure_of(element).fields()[index]} holds {value}, which JAX would truncate "
+                    f"to {dtype}: set jax_enable_x64, or convert the field in a map"
                 )
     return array.astype(dtype, copy=False)
 
@@ -52,7 +52,7 @@ class JaxDevice(Device):
 
 
 class GlobalArrays(Device):
-    """Each distinct slice of the batch axis is a replica, and processes that hold the same ones are a worker."""
+    """Each distinct slice of the batch axis is a replica, and processes with the same ones are a worker."""
 
     is_host = False
 
@@ -62,7 +62,7 @@ class GlobalArrays(Device):
         self._sharding = sharding
         count = sharding.num_devices
         slices = self._for_rank(1).devices_indices_map((count,))
-        starts = {device: index[0].start or 0 for device, index in slices.items()}
+        starts: dict[Any, int] = {device: index[0].start or 0 for device, index in slices.items()}
         by_process: dict[int, set[int]] = {}
         for device, start in starts.items():
             by_process.setdefault(device.process_index, set()).add(start)

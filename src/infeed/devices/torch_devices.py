@@ -32,7 +32,7 @@ def torch_device(name: Any) -> Device:
     if not count or (device.index or 0) >= count:
         raise ValueError(f"the device {str(name)!r} was asked for, but torch sees {count} CUDA devices")
     if device.index is None:
-        chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0  # type: ignore[no-untyped-call]
+        chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         device = torch.device("cuda", chosen or int(os.environ.get("LOCAL_RANK", 0)) % count)
     return CudaDevice(device)
 

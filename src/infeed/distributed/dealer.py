@@ -8,7 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from infeed.block.faults import Fault
 from infeed.block.positions import Mark, State, fixed
@@ -45,7 +45,8 @@ def _send(turn: _Turn, device: Device) -> None:
     turn.sent = True
 
 
-class _Producer(NamedTuple):
+@dataclass(frozen=True)
+class _Producer:
     plan: Node
     state: State
     first: int

@@ -38,7 +38,7 @@ class Loader:
         return Loader(self._schedule, False, self._latest)
 
     def set_epoch(self, epoch: int, step: int | None = None) -> None:
-        """Make the next iteration start at this step of this epoch, by default its first. Call it on every rank.
+        """Make the next iteration start at this epoch and step, by default its first. Call it on every rank.
 
         Straight after `load_state_dict`, naming the loaded epoch without a step keeps the loaded position.
         """
@@ -87,7 +87,7 @@ class Loader:
         """The sharding policy and why, the plan before and after rewriting, and work that workers repeat."""
         schedule = self._schedule
         lines = [
-            f"Worker {schedule.worker} of {schedule.workers}, with {schedule.placement.replicas} replicas each.",
+            f"Worker {schedule.worker} of {schedule.workers}, with {schedule.placement.replicas} replicas.",
             f"Sharding: {schedule.policy}, because {schedule.reason}.",
             before_and_after(schedule.pipeline.plan, schedule.local.plan),
         ]

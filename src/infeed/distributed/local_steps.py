@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Generator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from infeed.plan.node import Node
 from infeed.rewrite.sharding import counting_only
 
 
-class LocalStep(NamedTuple):
+@dataclass(slots=True)
+class LocalStep:
     """For each replica a batch, its real rows and all its rows. `count` spans the layout's workers."""
 
     batches: tuple[Any, ...]
@@ -94,5 +95,6 @@ def emptied(step: LocalStep, mark: Mark | None = None) -> LocalStep:
 
 
 def _joined(steps: list[LocalStep]) -> LocalStep:
-    batches, real, rows = ([item for step in steps for item in step[field]] for field in range(3))
-    return LocalStep(tuple(batches), real, rows, sum(real), 0, steps[-1].mark)
+    """Steps for one replica each, as one."""
+    real, rows = [step.real[0] for step in steps], [step.rows[0] for step in steps]
+    return LocalStep(tuple(step.batches[0] for step in steps), real, rows, sum(real), 0, steps[-1].mark)

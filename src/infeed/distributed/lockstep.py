@@ -57,7 +57,7 @@ def no_rows(worker: int) -> ValueError:
 def alone(
     context: Context, local: LocalSteps, state: State, rules: Rules
 ) -> Generator[list[Counted], None, None]:
-    """Without a group. A worker with rows of its own can only assume that the others' steps are like its own."""
+    """Without a group. A worker with rows of its own can only assume that the others' are alike."""
     guesses, is_empty = rules.own_rows and rules.workers > 1, state is None
     for steps in local.read(context, state):
         is_empty, counts = False, [step.count for step in steps]

@@ -58,7 +58,9 @@ class Placement:
 
     def receive(self, sent: list[Any], count: Any, masked: bool) -> Any:
         """What the user gets, on the user's thread."""
-        items = [Step(*arrived(each), count) if masked else arrived(each) for each in sent]
+        items = [arrived(each) for each in sent]
+        if masked:
+            items = [Step(batch, mask, count) for batch, mask in items]
         return tuple(items) if self._as_tuple else items[0]
 
     def settle(self) -> None:

@@ -67,7 +67,7 @@ class Schedule:
         for node in self.pipeline.plan.walk():
             if node.entropy and node.arguments().get("reshuffle_each_iteration") is False:
                 raise ValueError(
-                    f"without a process group, the workers cannot share this {node.label}'s order: give it a seed"
+                    f"without a process group, workers cannot share this {node.label}'s order: give it a seed"
                 )
         self.pipeline.adopt(self.pipeline.fixed_seeds())
 
@@ -119,7 +119,7 @@ class Schedule:
         if not self._openings or self._openings[0].tag != tag:
             if self._openings and self._openings[0].tag[0] == self._attempt:
                 self._openings[0].withdraw()
-            about = {
+            about: dict[str, Any] = {
                 "workers, replicas, policy and tail": [
                     self.workers,
                     self.placement.replicas,
@@ -180,8 +180,8 @@ class Schedule:
             )
             raise ValueError(
                 f"the state was saved under {content['policy']}{saved}, but this is worker {self.worker} of "
-                f"{self.workers} with {self.placement.replicas} devices, under {self.policy}: only a state saved "
-                "under AutoShardPolicy.DATA can move to other workers"
+                f"{self.workers} with {self.placement.replicas} devices, under {self.policy}: only a state "
+                "saved under AutoShardPolicy.DATA can move to other workers"
             )
 
 

@@ -26,4 +26,5 @@ class Step:
         return Step, (self.batch, self.mask, self.count)
 
     def __repr__(self) -> str:
-        return f"Step(batch={self.batch!r}, mask={self.mask!r}, count={'...' if callable(self._count) else self._count})"
+        count = "..." if callable(self._count) else self._count
+        return f"Step(batch={self.batch!r}, mask={self.mask!r}, count={count})"

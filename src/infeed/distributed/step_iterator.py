@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from infeed.block.positions import Mark, fixed
 from infeed.distributed.local_steps import LocalSteps
@@ -23,7 +23,8 @@ _STEPS_ON_DEVICE = 3
 Sent = tuple[list[Any], Any, Mark]
 
 
-class _Producer(NamedTuple):
+@dataclass(frozen=True)
+class _Producer:
     """All that the background threads need, and nothing that would keep the loader alive."""
 
     local: LocalSteps

@@ -287,7 +287,7 @@ def _plain_scalar(at: int, end: int, key: int, length: int, kind: int, out: int,
             return 0
         word = _squeezed(word)
     store_64(out, word, out_end)
-    return after
+    return int(after)
 
 
 @kernel

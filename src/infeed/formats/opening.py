@@ -72,7 +72,7 @@ def fill(source: io.RawIOBase, buffer: memoryview) -> tuple[int, Exception | Non
     return count, None
 
 
-def _codec(compression: str) -> tuple[Callable[[], Any], type[Exception]]:
+def _codec(compression: str) -> tuple[Callable[[], Any], Any]:
     """What makes a decompressor for one stream, and what that raises for damage."""
     if compression == "BZ2":
         import bz2

@@ -23,7 +23,7 @@ LONGEST_LINE = 1 << 28
 _FIRST_READ = 1 << 14
 # Stands for bytes that the encoding does not allow. A lone surrogate cannot come from valid text.
 _UNDECODABLE = "\udfff"
-codecs.register_error("infeed.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("infeed.mark", lambda error: (_UNDECODABLE, error.end))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -94,5 +94,5 @@ class TextFile(FileSource):
         return Block.of_rows(rows, origins, positions)
 
     def _undecodable(self, line: int) -> Fault:
-        problem = f"line {line + 1} is not {self.encoding} text: pass encoding=, or compression_type= if it is compressed"
+        problem = f"line {line + 1} is not {self.encoding} text: pass encoding= (or compression_type=)"
         return Fault(self.damage(problem, line), self.label).locate(None, {})

@@ -10,7 +10,7 @@ def _call(name: str, arguments: dict[str, Any]) -> str:
 
 
 def signature(plan: Node) -> list[str]:
-    """What a state must agree on: each operator that decides the rows, without its name and its speed settings."""
+    """What a state must agree on: each operator that decides the rows, without names and speed settings."""
     return [_call(node.kind, node.arguments()) for node in plan.walk() if not node.transparent]
 
 

@@ -43,7 +43,8 @@ class Fingerprint:
         named = []
         for node in self._plan.walk():
             paths = [shown(file.path) for file in node.files]
-            folder = os.path.commonprefix(paths).rpartition("/")[0]
+            # By character, since URLs are not paths; then back to the last slash.
+            folder = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071
             named += [
                 (path[len(folder) :].lstrip("/"), f.size) for path, f in zip(paths, node.files, strict=True)
             ]

@@ -49,7 +49,7 @@ class Stack:
         if structure != last:
             fields = list(zip(structure.fields(), self._paddings(structure), strict=True))
             self._last[0] = structure, fields
-        return fields
+        return list(fields)
 
     def __call__(self, context: Context, rows: Block, sizes: Indices) -> Block:
         """One row for each size. The rows have no faults. Raises `BadRow` for the first that does not fit."""

@@ -131,7 +131,7 @@ class Shard(_Counting):
 
 
 def unseeded_order(node: Node, values_matter: bool = False) -> Node | None:
-    """An unseeded operator on which it depends which row is where. Those inside an interleave get fixed seeds."""
+    """An unseeded operator that decides which row is where. Those inside an interleave get fixed seeds."""
     if isinstance(node.arguments().get("seed"), Entropy) and (values_matter or not node.movable):
         return node
     values_matter = values_matter or not (node.movable or node.opaque)

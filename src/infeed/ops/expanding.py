@@ -29,7 +29,7 @@ Split = Callable[[Block, int], Parts]
 def split_rows(
     context: Context, reader: Reader, split: Split, number: int = 0
 ) -> Iterator[tuple[Block, Parts | None, Mark, int]]:
-    """Runs of rows with their parts, and single poison rows without; each with the mark and number before it."""
+    """Runs of rows with their parts, and single poison rows without; each with its mark and number."""
     limit = None
     while rows := reader.peek(limit):
         before, parts = reader.mark, None

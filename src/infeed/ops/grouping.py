@@ -6,6 +6,7 @@ turn in the cycle of sizes, and the number of poison rows that have gone ahead o
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -42,7 +43,8 @@ class Grouping:
             drop_remainder,
             emit,
         )
-        self._input_state, self._turn, self._already_raised = state or (None, 0, 0)
+        saved: list[Any] = state or [None, 0, 0]
+        self._input_state, self._turn, self._already_raised = saved
         self._mark: Mark = fixed(self._input_state)
         self._raised, self._smallest = 0, min(sizes)
         self._held: list[Block] = []
@@ -70,7 +72,7 @@ class Grouping:
     def _next_sizes(self, count: int) -> Indices:
         if len(self._sizes) == 1:
             return self._sizes.repeat(count)
-        return self._sizes[np.arange(self._turn, self._turn + count) % len(self._sizes)]
+        return np.resize(np.roll(self._sizes, -self._turn), count)
 
     def _gather(self, reader: Reader) -> Block | None:
         """Hold enough rows for a group, or all that are left; or stop at a poison row and return it."""

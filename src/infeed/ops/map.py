@@ -134,10 +134,9 @@ def _as_argument(column: Column, ragged: bool | None) -> Any:
 
 def _as_column(value: Any, field: str, count: int) -> Column:
     array = as_array(value)
-    if not (isinstance(value, list) or (array is not None and array.ndim)) or len(value) != count:
-        found = (
-            f"{len(value)} rows" if isinstance(value, list) or np.ndim(array) else f"a {type(value).__name__}"
-        )
+    has_rows = isinstance(value, list) or (array is not None and array.ndim > 0)
+    if not has_rows or len(value) != count:
+        found = f"{len(value)} rows" if has_rows else f"a {type(value).__name__}"
         raise ValueError(
             f"a batched function must return one row for each of its {count}, but {field} is {found}"
         )

@@ -5,6 +5,8 @@ the input ends, the rows left come in a random order. So the rows in the buffer 
 and the state needs none of them: it has the step, and the input's state before the oldest.
 """
 
+from typing import Any
+
 import numpy as np
 
 from infeed.block.arrays import Indices
@@ -30,7 +32,8 @@ class SlidingShuffle:
     def __init__(self, size: int, key: int, state: State) -> None:
         self._size, self._key = size, key
         # `drained` counts the rows given since the input ended.
-        self._input_state, self._oldest, self._step, self._drained = state or (None, 0, 0, 0)
+        saved: list[Any] = state or [None, 0, 0, 0]
+        self._input_state, self._oldest, self._step, self._drained = saved
         self._trail = Trail(self._oldest, self._input_state)
         self._store = RowStore()
         self._numbers: Indices = np.empty(0, np.int64)

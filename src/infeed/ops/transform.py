@@ -144,5 +144,9 @@ def _in_parallel(
         context, tasks, runner.work, task_rows=runner.task_rows, workers=runner.threads, ordered=ordered
     )
     runner.on_resize = pump.resize
-    with pump:
-        yield from pump
+    try:
+        with pump:
+            yield from pump
+    finally:
+        # Left as a cycle, the two would hold their blocks until the garbage collector came.
+        runner.on_resize = lambda _: None

@@ -102,7 +102,7 @@ class _Portable:
 def portable(error: BaseException) -> Any:
     """Something that unpickles as `error`, whatever its constructor takes, with its traceback as the cause."""
     # The built-in base knows the fields that are not in `args`, such as an OSError's file name.
-    base = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+    base: Any = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
     arguments = base.__reduce__(error)[1]
     text = "".join(traceback.format_exception(error)) if error.__traceback__ or error.__cause__ else ""
     return _Portable(

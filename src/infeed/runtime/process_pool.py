@@ -32,7 +32,7 @@ class ProcessPool(Pool[WorkerProcess]):
     def __init__(self, run: Runtime, shed: Shed, function: Callable[[Any], Any], stage: str) -> None:
         self._data, buffers = pickled_function(function, stage)
         self._captures = memory_file()
-        weakref.finalize(self, os.close, self._captures)
+        self._close_captures = weakref.finalize(self, os.close, self._captures)
         self._spans = list(zip(write_buffers(self._captures, buffers), map(len, buffers), strict=True))
         super().__init__(run, shed, stage)
 
@@ -54,5 +54,4 @@ class ProcessPool(Pool[WorkerProcess]):
 
     def close(self) -> None:
         super().close()
-        # Every worker has been unloaded or killed, so nothing maps the file any more.
-        os.ftruncate(self._captures, 0)
+        self._close_captures()

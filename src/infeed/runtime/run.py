@@ -141,7 +141,8 @@ class _ThreadedMemory(Memory):
         def copy_parts() -> None:
             for future, span in unclaimed:
                 try:
-                    future.set_result(work(*span))
+                    work(*span)
+                    future.set_result(None)
                 except BaseException as error:
                     future.set_exception(error)
 

@@ -279,7 +279,7 @@ def main():
         "examples": [features_json(tf.train.Example.FromString(r).features) for r in stored],
         "parsed": [{**s, "results": [parse(r, s) for r in stored]} for s in SPECS],
         "sequences": [describe_sequence(r) for r in clips],
-        "wire_variants": [describe_variant(n, r) for n, r in zip(variants, odd)],
+        "wire_variants": [describe_variant(n, r) for n, r in zip(variants, odd, strict=True)],
     }
     text = json.dumps(expected, separators=(",", ":"), allow_nan=False)
     (out / "expected.json").write_text(text + "\n")

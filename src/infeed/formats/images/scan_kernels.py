@@ -74,7 +74,7 @@ def fill_tables(definition: Array, is_ac: bool, full: Array, quick: Array) -> in
             quick[index] = full[window] if full[window] & 255 <= QUICK_BITS else 0
             continue
         while used < QUICK_BITS and passed < 48 and not end:
-            entry = np.int64(full[window << used & 0xFFFF])
+            entry: Any = np.int64(full[window << used & 0xFFFF])
             if not entry or used + (entry & 255) > QUICK_BITS:
                 break
             used += (entry & 255) + (entry >> 8 & 15)
@@ -193,7 +193,7 @@ def cut(
                 window = _peek(source, ahead)
                 passed, used = entry >> 8 & 127, entry & 63
                 if coefficient + passed > 63:
-                    code = np.int64(full[ac, _top(window, 16)])
+                    code: Any = np.int64(full[ac, _top(window, 16)])
                     passed, used = (code >> 12) + 1, (code & 255) + (code >> 8 & 15)
                     entry = 0 if code >> 8 & 15 or passed == 16 else _END_OF_BLOCK
                     if not code or (not entry and coefficient + passed > 64):

@@ -91,8 +91,8 @@ class Feeds:
         self, context: Context, source: Node, lanes: Lanes, open_inner: OpenInner, ahead: int, state: State
     ) -> None:
         self.lanes, self._open_inner, self._ahead = lanes, open_inner, ahead
-        input_state, self._count = (state["input"], state["first"]) if state else (None, 0)
-        reader = context._replace(replayed=True).open(source, input_state)
+        self._count: int = state["first"] if state else 0
+        reader = context._replace(replayed=True).open(source, state["input"] if state else None)
         self._mark = reader.mark
         self._rows: deque[tuple[Input, Mark]] = deque()
         self._opened: deque[Feed] = deque()

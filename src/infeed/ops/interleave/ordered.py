@@ -95,7 +95,8 @@ class _Ring:
     def __init__(self, feeds: Feeds, cycle_length: int, block_length: int, state: State) -> None:
         self._feeds, self._block_length = feeds, block_length
         self._slots: list[Feed | None] = [None] * cycle_length
-        self._cursor, self._used = state["visit"] if state else (0, 0)
+        visit: list[int] = state["visit"] if state else [0, 0]
+        self._cursor, self._used = visit
         for slot, number in state["slots"] if state else ():
             self._slots[slot] = feed = feeds.restored.pop(number)
             feed.given = self._used if slot == self._cursor else 0

@@ -31,7 +31,7 @@ def _own_rows(layout: Layout, rows: Block, counts: Indices, positions: Positions
     """A worker with no row in a step borrows the last, to have something to pad with."""
     own = np.maximum(layout.sizes(counts).sum(axis=1), 1)
     starts, firsts = starts_of(counts), starts_of(own)
-    digests = 0
+    digests: Indices | int = 0
     if layout.workers > 1:
         hashes = hash_counters(0, rows.origins[:, KEY] + (counting(counts) << 32))
         digests = np.add.reduceat(hashes, starts)
