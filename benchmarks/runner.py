@@ -24,10 +24,10 @@ def data_folder(workload: Workload, root: Path, seed: int) -> Path:
     return folder
 
 
-def run_module(module: str, *arguments: object) -> dict:
+def run_module(module: str, *arguments: object, **variables: str) -> dict:
     """What a module of this package prints last, as JSON."""
     command = [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | QUIET_PEERS)
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | QUIET_PEERS | variables)
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.splitlines()[-1])
@@ -37,13 +37,18 @@ def library(side: str) -> str:
     return side.partition(":")[0]
 
 
+def median_and_spread(values: list[float]) -> tuple[float, float]:
+    """The spread is the interquartile range, as a share of the median."""
+    low, median, high = statistics.quantiles(values, n=4, method="inclusive")
+    return median, (high - low) / median
+
+
 def compare(workload: Workload, folder: Path, seconds: float, only: str = "") -> dict:
     sides = {}
     for side in (side for side in workload.sides if only in side):
         result = run_module("side", workload.name, side, folder, seconds)
-        rates = result.pop("rates")
-        low, median, high = statistics.quantiles(rates, n=4, method="inclusive")
-        sides[side] = {**result, "rate": median, "spread": (high - low) / median}
+        rate, spread = median_and_spread(result.pop("rates"))
+        sides[side] = {**result, "rate": rate, "spread": spread}
     delivered = {side: (result["rows"], result["checksum"]) for side, result in sides.items()}
     if len(set(delivered.values())) > 1:
         raise RuntimeError(f"{workload.name}: the sides delivered different rows: {delivered}")

@@ -20,7 +20,7 @@ def _cpu_seconds() -> float:
     return sum(sum(process.cpu_times()[:4]) for process in _family())
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     """This process's peak, and what its workers hold of their own now."""
     status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
     return int(status["VmHWM"].split()[0]) * 1024 + sum(child.memory_full_info().uss for child in _family()[1:])
@@ -39,7 +39,7 @@ def measure(name: str, side: str, folder: Path, seconds: float) -> dict:
         count = sum(map(workload.rows, epoch()))
         rates.append(count / (time.perf_counter() - start))
     cpu = (_cpu_seconds() - cpu) / len(rates)
-    return {"rows": rows, "checksum": checksum, "rates": rates, "cpu_seconds": cpu, "peak_bytes": _peak_bytes()}
+    return {"rows": rows, "checksum": checksum, "rates": rates, "cpu_seconds": cpu, "peak_bytes": peak_bytes()}
 
 
 if __name__ == "__main__":
