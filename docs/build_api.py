@@ -1,0 +1,85 @@
+"""Write docs/api.md from the docstrings of `infeed.__all__`. Run it with `python docs/build_api.py`."""
+
+import enum
+import inspect
+import re
+import textwrap
+from functools import cached_property
+from pathlib import Path
+
+import infeed
+from infeed.iterator.iterator import DatasetIterator
+from infeed.runtime.stats import StageStats, Stats
+
+PAGE = Path(__file__).with_name("api.md")
+INTRODUCTION = """# API
+
+`python docs/build_api.py` makes this page from the docstrings. The examples assume `from infeed import *`."""
+# Users get these from other calls, so the package does not export them.
+RETURNED = [DatasetIterator, Stats, StageStats]
+MADE_BY_INFEED = [infeed.Dataset, infeed.Loader, infeed.Step, *RETURNED]
+
+
+def signature(name, function):
+    """The call without annotations, which would double its length."""
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+        if parameter.name != "self"
+    ]
+    call = re.sub(r"<class '(.*?)'>", r"\1", f"{name}{inspect.Signature(parameters)}")
+    return f"```text\n{textwrap.fill(call, 100, subsequent_indent='    ')}\n```"
+
+
+def prose(value):
+    text, prompt, example = inspect.cleandoc(value.__doc__).partition(">>>")
+    return [text.strip(), *([f"```pycon\n{prompt}{example}\n```"] if prompt else [])]
+
+
+def members(owner):
+    """The documented methods and properties, apart from those that a file source has from `Dataset`."""
+    if owner is not infeed.Dataset and issubclass(owner, infeed.Dataset):
+        return
+    for name, member in inspect.getmembers(owner):
+        is_own = inspect.isfunction(member) or isinstance(member, property | cached_property)
+        if is_own and not name.startswith("_") and member.__doc__:
+            yield name, member
+
+
+def has_constructor(owner):
+    return not (owner in MADE_BY_INFEED or issubclass(owner, Exception | enum.Enum))
+
+
+def entry(name, value, level=2):
+    """The paragraphs for a module, a class, a function or a property."""
+    yield f"{'#' * level} {name}"
+    if inspect.isfunction(value) or (inspect.isclass(value) and has_constructor(value)):
+        yield signature(name, value)
+    yield from prose(value)
+    if inspect.ismodule(value):
+        inner = {key: getattr(value, key) for key in value.__all__ if key not in infeed.__all__}
+        yield from entries(inner, f"{name}.", level + 1)
+    elif isinstance(value, enum.EnumType):
+        yield f"Values: {', '.join(f'`{key}`' for key in value.__members__)}."
+    elif inspect.isclass(value):
+        yield from entries(dict(members(value)), f"{name}.", level + 1)
+
+
+def entries(values, prefix="", level=2):
+    constants = {name: value for name, value in values.items() if isinstance(value, int)}
+    if constants:
+        yield f"Constants: {', '.join(f'`{prefix}{name} = {value}`' for name, value in constants.items())}."
+    for name, value in values.items():
+        if name not in constants:
+            yield from entry(prefix + name, value, level)
+
+
+def page():
+    values = {name: getattr(infeed, name) for name in sorted(infeed.__all__, key=str.lower)}
+    values = {"Dataset": infeed.Dataset} | values | {kind.__name__: kind for kind in RETURNED}
+    links = [f"[{name}](#{name.lower()})" for name, value in values.items() if not isinstance(value, int)]
+    return "\n\n".join([INTRODUCTION, textwrap.fill(", ".join(links), 112), *entries(values)]) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
