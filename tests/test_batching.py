@@ -169,3 +169,12 @@ def test_a_shuffle_does_not_keep_the_blocks_that_its_rows_came_in():
     finally:
         tracemalloc.stop()
     assert held < 30 << 20
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.parametrize("longest", [301, 9001])
+def test_large_batches_are_padded_like_small_ones(parallel, longest):
+    lengths = np.random.default_rng(0).integers(0, longest, 3_000_000 // longest)
+    rows = Dataset.from_tensor_slices([np.arange(length, dtype=np.int16) for length in lengths])
+    (batch,) = rows.padded_batch(len(lengths), [longest], -7, parallel_copy=parallel)
+    assert np.array_equal(batch, np.where(np.arange(longest) < lengths[:, None], np.arange(longest), -7))

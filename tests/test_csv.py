@@ -262,3 +262,9 @@ def test_a_large_file_is_parsed_ahead_in_order(saved):
 def test_bad_arguments_are_refused_at_once(saved, options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         CsvDataset(saved(CLEAN), **options)
+
+
+def test_decimal_commas_below_a_title_are_no_delimiters(tmp_path):
+    (tmp_path / "a.csv").write_text("Prices in May\nitem;price;stock\n" + "tea;2,5;7\nrye;4,25;3\n" * 200)
+    rows = list(CsvDataset(tmp_path / "a.csv"))
+    assert (len(rows), rows[0]) == (400, {"item": "tea", "price": 2.5, "stock": 7})

@@ -250,3 +250,34 @@ def test_a_jax_sharding_gives_global_arrays(spec):
         list(range(8)),
         [8, 9, 10],
     ]
+
+
+def test_file_sharding_refuses_a_filter_of_batches_and_a_mixture_that_it_would_tilt(files):
+    few = numbers(files(shuffle=False).take(1))
+    with pytest.raises(ValueError, match="filter"):
+        loaders(lambda: under("FILE", numbers(files()).batch(4).filter(len)), 2)
+    with pytest.raises(ValueError, match="1 files for 2 workers"):
+        loaders(lambda: under("FILE", Dataset.sample_from_datasets([numbers(files()), few]).batch(4)), 2)
+
+
+def test_an_endless_repeat_does_not_leave_a_worker_with_the_same_files(files):
+    loader = loaders(lambda: under("FILE", numbers(files(shuffle=False)).repeat().batch(20)), 2)[0]
+    assert set(itertools.chain(*real(itertools.islice(loader, 60)))) == set(range(100))
+
+
+def test_drop_knows_its_length_only_where_it_can_and_needs_a_row_for_each_replica():
+    with pytest.raises(TypeError, match="unknown"):
+        len(distribute(Dataset.range(20).batch(4).rebatch(6), tail="drop"))
+    with pytest.raises(ValueError, match="no step would be full"):
+        loaders(lambda: Dataset.range(20).batch(2), 3, tail="drop")
+
+
+def test_an_iterator_follows_its_loader():
+    loader = distribute(Dataset.range(40).batch(4))
+    iterator = iter(loader)
+    loader.set_epoch(0, step=3)
+    assert next(iterator).batch[0] == 12
+    assert loader.state_dict() == iterator.state_dict()
+    assert loader.stats().stages[-1].rows > 0
+    loader.close()
+    assert list(iterator) == []

@@ -12,6 +12,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import user_module
 from helpers import eventually, lists, message, outcomes, restored, run_script, start_script
 
 import infeed
@@ -183,10 +184,15 @@ def test_close_returns_even_if_a_function_never_does(executor, tmp_path):
                 time.sleep(0.05)
         return number
 
-    iterator = iter(Dataset.range(2).map(function, 1, executor=executor))
-    assert next(iterator) == 0 and eventually(
-        lambda: (tmp_path / "stuck").exists() and (tmp_path / "stuck").read_text()
-    )
+    def numbers():
+        yield 0
+        yield delivered.wait(60)
+
+    delivered = threading.Event()
+    iterator = iter(Dataset.from_generator(numbers).map(function, 1, executor=executor))
+    assert next(iterator) == 0
+    delivered.set()
+    assert eventually(lambda: (tmp_path / "stuck").exists() and (tmp_path / "stuck").read_text())
     iterator.close()
     assert is_gone((tmp_path / "stuck").read_text()) == (executor == "processes")
     (tmp_path / "stuck").unlink()
@@ -280,3 +286,31 @@ def test_large_batches_with_little_shared_memory():
         print([(batch.nbytes >> 20, int(batch.min()), int(batch.max())) for batch in kept])
     """
     assert run_script(script).strip() == str([(32, n, n) for n in range(1, 7)])
+
+
+def test_a_modules_globals_travel_with_the_function(monkeypatch):
+    monkeypatch.setitem(user_module.VOCABULARY, "a", 7)
+    assert lists(in_processes(Dataset.from_tensor_slices(["a", "b"]), user_module.encode, 1)) == [7, -1]
+
+
+@pytest.mark.parametrize("trouble", ["other values", "fails there", "result cannot be pickled"])
+def test_autotune_comes_back_from_processes_that_would_change_the_output(trouble):
+    trainer = os.getpid()
+
+    def function(number):
+        time.sleep(0.002)
+        if trouble == "result cannot be pickled":
+            return number, threading.Lock()
+        if os.getpid() != trainer and (trouble == "other values" or number % 40 == 39):
+            return -1 // (trouble == "other values"), None
+        return number, None
+
+    dataset = Dataset.range(10**6).map(function, AUTOTUNE).with_options(infeed.Options(cpu_budget=2))
+    choice = dataset.plan.choice
+    choice.processes = True
+    with iter(dataset) as iterator:
+        for expected, (number, _) in enumerate(iterator):
+            assert number == expected
+            if not choice.processes:
+                break
+        assert [row[0] for row in itertools.islice(iterator, 200)] == list(range(number + 1, number + 201))

@@ -94,7 +94,14 @@ class Block:
 
     def rows(self) -> list[Any]:
         """The elements, which share this block's memory, with its `Fault` in place of each poison row."""
-        rows = list(self.structure.build_many([column.rows() for column in self.columns], len(self)))
+        return self._elements([column.rows() for column in self.columns])
+
+    def separate_rows(self) -> list[Any]:
+        """As `rows`, but a small row that someone keeps does not keep the whole block."""
+        return self._elements([storage.separate_rows(column) for column in self.columns])
+
+    def _elements(self, leaves: Sequence[Sequence[Any]]) -> list[Any]:
+        rows = list(self.structure.build_many(leaves, len(self)))
         if self.faults is not None:
             for index in self.fault_rows().tolist():
                 rows[index] = self.faults[index]

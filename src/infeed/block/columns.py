@@ -19,6 +19,8 @@ from infeed.block.memory import HOST, Memory
 LARGE_ROW_BYTES = 1 << 15
 # From this size on, an address is cheaper to move than the row.
 BORROWED_ROW_BYTES = 1 << 8
+# A row of this size is a fair part of its block.
+_KEPT_WHOLE = 1 << 18
 _BYTE = np.dtype(np.uint8)
 
 
@@ -197,7 +199,7 @@ class Objects:
     def copied(self) -> "Objects":
         if self.text:
             return Objects(self.array.copy(), text=True)
-        return Objects([_copy_of(value) for value in self.array])
+        return Objects([copy_of(value) for value in self.array])
 
     def rows(self) -> Sequence[Any]:
         values: list[Any] = self.array.tolist()
@@ -229,10 +231,13 @@ def _size_of(value: Any, depth: int = 3) -> int:
         items = value.reshape(-1) if isinstance(value, np.ndarray) else value
         sample = items[:: len(items) // 4 + 1]
         return sum(_size_of(item, depth - 1) for item in sample) * len(items) // max(len(sample), 1)
-    return sys.getsizeof(value)
+    if hasattr(value, "getbands"):  # A Pillow image.
+        return int(4 * value.width * value.height)
+    fields = getattr(value, "__dict__", None)
+    return sys.getsizeof(value) + (_size_of(fields, depth) if depth and type(fields) is dict else 0)
 
 
-def _copy_of(value: Any) -> Any:
+def copy_of(value: Any) -> Any:
     try:
         return copy.deepcopy(value)
     except TypeError:  # A handle such as a lock or an open file has no copy.
@@ -249,10 +254,22 @@ def lent(column: Column, indices: Indices) -> Column:
     if not isinstance(column, Dense):
         return shared(column.take(indices))
     array = column.array
-    if array.ndim > 1 and array[:1].nbytes >= BORROWED_ROW_BYTES and array[:1].flags.c_contiguous:
+    plain = array.dtype.isnative and not array.dtype.hasobject
+    if plain and array.ndim > 1 and array[:1].nbytes >= BORROWED_ROW_BYTES and array[:1].flags.c_contiguous:
         return Ragged.borrowing(array, indices)
     # `take` would first copy the whole of an array that is not contiguous.
     return column.take(indices) if array.flags.c_contiguous else Dense(np.ascontiguousarray(array[indices]))
+
+
+def separate_rows(column: Column) -> Sequence[Any]:
+    rows = column.rows()
+    if (
+        isinstance(column, Objects)
+        or not isinstance(rows[0], np.ndarray)
+        or column.nbytes > _KEPT_WHOLE * len(rows)
+    ):
+        return rows
+    return [row.copy() for row in rows]
 
 
 def detached(column: Column) -> Column:

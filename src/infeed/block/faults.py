@@ -32,8 +32,13 @@ class Fault:
             if self.ours:
                 self.error.args = (f"{self.error} ({place})",)
             else:
-                self.error.add_note(f"infeed: raised {place}")
+                self.note(f"raised {place}")
         return self
+
+    def note(self, text: str) -> None:
+        """Works on a frozen exception too, and keeps only the latest notes on one that is raised many times."""
+        notes = [*getattr(self.error, "__notes__", ())[-7:], f"infeed: {text}"]
+        object.__setattr__(self.error, "__notes__", notes)
 
     @property
     def passing(self) -> bool:

@@ -45,7 +45,11 @@ class TensorSpec:
     shape: Shape
     dtype: Any
 
-    def __init__(self, shape: Iterable[int | None] | int, dtype: Any = np.float32) -> None:
+    def __init__(
+        self, shape: Iterable[int | None] | int, dtype: Any = np.float32, name: str | None = None
+    ) -> None:
+        if shape is None:
+            raise ValueError("a TensorSpec needs a rank: give a shape such as () or (None, None)")
         object.__setattr__(self, "shape", shape_of(shape))
         object.__setattr__(self, "dtype", dtype_of(dtype))
 
@@ -112,6 +116,10 @@ def cast_exactly(array: Array, dtype: np.dtype[Any], *, round_floats: bool) -> A
         return array
     if array.dtype.kind in "OSUT" or (array.dtype.kind == "c" and dtype.kind != "c"):
         return None if array.size else array.astype(dtype)
+    if array.dtype.kind in "mM" or dtype.kind in "mM":
+        if array.dtype.kind != dtype.kind:
+            return None if array.size else array.astype(dtype)
+        return array.astype(dtype) if np.array_equal(array.astype(dtype), array, equal_nan=True) else None
     with np.errstate(all="ignore"):
         cast = array.astype(dtype)
         if round_floats and array.dtype.kind in "fc" and dtype.kind in "fcV":
@@ -133,6 +141,8 @@ class Signature:
 
     def __call__(self, element: Any) -> Any:
         try:
+            if isinstance(element, list) and self._structure.kind not in (None, dict):
+                element = tuple(element)
             values = self._structure.leaves(element if isinstance(element, tuple | dict) else capture(element))
         except ValueError as error:
             raise TypeError(f"the result does not match output_signature: {error}") from None
@@ -149,8 +159,11 @@ def _conformed(value: Any, spec: TensorSpec, field: str) -> Any:
         array = cast_exactly(given, spec.dtype, round_floats=True)
     else:
         array = given = np.array(capture(value), object)
-        if not all(isinstance(item, spec.dtype) for item in array.flat):
-            array = None
+        if spec.dtype is bytes:
+            array.flat = [item.encode() if isinstance(item, str) else item for item in array.flat]
+        for item in array.flat:
+            if not isinstance(item, spec.dtype):
+                raise TypeError(f"{field} holds a {type(item).__name__}, but output_signature says {spec}")
     if array is None:
         raise TypeError(f"{field} has {given.dtype} values that output_signature's {spec} cannot hold")
     sizes = zip(spec.shape, array.shape, strict=False)

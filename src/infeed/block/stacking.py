@@ -57,6 +57,10 @@ class Stacker:
 
     def __call__(self, column: Column, sizes: Indices) -> Column:
         """One row for each batch; batch b is the next `sizes[b]` rows, at least one."""
+        if self.padding and not column.nbytes and not isinstance(column, Objects):
+            column = _typed_by(self.padding.value, column)
+        if isinstance(column, Dense) and column.array.dtype.hasobject:
+            column = as_objects(column)
         if isinstance(column, Dense):
             shape = column.array.shape[1:]
             if self._is_padded(shape) and sizes.min() == sizes.max():
@@ -150,7 +154,7 @@ class Stacker:
         if self.padding:
             values = [_nested_array(value) if isinstance(value, list) else value for value in values]
         ranks = [value.ndim if isinstance(value, np.ndarray) else 0 for value in values]
-        is_numpy = [isinstance(value, np.ndarray | np.generic) for value in values]
+        is_numpy = [type(value) is np.ndarray or isinstance(value, np.generic) for value in values]
         if not self.padding and not all(is_numpy):
             # An empty list has become an empty array, which does not suit its list neighbours.
             lists = any(isinstance(value, list) for value in values)
@@ -162,7 +166,7 @@ class Stacker:
             return Objects([object_array(values)])
         sizes = np.array([len(values)])
         if not any(value.dtype.hasobject for value in values):
-            return self._pad(Ragged.of_arrays(self._promoted(values)), sizes)
+            return self(Ragged.of_arrays(self._promoted(values)), sizes)
         shape = self._measure(np.array([value.shape for value in values]), sizes)[0][0, 1:].tolist()
         batch = np.empty((len(values), *shape), object)
         padding = self.padding or Padding()
@@ -198,6 +202,18 @@ class Stacker:
                 )
             promoted.append(cast)
         return promoted
+
+
+def _typed_by(value: Any, empty: Dense | Ragged) -> Column:
+    """An empty list is int64 only for want of an item, so a padding value of another kind decides."""
+    dtype = empty.array.dtype if isinstance(empty, Dense) else empty.dtype
+    if (
+        dtype != np.int64
+        or not isinstance(value, str | bytes | float)
+        or (isinstance(value, float) and value.is_integer())
+    ):
+        return empty
+    return Objects([row.astype(float if isinstance(value, float) else object) for row in empty.rows()])
 
 
 def _lie_in_order(column: Ragged, sizes: Indices) -> bool:

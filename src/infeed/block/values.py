@@ -4,20 +4,26 @@ Each row's type is decided by that row alone, so that neither block boundaries n
 """
 
 import copy
+import dataclasses
 import sys
 from collections.abc import Mapping, Sequence
-from operator import itemgetter
+from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
 
 from infeed.block.arrays import Array
-from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Objects, Ragged
+from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Objects, Ragged, copy_of
+from infeed.block.memory import HOST
 from infeed.block.structure import LEAF, MIXED, Structure, keys_of, kind_of
 from infeed.errors import import_extra
 
 _PYTHON_NUMBERS = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
 _NUMPY_NUMBERS = {np.dtype(code).type for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?"}
+_PLAIN_DTYPES = frozenset(map(np.dtype, _NUMPY_NUMBERS))
+_POOLED_BYTES = 1 << 18
+_DTYPE_AND_SHAPE = attrgetter("dtype", "shape")
 _IMMUTABLE = frozenset({str, bytes, type(None), *_PYTHON_NUMBERS, *_NUMPY_NUMBERS})
 
 
@@ -27,14 +33,15 @@ def capture(value: Any) -> Any:
     if kind in _IMMUTABLE:
         return value
     if kind is np.ndarray:
-        return _capture_array(value)
+        small = value.dtype in _PLAIN_DTYPES and value.ndim and value.nbytes < _POOLED_BYTES
+        return value.copy() if small else _capture_array(value)
     if kind is dict:
         return {key: capture(item) for key, item in value.items()}
     if kind is tuple:
         return tuple([capture(item) for item in value])
     if isinstance(value, list):
         numbers = numbers_in(value)
-        return [_capture_item(item) for item in value] if numbers is None else numbers
+        return _snapshot(value, convert=True) if numbers is None else numbers
     if isinstance(value, tuple):
         items = map(capture, value)
         return kind._make(items) if hasattr(kind, "_fields") else tuple(items)
@@ -42,27 +49,66 @@ def capture(value: Any) -> Any:
         return capture(dict(value))
     if isinstance(value, np.str_ | np.bytes_):
         return value.item()
-    if isinstance(value, bytearray | set):
+    if isinstance(value, bytearray | set | np.void):
         return copy.copy(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        snapshot = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(snapshot, field.name, _snapshot(getattr(value, field.name, None)))
+        return snapshot
     if isinstance(value, memoryview):
         return value.tobytes()
     array = as_array(value)
     return value if array is None else _capture_array(array)
 
 
-def _capture_item(item: Any) -> Any:
-    """Inside a list that is not an array, containers are copied and nothing is converted."""
-    if type(item) in (list, tuple):
-        return type(item)(map(_capture_item, item))
+def _snapshot(item: Any, convert: bool = False) -> Any:
+    """A copy of containers and arrays, in which numbers stay as they are. `convert` makes arrays of tensors."""
+    if type(item) in _IMMUTABLE:
+        return item
+    if isinstance(item, list) or type(item) is tuple:
+        return (list if isinstance(item, list) else tuple)([_snapshot(each, convert) for each in item])
     if type(item) is dict:
-        return {key: _capture_item(value) for key, value in item.items()}
-    return item.copy() if isinstance(item, np.ndarray) else item
+        return {key: _snapshot(each, convert) for key, each in item.items()}
+    return item.clone() if not convert and _is_tensor(item) else capture(item)
 
 
 def _capture_array(array: Array) -> Any:
     if array.ndim == 0:
         return capture(array[()])
-    return array.astype(object) if array.dtype.kind in "SUT" else array.copy()
+    if array.dtype.kind in "SUT":
+        return array.astype(object)
+    if array.dtype.hasobject or array.nbytes < _POOLED_BYTES:
+        return array.copy() if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="), order="C")
+    copied = HOST.empty(array.size, array.dtype.newbyteorder("=")).reshape(array.shape)
+    copied[...] = array
+    return copied
+
+
+def _is_tensor(value: Any) -> bool:
+    # Another thread may be halfway through importing torch.
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def fields_as_tuple(element: Any) -> Any:
+    """torch's `default_collate` gives a tuple's fields in a list, which is not meant as one array."""
+    if type(element) is not list or not any(_is_tensor(item) and item.ndim for item in element):
+        return element
+    return tuple(map(fields_as_tuple, element))
+
+
+def with_own_objects(columns: Sequence[Column]) -> Sequence[Column]:
+    """Copies the objects that someone else holds too, such as the list that a source reads.
+
+    The caller must have let go of the rows. An object made for its row, such as an open image, is spared.
+    """
+    for column in columns:
+        if isinstance(column, Objects) and not column.text:
+            alone = sys.getrefcount(Objects([object()]).array.item(0)) + 1
+            for index in range(len(column)):
+                if sys.getrefcount(column.array.item(index)) > alone:
+                    column.array[index] = copy_of(column.array[index])
+    return columns
 
 
 def as_array(value: Any) -> Array | None:
@@ -71,10 +117,9 @@ def as_array(value: Any) -> Array | None:
         return None
     if isinstance(value, np.ndarray):
         return np.asarray(value)
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-    # Another thread may be halfway through importing either.
-    if torch and isinstance(value, getattr(torch, "Tensor", ())):
-        return _tensor_as_array(value, torch)
+    if _is_tensor(value):
+        return _tensor_as_array(value, sys.modules["torch"])
+    jax = sys.modules.get("jax")
     return np.asarray(value) if jax and isinstance(value, getattr(jax, "Array", ())) else None
 
 
@@ -101,17 +146,19 @@ def numbers_in(values: Sequence[Any]) -> Array | None:
         dtype = None
     else:
         return None
+    if getattr(first, "ndim", 0) and len({getattr(each, "dtype", None) for each in values}) > 1:
+        return None
     try:
         array = np.array(values, dtype)
     except (ValueError, TypeError):
         return None
     if array.dtype.kind in "OSUT":
         return None
-    if array.dtype.kind == "f" and type(first) is int and not np.all(np.abs(array) < 2**53):
+    if array.dtype.kind == "f" and isinstance(first, int | np.integer) and not np.all(np.abs(array) < 2**53):
         # NumPy turns a mix of int64 and uint64 values into floats, which would round them.
         exact = np.array(values, object)
-        if all(type(item) is int for item in exact.flat):
-            return exact.astype(np.uint64) if exact.min() >= 0 else None
+        if all(isinstance(item, int | np.integer) for item in exact.flat):
+            return exact.astype(np.uint64) if min(map(int, exact.flat)) >= 0 else None
     return array
 
 
@@ -147,16 +194,17 @@ def column_of(values: Sequence[Any]) -> Column:
 
 
 def _column_of_arrays(arrays: Sequence[Array]) -> Column:
-    first = arrays[0]
-    if first.dtype.hasobject or len({(array.dtype, array.ndim) for array in arrays}) > 1:
+    first, layouts = arrays[0], list(map(_DTYPE_AND_SHAPE, arrays))
+    if first.dtype.hasobject:
         return Objects(list(arrays))
-    if sum([array.nbytes for array in arrays]) >= LARGE_ROW_BYTES * len(arrays):
+    if layouts.count(layouts[0]) == len(layouts):
+        return Dense(np.array(arrays)) if first.nbytes < LARGE_ROW_BYTES else Objects(list(arrays))
+    if len({(dtype, len(shape)) for dtype, shape in set(layouts)}) > 1:
         return Objects(list(arrays))
-    shapes = [array.shape for array in arrays]
-    if shapes.count(first.shape) == len(shapes):
-        return Dense(np.array(arrays))
-    flat = np.concatenate(arrays, axis=0 if first.ndim == 1 else None)
-    return Ragged.packed(flat, np.array(shapes, np.int64))
+    shapes = np.fromiter(chain.from_iterable(map(itemgetter(1), layouts)), np.int64).reshape(len(arrays), -1)
+    if shapes.prod(axis=1).sum() * first.itemsize >= LARGE_ROW_BYTES * len(arrays):
+        return Objects(list(arrays))
+    return Ragged.packed(np.concatenate(arrays, axis=0 if first.ndim == 1 else None), shapes)
 
 
 def _transposed(elements: Sequence[Any], leaves: list[Sequence[Any]]) -> Structure | None:

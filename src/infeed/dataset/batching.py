@@ -107,7 +107,7 @@ class BatchingOperators(DatasetBase):
         if (batch_size is None) == (num_replicas is None):
             raise TypeError("rebatch needs either batch_size or num_replicas")
         if batch_size is None:
-            replicas = checks.integer("num_replicas", num_replicas, 1)
+            replicas = checks.integer("num_replicas", num_replicas, 1, checks.MOST_PARTS)
             if drop_remainder:
                 raise ValueError("drop_remainder goes with batch_size, not with num_replicas")
             if not use_fallback and self.plan.batch_size is None:

@@ -7,10 +7,12 @@ from infeed.block.spec import Signature, Spec
 from infeed.options import AUTOTUNE
 from infeed.plan.node import Entropy
 
+# Of inputs open at once, and of replicas.
+MOST_PARTS = 1 << 20
 _EXECUTORS = (None, "threads", "processes", "ray")
 
 
-def integer(name: str, value: Any, least: int | None = None) -> int:
+def integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
     try:
         if isinstance(value, bool):
             raise TypeError
@@ -19,6 +21,8 @@ def integer(name: str, value: Any, least: int | None = None) -> int:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
     if least is not None and number < least:
         raise ValueError(f"{name} must be at least {least}, not {number}")
+    if most is not None and number > most:
+        raise ValueError(f"{name} must be at most {most}, not {number}")
     return number
 
 

@@ -20,7 +20,8 @@ from infeed.dataset.parsing import ParsingOperators
 from infeed.dataset.sequence_examples import SequenceExampleOperators
 from infeed.formats.paths import PathLike, find_files
 from infeed.ops import lookup
-from infeed.ops.iterable import Generated, Iterated, Source
+from infeed.ops.foreign_iterable import Iterated, Source
+from infeed.ops.iterable import Generated
 from infeed.ops.range import Range
 from infeed.ops.sequence import Items
 from infeed.ops.zip import Zip

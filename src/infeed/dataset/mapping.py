@@ -56,8 +56,8 @@ class MappingOperators(DatasetBase):
             return self._then(StatefulMap, **fields, name=name)
         if not batched:
             return self._then(Map, **fields, **how, name=name)
-        spec = static_spec(self.plan)
-        ragged = None if spec is None else tuple(None in leaf.shape for leaf in flatten(spec)[1])
+        structure, leaves = flatten(static_spec(self.plan) or ())
+        ragged = {path: None in leaf.shape for path, leaf in zip(structure.paths(), leaves, strict=True)}
         return self._then(BatchedMap, **fields, **how, ragged=ragged, name=name)
 
     def random_map(
@@ -133,6 +133,10 @@ class MappingOperators(DatasetBase):
         [0, 10, 1, 11]
         """
         cycle = AUTOTUNE if cycle_length is None else checks.tunable("cycle_length", cycle_length)
+        if cycle > checks.MOST_PARTS and self.cardinality() >= 0:
+            # Slots beyond the number of inputs stay empty.
+            cycle = max(self.cardinality(), 1)
+        checks.integer("cycle_length", cycle, most=checks.MOST_PARTS)
         merged = self._then(
             Interleave,
             function=checks.function("map_func", map_func),

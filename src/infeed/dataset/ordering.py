@@ -11,7 +11,7 @@ from infeed.ops.prefetch import Prefetch
 from infeed.ops.repeat import Repeat
 from infeed.ops.shuffle import Shuffle
 from infeed.options import AUTOTUNE
-from infeed.plan.node import static_spec
+from infeed.plan.node import UNKNOWN_CARDINALITY, static_spec
 
 if TYPE_CHECKING:
     from infeed.dataset.dataset import Dataset
@@ -38,6 +38,9 @@ class OrderingOperators(DatasetBase):
             raise ValueError(
                 f"a full shuffle needs rows by index, which {culprit.label} cannot give: pass buffer_size"
             )
+        if buffer_size == UNKNOWN_CARDINALITY:
+            # tf.data's spelling of a full shuffle, `shuffle(ds.cardinality())`, holds every row.
+            buffer_size = 1 << 62
         reshuffle = reshuffle_each_iteration is None or bool(reshuffle_each_iteration)
         return self._then(
             Shuffle,
@@ -112,7 +115,11 @@ class OrderingOperators(DatasetBase):
         specs = [static_spec(each.plan) for each in (self, dataset)]
         if None not in specs:
             common_spec(*specs)
-        return self._derive(Concatenate(inputs=(self.plan, dataset.plan), name=name), [self, dataset])
+        # One node for a whole chain, which would otherwise be too deep to walk.
+        before = (
+            self.plan.inputs if isinstance(self.plan, Concatenate) and self.plan.name == name else (self.plan,)
+        )
+        return self._derive(Concatenate(inputs=(*before, dataset.plan), name=name), [self, dataset])
 
     def prefetch(self, buffer_size: int | None = AUTOTUNE, name: str | None = None) -> "Dataset":
         """Make rows on another thread, at least `buffer_size` ahead, within the memory budget.

@@ -13,7 +13,7 @@ from typing import Any
 from infeed.block.faults import Fault
 from infeed.block.positions import Mark, State, fixed
 from infeed.devices.base import Device, arrived
-from infeed.iterator.execution import Execution
+from infeed.iterator.execution import Execution, interrupted
 from infeed.iterator.pipeline import Pipeline
 from infeed.iterator.state import Fingerprint
 from infeed.plan.context import Context
@@ -102,10 +102,12 @@ class Dealer:
         self._queues: list[deque[_Turn]] = [deque() for _ in self.devices]
         self._open()
 
-    def _open(self) -> None:
+    def _open(self, able: bool = True) -> None:
         producer = _Producer(self._plan, self._mark(), self._next, self.devices, self._queues, self._on_device)
         allocate = next((device.allocate for device in self.devices if device.allocate), None)
-        self.execution = Execution(self.pipeline, self._epoch, self._seeds, producer, allocate)
+        self.execution = Execution(
+            self.pipeline, self._epoch, self._seeds, producer if able else interrupted, allocate
+        )
 
     def restart(self) -> None:
         self.execution.close()
@@ -125,7 +127,7 @@ class Dealer:
                 turns = self.execution.next()
             except BaseException:
                 # Asking again must go on from here, not look like the end.
-                self._open()
+                self._open(self.pipeline.restartable)
                 raise
             if turns is None:
                 return None

@@ -12,8 +12,9 @@ from infeed.distributed.schedule import Schedule, Start
 from infeed.distributed.step_iterator import Progress, StepIterator
 from infeed.iterator.describe import before_and_after
 from infeed.ops.batch import Batch
-from infeed.plan.node import UNKNOWN_CARDINALITY, static_spec
+from infeed.plan.node import UNKNOWN_CARDINALITY, Node, static_spec
 from infeed.rewrite.sharding import run_on_every_row
+from infeed.runtime.stats import Stats
 
 _TAILS = ("pad", "drop", "ragged")
 _TIMEOUT_SECONDS = 30.0
@@ -64,15 +65,17 @@ class Loader:
         steps, per_step = schedule.local.plan.cardinality(), schedule.local.per_step
         if steps < 0 or schedule.tail != "drop":
             return -(-steps // per_step) if steps > 0 else steps
-        batches = [node for node in schedule.pipeline.plan.walk() if isinstance(node, Batch)]
-        if batches and all(
-            batch.drop_remainder or batch.input.cardinality() % batch.size == 0 for batch in batches
-        ):
-            return steps // per_step
         plan = schedule.pipeline.plan
-        while plan.movable:
+        while plan.movable or plan.opaque:
             plan = plan.input
-        return (steps - 1) // per_step if isinstance(plan, Batch) else UNKNOWN_CARDINALITY
+        if not isinstance(plan, Batch):
+            return UNKNOWN_CARDINALITY
+        if plan.drop_remainder or plan.input.cardinality() % plan.size == 0:
+            return steps // per_step
+        # Where the short batch comes is known only if nothing has picked or moved the batches.
+        return (
+            (steps - 1) // per_step if _only_maps_above(schedule.pipeline.plan, plan) else UNKNOWN_CARDINALITY
+        )
 
     def __len__(self) -> int:
         """The steps in a whole epoch, where that is known."""
@@ -99,8 +102,16 @@ class Loader:
             lines.append(f"Every worker runs these on every row: {', '.join(repeated)}.")
         return "\n".join(lines)
 
+    def stats(self) -> Stats:
+        """The statistics of the latest iteration."""
+        if self._schedule.stats is None:
+            raise ValueError("there are no statistics before the first step")
+        return self._schedule.stats()
+
     def close(self) -> None:
-        """Leave the process group and end idle workers. Garbage collection does the same."""
+        """Close its iterators, leave the process group and end idle workers. Garbage collection does the same."""
+        for iterator in list(self._schedule.iterators):
+            iterator.close()
         self._schedule.close()
         self._schedule.pipeline.shed.clear()
 
@@ -109,6 +120,10 @@ class Loader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _only_maps_above(plan: Node, node: Node) -> bool:
+    return plan is node or (plan.movable and _only_maps_above(plan.input, node))
 
 
 def _loader(
@@ -122,6 +137,8 @@ def _loader(
 ) -> Loader:
     if tail not in _TAILS:
         raise ValueError(f"tail must be 'pad', 'drop' or 'ragged', not {tail!r}")
+    if not isinstance(timeout, int | float) or not timeout > 0:
+        raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}")
     if (num_workers is None) != (worker_index is None):
         raise ValueError("num_workers and worker_index are given together")
     cluster, sharded = clusters.discover(), placement.sharded
@@ -140,6 +157,9 @@ def _loader(
     dataset = source(worker, workers) if by_function else source
     if not isinstance(dataset, Dataset):
         raise TypeError(f"expected a Dataset to distribute, not a {type(dataset).__name__}")
+    size, replicas = dataset.plan.batch_size, workers * placement.replicas
+    if tail == "drop" and not by_function and size is not None and size < replicas:
+        raise ValueError(f"no step would be full: the batch size, {size}, is below the {replicas} replicas")
     if (spec := static_spec(dataset.plan)) is not None:
         unbatched_spec(spec)
     return Loader(Schedule(dataset.pipeline, placement, cluster, (workers, worker), tail, by_function, timeout))

@@ -122,6 +122,7 @@ class Lockstep:
 
     def steps(self, state: State) -> Generator[list[Counted], None, None]:
         self._mark, source = fixed(state), self._local.read(self._context, state)
+        self._from_start = state is None
         tag, finished = self._opening.tag, False
         try:
             self._opening.offer(self._offer(source, 1))
@@ -184,7 +185,8 @@ class Lockstep:
         """The steps that are ready, at least one; a worker that has ended offers empty ones."""
         try:
             self._ready = self._ready or next(source, [])
-            if self._rules.own_rows and not self._filler:
+            # Always a copy of the epoch's first step, so that a resumed run pads as the first one did.
+            if self._rules.own_rows and not self._filler and (self._from_start or not self._ready):
                 self._filler = emptied(self._ready[0]) if self._ready else self._local.filler(self._context)
                 if not self._filler:
                     raise no_rows(self._rules.worker)

@@ -116,6 +116,7 @@ class MultiDeviceIterator(Iterator[list[Any]]):
 
     @property
     def element_spec(self) -> Any:
+        """The spec of one device's element."""
         return self.dataset.element_spec
 
     def state_dict(self) -> dict[str, str]:

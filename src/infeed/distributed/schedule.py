@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from infeed.block.positions import State
@@ -18,6 +18,7 @@ from infeed.ops.steps.layout import Layout
 from infeed.options import AutoShardPolicy
 from infeed.rewrite.rules import optimize, prefetched
 from infeed.rewrite.sharding import shard
+from infeed.runtime.stats import Stats
 
 _KIND = "distributed loader"
 BY_FUNCTION = "distribute_from_function"
@@ -51,6 +52,8 @@ class Schedule:
         # Ranks with the same index must get the same rows, whatever the policy.
         self._twins = cluster.size > self.workers
         self.start, self.was_loaded = Start(), False
+        self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.stats: Callable[[], Stats] | None = None
         self._attempt = 0
         self._openings: list[Opening] = []
         self._seeds: list[int] | None = None

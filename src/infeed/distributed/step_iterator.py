@@ -85,6 +85,7 @@ class StepIterator(Iterator[Any]):
 
     def __init__(self, schedule: Schedule, masked: bool, latest: list[Progress]) -> None:
         self._schedule, self._masked, self._latest = schedule, masked, latest
+        schedule.iterators.add(self)
         self._begin()
 
     def _begin(self) -> None:
@@ -100,6 +101,7 @@ class StepIterator(Iterator[Any]):
     def _open(self) -> Execution[list[Sent]]:
         """Not before the first step is asked for, since a state may be loaded first."""
         schedule = self._schedule
+        schedule.pipeline.forget_starts()
         producer = _Producer(
             schedule.local,
             schedule.rules,
@@ -110,9 +112,10 @@ class StepIterator(Iterator[Any]):
             schedule.partitioned,
             self._masked,
         )
-        return Execution(
-            schedule.pipeline, self._start.epoch, schedule.seeds(), producer, schedule.placement.allocate
-        )
+        allocate = schedule.placement.allocate
+        execution = Execution(schedule.pipeline, self._start.epoch, schedule.seeds(), producer, allocate)
+        schedule.stats = execution.stats
+        return execution
 
     def _enter(self) -> None:
         if not self._is_entered:
@@ -120,7 +123,14 @@ class StepIterator(Iterator[Any]):
             self._schedule.enter(self._start)
             self._entered.set()
 
+    def _follow_loader(self) -> None:
+        """Until its first step, an iterator starts wherever the loader says."""
+        if self._execution is None and self._start is not self._schedule.start and not self._closed:
+            self._begin()
+
     def __next__(self) -> Any:
+        if self._execution is None:
+            self._follow_loader()
         progress = self._progress
         if not self._is_entered and progress.step > self._start.step and not self._closed:
             self._enter()
@@ -158,6 +168,7 @@ class StepIterator(Iterator[Any]):
 
     def state_dict(self) -> dict[str, str]:
         """The position after the last step delivered."""
+        self._follow_loader()
         return self._schedule.write(self._progress.place())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -128,7 +128,9 @@ def _head(data: bytes, ended: bool, delimiter: str | None, quotes: bool | None) 
     for syntax in list(_sniffed(data)):
         escapes = syntax.escapes and BROKEN in read(Syntax(syntax.delimiter)).widths
         if delimiter in (None, syntax.delimiter) and (head := read(syntax._replace(escapes=escapes))).is_table:
-            return head
+            # Decimal commas can pass for delimiters, but then the real header looks like a title.
+            rival = read(Syntax(";"))
+            return rival if not delimiter and rival.is_table and rival.header() < head.header() else head
     if len(seen) > 1:
         raise Ambiguous(f"the delimiter could be {' or '.join(map(repr, seen))}: pass delimiter=")
     return evident

@@ -53,7 +53,9 @@ class TFRecordFile(FileSource):
             while True:
                 # A stated length is believed only as fast as the bytes really come.
                 available = self.file.size - offset if not compression else 2 * len(left)
-                data = HOST.empty(max(len(left) + read_size, min(needed, available)))
+                # After a large record comes just the next header, so that little is carried over.
+                least = len(left) + (_HEADER if needed > largest_read // 2 else read_size)
+                data = HOST.empty(max(least, min(needed + _HEADER, available)))
                 data[: len(left)] = left
                 read, error = fill(source, data.data[len(left) :])
                 size = len(left) + read

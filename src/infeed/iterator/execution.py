@@ -1,9 +1,11 @@
 """One running epoch. The threads see only its `Run`, so dropping the handle ends them."""
 
 import contextlib
+import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from time import perf_counter
 from typing import Any, Generic, TypeVar
 
@@ -24,6 +26,13 @@ T = TypeVar("T")
 _MOST_PROBED_ROWS = 100
 
 
+class _Span:
+    started = ended = 0.0
+
+    def stats(self, meter: Meter) -> Stats:
+        return Stats(meter, (self.ended or perf_counter()) - self.started if self.started else 0.0)
+
+
 class Execution(Generic[T]):
     """Runs `produce`, which must hold no reference to the iterator that owns this object."""
 
@@ -36,18 +45,24 @@ class Execution(Generic[T]):
         allocate: Callable[[int], Array] | None = None,
     ) -> None:
         self._run = Run(pipeline.options, pipeline.shed, allocate)
-        self._meter = Meter("consumer")
+        self._meter, self._pid = Meter("consumer"), os.getpid()
         seed_of = dict(zip(pipeline.entropies(), seeds, strict=True))
         deterministic = pipeline.options.deterministic is not False
         self._items = produce(Context(self._run, optimize, self._meter, epoch, seed_of, deterministic))
         self._lock = threading.Lock()
-        self._started = self._ended = 0.0
-        self._finalizer = weakref.finalize(self, _close, self._run, self._items)
+        # Apart from this object, so that whoever keeps `stats` does not keep the threads running.
+        self._span = span = _Span()
+        self.stats = partial(span.stats, self._meter)
+        self.close = weakref.finalize(self, _close, self._run, self._items, span)
 
     def next(self) -> T | None:
         """The next item; None at the end, or once closed. An exception closes the execution."""
+        if self._span.started and os.getpid() != self._pid:
+            raise RuntimeError(
+                "this iterator's threads are in the process that was forked: make a new iterator"
+            )
         accounted, start = ACCOUNTED.seconds, perf_counter()
-        self._started = self._started or start
+        self._span.started = self._span.started or start
         try:
             with self._lock:
                 item = next(self._items, None)
@@ -63,21 +78,22 @@ class Execution(Generic[T]):
             self.close()
         return item
 
-    def close(self) -> None:
-        self._ended = self._ended or perf_counter()
-        self._finalizer()
 
-    def stats(self) -> Stats:
-        return Stats(self._meter, (self._ended or perf_counter()) - self._started if self._started else 0.0)
+def _close(run: Run, items: Generator[Any, None, None], span: _Span) -> None:
+    span.ended = perf_counter()
 
-
-def _close(run: Run, items: Generator[Any, None, None]) -> None:
     def close_streams() -> None:
         # If another thread is inside the generator, it is being cancelled and will unwind it.
         with contextlib.suppress(ValueError):
             items.close()
 
     run.close(close_streams)
+
+
+def interrupted(_: Context) -> Generator[Any, None, None]:
+    """Takes the place of a pipeline that cannot go on."""
+    yield from ()
+    raise RuntimeError("the iteration was interrupted, and a stateful map or an iterable in it cannot go back")
 
 
 def split_at_faults(block: Block) -> Iterator[Block]:
@@ -99,8 +115,10 @@ def evaluate(pipeline: Pipeline, function: Callable[[Context], T], seeds: list[i
 
     # With a shed of its own, so that ending early spares the dataset's idle workers.
     execution = Execution(pipeline._replace(shed=Shed()), 0, seeds or pipeline.seeds(), produce)
-    with contextlib.closing(execution):
+    try:
         return (execution.next() or [])[0]
+    finally:
+        execution.close()
 
 
 def element_spec(pipeline: Pipeline) -> Spec:

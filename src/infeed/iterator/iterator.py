@@ -9,7 +9,8 @@ from typing import Any, Self
 from infeed.block.block import Block
 from infeed.block.faults import Fault
 from infeed.block.positions import NO_POSITIONS, Mark, Positions, State, fixed
-from infeed.iterator.execution import Execution, split_at_faults
+from infeed.errors import OutOfRangeError
+from infeed.iterator.execution import Execution, interrupted, split_at_faults
 from infeed.iterator.pipeline import Pipeline
 from infeed.iterator.state import Fingerprint
 from infeed.plan.context import Context
@@ -35,16 +36,20 @@ class DatasetIterator(Iterator[Any]):
         self._pipeline, self._fingerprint = pipeline, Fingerprint(pipeline.plan)
         self._epoch, self._seeds = pipeline.begin_epoch(epoch), pipeline.seeds()
         self._lock = threading.RLock()
+        self._gives_batches = pipeline.plan.batch_size is not None or pipeline.plan.kind == "rebatch"
         self._start(None)
 
-    def _start(self, state: State) -> None:
+    def _start(self, state: State, able: bool = True) -> None:
         """Nothing runs until the first row is asked for."""
         self._mark: Mark = fixed(state)
         self._rows: Iterator[Any] = iter(())
         self._positions: Positions = NO_POSITIONS
         self._count = 0
         self._execution = Execution(
-            self._pipeline, self._epoch, self._seeds, partial(_blocks, self._pipeline.plan, state)
+            self._pipeline,
+            self._epoch,
+            self._seeds,
+            partial(_blocks, self._pipeline.plan, state) if able else interrupted,
         )
 
     def __next__(self) -> Any:
@@ -54,15 +59,21 @@ class DatasetIterator(Iterator[Any]):
             row = next(self._rows, _NO_ROW)
             return self._next_block() if row is _NO_ROW else row
 
+    def get_next(self) -> Any:
+        """As `next`, but raises `OutOfRangeError` at the end."""
+        for row in self:
+            return row
+        raise OutOfRangeError("the dataset has no more elements")
+
     def _next_block(self) -> Any:
         self._mark, self._count = self._delivered(), 0
         try:
             block = self._execution.next()
-            rows = None if block is None else block.rows()
+            rows = None if block is None else block.rows() if self._gives_batches else block.separate_rows()
         except BaseException:
             # An interrupt has ended the streams. Asking again must go on from here, not look like the end.
             self._execution.close()
-            self._start(self._mark())
+            self._start(self._mark(), self._pipeline.restartable)
             raise
         if block is None or rows is None:
             raise StopIteration

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from infeed.block.hashing import hash_ints
+from infeed.ops.foreign_iterable import sources_of
 from infeed.options import Options
 from infeed.plan.node import Entropy, Node
 from infeed.runtime.shed import Shed
@@ -38,7 +39,18 @@ class Pipeline(NamedTuple):
             epoch = max(clock.next for clock in self.clocks)
         for clock in self.clocks:
             clock.next = epoch + 1
+        self.forget_starts()
         return epoch
+
+    def forget_starts(self) -> None:
+        """An iteration is about to begin from wherever the users' iterables are now."""
+        for source in sources_of(self.plan):
+            source.start = None
+
+    @property
+    def restartable(self) -> bool:
+        """Whether an interrupted iteration can go on from its last position, in this process."""
+        return not any(node.has_outside_state for node in self.plan.walk())
 
     def entropies(self) -> list[Entropy]:
         return list(dict.fromkeys(node.entropy for node in self.plan.walk() if node.entropy))

@@ -10,6 +10,8 @@ from typing import Any
 
 from infeed.formats.paths import shown
 from infeed.iterator.describe import signature
+from infeed.ops.foreign_iterable import sources_of
+from infeed.ops.foreign_state import checked
 from infeed.plan.node import Node
 
 VERSION = 1
@@ -62,6 +64,11 @@ class Fingerprint:
 
     def write(self, kind: str, content: Mapping[str, Any], key: str = KEY) -> dict[str, str]:
         body = {"version": VERSION, "kind": kind, "plan": self.plan, "files": self.files, **content}
+        if sources := sources_of(self._plan):
+            begun = content["position"] is not None
+            body["starts"] = [
+                checked(each.start if begun and each.start else each.snapshot()) for each in sources
+            ]
         return {key: _dumps({**body, "checksum": digest(body)})}
 
     def read(
@@ -71,7 +78,7 @@ class Fingerprint:
         key: str = KEY,
         check: Callable[[dict[str, Any]], None] | None = None,
     ) -> dict[str, Any]:
-        """The content of a state, or a ValueError that says why it does not fit."""
+        """The content of a state, or a ValueError that says why it does not fit. Rewinds the iterables."""
         body = _parse(state, key)
         if body["kind"] != kind:
             raise ValueError(f"the state was saved by a {body['kind']}, not by a {kind}")
@@ -82,6 +89,8 @@ class Fingerprint:
         for saved, own in zip_longest(body["plan"], self.plan, fillvalue="nothing"):
             if saved != own:
                 raise ValueError(f"the state is of another pipeline: it has {saved} where this one has {own}")
+        for source, start in zip(sources_of(self._plan), body.get("starts", ()), strict=False):
+            source.load(start)
         return body
 
     def _compare_files(self, saved: dict[str, Any]) -> None:

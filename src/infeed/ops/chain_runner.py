@@ -6,7 +6,10 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Self
 
+from infeed.block.block import Block
+from infeed.errors import WorkerError
 from infeed.ops.chain import Chain, Outcome
+from infeed.ops.shadow import agrees
 from infeed.options import AUTOTUNE
 from infeed.plan import sizing
 from infeed.plan.context import Context, Executor
@@ -43,7 +46,7 @@ class ChainRunner:
         self._lock = threading.RLock()
         self._kind = None if executor == "threads" else executor
         self._executor: Executor | None = None
-        self._remote = self._all_up = self._closed = False
+        self._remote = self._all_up = self._agreed = self._closed = False
         self._tuner: Tuner | None = None
         self._choice = choice if parallelism == AUTOTUNE else None
         self._may_switch = executor is None and os.name == "posix" and not context.nested
@@ -79,7 +82,7 @@ class ChainRunner:
         # Workers that are still starting say nothing about the rate.
         steady = not self._executor or self._all_up
         accounted, start = ACCOUNTED.seconds, perf_counter()
-        outcome: Outcome = executor.call((whole, task.step)) if executor else self._chain((whole, task.step))
+        outcome = self._outcome(executor, (whole, task.step))
         seconds = perf_counter() - start
         ACCOUNTED.seconds = accounted + seconds
         if RECORDERS:
@@ -96,6 +99,40 @@ class ChainRunner:
             self._count(outcome, seconds / executor.depth if executor and steady else 0.0)
             self._learn(outcome, steady)
         return rest
+
+    def _outcome(self, executor: Executor | None, work: tuple[Block, int]) -> Outcome:
+        if executor is None:
+            return self._chain(work)
+        if self._kind:
+            remote: Outcome = executor.call(work)
+            return remote
+        # Processes were the tuner's idea, so whatever goes wrong in them is tried again here.
+        outcome: Outcome | None = None
+        if self._agreed or agrees(self._chain, executor.call, *work):
+            self._agreed = True
+            try:
+                outcome = executor.call(work)
+            except WorkerError:
+                if self._executor is executor:
+                    raise
+            except Exception:
+                outcome = None
+        if outcome and len(outcome.block.fault_rows()) == len(
+            work[0].slice(0, len(outcome.block)).fault_rows()
+        ):
+            return outcome
+        local = self._chain(work)
+        count = min(len(local.block), len(outcome.block)) if outcome else 0
+        if (
+            not outcome
+            or local.block.slice(0, count).fault_map().keys()
+            != outcome.block.slice(0, count).fault_map().keys()
+        ):
+            with self._lock:
+                if self._executor is executor and not self._closed:
+                    self._stay_on_threads()
+                    self._apply_choice()
+        return local
 
     def _trace(self, outcome: Outcome, local_start: float | None) -> None:
         worker, start = outcome.began if local_start is None else ("", local_start)

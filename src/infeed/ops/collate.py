@@ -1,6 +1,7 @@
 """How a group of rows becomes one batch: by stacking, by padding, or by a user's function."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -10,13 +11,14 @@ import numpy as np
 
 from infeed.block.arrays import Indices, starts_of
 from infeed.block.block import Block
-from infeed.block.columns import Column
+from infeed.block.columns import Column, Ragged
 from infeed.block.origins import BATCH, SUB
 from infeed.block.spec import Shape, Signature, Spec, TensorSpec, batched_spec, shape_of
 from infeed.block.stacking import BadRow, Padding, Stacker, padding_item
 from infeed.block.structure import MIXED, Structure, flatten, structure_of
-from infeed.block.values import capture
+from infeed.block.values import capture, fields_as_tuple
 from infeed.ops.calling import call_each
+from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.node import SpecUnknown, function_name
 
@@ -25,6 +27,19 @@ def batch_origins(rows: Block, sizes: Indices) -> Indices:
     origins = rows.origins[starts_of(sizes)]
     origins[:, SUB] = BATCH
     return origins
+
+
+def affordable(rows: Block, sizes: Indices) -> int:
+    """How many of these batches to make at once, at least one. A few long rows can make padding vast."""
+    budget, count = 4 * sizing.BLOCK_BYTES, len(sizes)
+    for column in rows.columns:
+        if count > 1 and isinstance(column, Ragged) and column.shapes.shape[1] and not column.is_bytes:
+            itemsize = column.dtype.itemsize
+            if math.prod(int(axis.max()) for axis in column.shapes.T) * itemsize * len(rows) > budget:
+                largest = np.maximum.reduceat(column.shapes[: sizes.sum()], starts_of(sizes), axis=0)
+                nbytes = (largest.prod(axis=1, dtype=float) * sizes * itemsize).cumsum()
+                count = min(count, max(int(nbytes.searchsorted(budget)), 1))
+    return count
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,8 +221,4 @@ class ByFunction(Stack):
 
 
 def _captured(batch: Any) -> Any:
-    """torch's `default_collate` returns a tuple's fields in a list, which is not meant as one array."""
-    fields = isinstance(batch, list) and all(
-        hasattr(item, "is_cuda") or isinstance(item, tuple | dict) for item in batch
-    )
-    return capture(tuple(batch) if fields and any(hasattr(item, "is_cuda") for item in batch) else batch)
+    return capture(fields_as_tuple(batch))

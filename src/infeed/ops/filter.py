@@ -45,7 +45,8 @@ class Filter(_Judge):
 
     @property
     def row_local(self) -> bool:
-        return True
+        # Batches hold other rows when the files are divided.
+        return self.batch_size is None
 
     def stream(self, context: Context, state: State) -> Stream:
         with context.open(self.input, state) as reader:

@@ -9,6 +9,20 @@ import numpy as np
 from infeed.block.values import as_array
 
 
+def snapshot(stateful: Any) -> Any:
+    """The object's state, or the reason why it cannot be saved, which matters only to someone who saves."""
+    try:
+        return encode(stateful.state_dict())
+    except TypeError as error:
+        return TypeError(str(error))
+
+
+def checked(saved: Any) -> Any:
+    if isinstance(saved, Exception):
+        raise TypeError(str(saved))
+    return saved
+
+
 def encode(value: Any) -> Any:
     """A snapshot. Whatever JSON lacks becomes a one-entry dict that names its type."""
     if isinstance(value, np.generic):

@@ -16,6 +16,7 @@ from infeed.block.faults import Fault
 from infeed.block.positions import Mark, Positions, State, fixed
 from infeed.block.stacking import BadRow
 from infeed.ops.calling import IN_FUNCTIONS
+from infeed.ops.collate import affordable
 from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.node import Node
@@ -96,6 +97,7 @@ class Grouping:
         short = not len(sizes)
         if short:
             sizes = np.array([self._count])
+        sizes = sizes[: affordable(rows, sizes)]
         while True:
             ends = sizes.cumsum()
             inner = Positions.of(lambda _: read_so_far(), 1) if short else rows.positions.take(ends - 1)

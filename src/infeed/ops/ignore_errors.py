@@ -44,13 +44,9 @@ class IgnoreErrors(Node):
                 before, dropped = skipped, np.zeros(len(block), bool)
                 for index, fault in block.fault_map().items():
                     if context.partitioned and fault.passing:
-                        fault.error.add_note(
-                            "infeed: not skipped, because other workers may have read this row"
-                        )
+                        fault.note("not skipped, because other workers may have read this row")
                     elif self.max_errors is not None and skipped >= self.max_errors:
-                        fault.error.add_note(
-                            f"infeed: not skipped, because max_errors={self.max_errors} is used up"
-                        )
+                        fault.note(f"not skipped, because max_errors={self.max_errors} is used up")
                     else:
                         dropped[index], skipped = True, skipped + 1
                         context.meter.skipped += 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 from time import perf_counter
 from typing import Any
 
@@ -13,12 +13,13 @@ from infeed.block.faults import Fault
 from infeed.block.origins import new_origins
 from infeed.block.positions import Positions, State
 from infeed.block.spec import Signature, Spec
-from infeed.block.values import capture
+from infeed.block.values import capture, fields_as_tuple, with_own_objects
 from infeed.ops import foreign_state
 from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.node import Node, SpecOf, SpecUnknown, function_name
 from infeed.plan.stream import Cancelled, Stream
+from infeed.runtime.pinning import on_one_thread
 
 _FAILED = "failed"
 
@@ -46,26 +47,37 @@ class Generated(Node):
         return iter(self.make()), None
 
     def stream(self, context: Context, state: State) -> Stream:
+        blocks = self._blocks(context, state)
+        return on_one_thread(context.run, self.label, blocks) if context.changes_thread else blocks
+
+    def _blocks(self, context: Context, state: State) -> Stream:
         if state == _FAILED:
             return
         number, since, saved = state or (0, 0, None)
-        iterator, stateful = self.begin(context, saved)
+        try:
+            iterator, stateful = self.begin(context, saved)
+        except Exception as error:
+            if state:
+                raise
+            iterator, stateful = _raising(error), None
         label, sizer = context.label(self.label), sizing.Sizer()
         try:
             self._replay(context, iterator, since)
             while True:
                 if stateful and (number or since):
-                    saved, since = foreign_state.encode(stateful.state_dict()), 0
+                    saved, since = foreign_state.snapshot(stateful), 0
                 start = perf_counter()
                 rows, ended = self._pull(iterator, sizer.rows, start + 2 * sizing.BLOCK_SECONDS)
                 seconds = perf_counter() - start
                 if rows:
                     origins = new_origins(label, np.arange(number, number + len(rows)), context.salt)
                     block = Block.of_rows(rows, origins, _positions(number, since, saved, rows))
+                    rows.clear()
+                    block = block.with_values(block.structure, with_own_objects(block.columns))
                     for index, fault in block.fault_map().items():
                         fault.locate(origins[index], context.run.labels)
-                    sizer.update(len(rows), block.nbytes, seconds)
-                    number, since = number + len(rows), since + len(rows)
+                    sizer.update(len(block), block.nbytes, seconds)
+                    number, since = number + len(block), since + len(block)
                     yield block
                 if ended:
                     return
@@ -88,7 +100,7 @@ class Generated(Node):
         try:
             for value in iterator:
                 try:
-                    rows.append(take(value))
+                    rows.append(take(fields_as_tuple(value) if type(value) is list else value))
                 except Exception as error:
                     rows.append(Fault(error, self.label))
                 if len(rows) >= limit or perf_counter() > deadline:
@@ -100,70 +112,13 @@ class Generated(Node):
 
 def _positions(number: int, since: int, saved: Any, rows: list[Any]) -> Positions:
     failed_at = len(rows) if type(rows[-1]) is Fault and rows[-1].sticky else None
-    return Positions.of(lambda n: _FAILED if n == failed_at else [number + n, since + n, saved], len(rows), 1)
+
+    def state_after(count: int) -> State:
+        return _FAILED if count == failed_at else [number + count, since + count, foreign_state.checked(saved)]
+
+    return Positions.of(state_after, len(rows), 1)
 
 
-class Source:
-    """A user's iterable. An iterator can be read once only, so rows that a probe has seen are kept."""
-
-    def __init__(self, iterable: Any) -> None:
-        self.iterable = iterable
-        self._once = isinstance(iterable, Iterator) and not _is_stateful(iterable)
-        self._used = False
-        self._seen: list[Any] = []
-
-    def rows(self, probing: bool) -> Iterator[Any]:
-        if not self._once:
-            return _plain(iter(self.iterable))
-        if self._used:
-            raise ValueError(
-                "from_iterable was given an iterator, which has been read already: for another epoch, pass "
-                "something that can be iterated again, or use from_generator"
-            )
-        self._used = not probing
-        return self._once_only(probing)
-
-    def _once_only(self, probing: bool) -> Iterator[Any]:
-        yield from [capture(value) for value in self._seen]
-        for value in self.iterable:
-            if probing:
-                self._seen.append(capture(value))
-            yield value
-
-
-def _plain(iterator: Iterator[Any]) -> Iterator[Any]:
-    """Without `close`: the iterator may be an open file that is the user's to close."""
-    return chain(iterator)
-
-
-def _is_stateful(candidate: object) -> bool:
-    return hasattr(candidate, "state_dict") and hasattr(candidate, "load_state_dict")
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Iterated(Generated):
-    kind = "from_iterable"
-
-    make: Any
-
-    def arguments(self) -> dict[str, Any]:
-        return {}
-
-    def begin(self, context: Context, saved: Any) -> tuple[Iterator[Any], Any]:
-        source: Source = self.make
-        if _is_stateful(source.iterable):
-            if context.probing:
-                # A probe must leave the object where it was.
-                return _probe_stateful(source.iterable), None
-            if saved is not None:
-                source.iterable.load_state_dict(foreign_state.decode(saved))
-            return source.rows(False), source.iterable
-        return source.rows(context.probing), None
-
-
-def _probe_stateful(iterable: Any) -> Iterator[Any]:
-    saved = foreign_state.encode(iterable.state_dict())
-    try:
-        yield from _plain(iter(iterable))
-    finally:
-        iterable.load_state_dict(foreign_state.decode(saved))
+def _raising(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from infeed.block.block import Block
-from infeed.block.columns import Column, Dense, Objects, Ragged, lent
+from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Objects, Ragged, lent
 from infeed.block.spec import Spec, TensorSpec, leaf_spec
 from infeed.block.structure import LEAF, MIXED, Structure, flatten, keys_of, kind_of
 from infeed.block.values import as_array, capture, column_of, columns_of, numbers_in
@@ -17,6 +17,8 @@ from infeed.ops.transform import Transform
 from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.node import File, SpecOf, SpecUnknown
+
+_BYTE = np.dtype(np.uint8)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -32,6 +34,8 @@ class Lookup(Transform):
 
     @property
     def first_task_rows(self) -> int:
+        if any(isinstance(column, Objects) and not column.text for column in self.columns):
+            return 1
         row_bytes = sum(column.nbytes for column in self.columns) // max(len(self.columns[0]), 1)
         return max(1, min(sizing.BLOCK_BYTES // max(row_bytes, 1), sizing.BLOCK_ROWS))
 
@@ -49,7 +53,7 @@ class Lookup(Transform):
             (indices,) = block.columns
             assert isinstance(indices, Dense)
             columns = [lent(column, indices.array) for column in self.columns]
-            return block.with_values(self.structure, [_plain_text(column) for column in columns])
+            return block.with_values(self.structure, [_plain(column) for column in columns])
 
         return look_up
 
@@ -92,7 +96,11 @@ def constant(element: Any, name: str | None) -> Lookup:
     structure, leaves = flatten(capture(element))
     if not leaves:
         raise ValueError("from_tensors needs at least one value")
-    return _over_range(Constant, [column_of([leaf]) for leaf in leaves], structure=structure, name=name)
+    return _over_range(Constant, list(map(_one_row, leaves)), structure=structure, name=name)
+
+
+def _one_row(leaf: Any) -> Column:
+    return Dense(leaf[None]) if type(leaf) is np.ndarray and not leaf.dtype.hasobject else column_of([leaf])
 
 
 def file_list(files: Sequence[File], name: str | None = None) -> Lookup:
@@ -107,10 +115,15 @@ def _sliced(tree: Any, columns: list[Column], top: bool = True) -> Structure:
     if keys is not None:
         return Structure(kind_of(tree), keys, tuple([_sliced(tree[key], columns, False) for key in keys]))
     array = as_array(tree)
+    if isinstance(tree, list) and _are_large_arrays(tree):
+        columns.append(Ragged.of_arrays(tree))
+        return LEAF
     if array is None and isinstance(tree, list | range):
         array = numbers_in(list(tree))
+        array = _text_in(tree) if array is None else array
     elif array is None and hasattr(tree, "__array__") and not np.ma.isMaskedArray(tree):
-        array = np.asarray(tree)
+        # pandas would turn integers with a missing value into floats.
+        array = np.asarray(tree, None if isinstance(getattr(tree, "dtype", _BYTE), np.dtype) else object)
     if array is not None and array.ndim and array.dtype != object:
         columns.append(Dense(array))
         return LEAF
@@ -122,9 +135,30 @@ def _sliced(tree: Any, columns: list[Column], top: bool = True) -> Structure:
     return structure if top or structure != MIXED else LEAF
 
 
+def _are_large_arrays(rows: list[Any]) -> bool:
+    """Whether they are worth leaving where they are, rather than joining them."""
+    if not rows or not all(
+        type(row) is np.ndarray and row.dtype.kind in "biufc" and row.dtype.isnative for row in rows
+    ):
+        return False
+    return len({(row.dtype, row.ndim) for row in rows}) == 1 and sum(
+        row.nbytes for row in rows
+    ) >= LARGE_ROW_BYTES * len(rows)
+
+
+def _text_in(rows: Sequence[Any]) -> Any:
+    """An object array for a rectangular list of lists of text, else None."""
+    if not rows or not all(isinstance(row, list) and len(row) == len(rows[0]) for row in rows):
+        return None
+    array = np.array(rows, object)
+    return array if set(map(type, array.flat)) in ({str}, {bytes}) else None
+
+
 def _one_dtype(column: Column) -> Column:
     """The rows of a ragged list share a dtype, as those of a rectangular one do."""
     rows = column.rows() if isinstance(column, Objects) and not column.text else ()
+    if any(isinstance(row, list) for row in rows):
+        return Objects([[] if getattr(row, "shape", None) == (0,) else row for row in rows])
     if not rows or not all(isinstance(row, np.ndarray) and row.dtype.kind in "biuf" for row in rows):
         return column
     dtype = np.result_type(*({row.dtype for row in rows if row.size} or {rows[0].dtype}))
@@ -137,15 +171,22 @@ def _one_dtype(column: Column) -> Column:
     return Ragged.of_arrays(rows) if len({row.ndim for row in rows}) == 1 else Objects(rows)
 
 
-def _plain_text(column: Column) -> Column:
-    """NumPy's fixed-width strings as `str` and `bytes`."""
+def _plain(column: Column) -> Column:
+    """NumPy's own strings as `str` and `bytes`, and numbers in this machine's byte order."""
     dtype = column.array.dtype if not isinstance(column, Ragged) else column.dtype
-    return column_of([capture(row) for row in column.rows()]) if dtype.kind in "SUT" else column
+    return (
+        column_of([capture(row) for row in column.rows()])
+        if dtype.kind in "SUT" or not dtype.isnative
+        else column
+    )
 
 
 def _column_spec(column: Column) -> TensorSpec:
     if isinstance(column, Dense):
-        return TensorSpec(column.array.shape[1:], column.array.dtype)
+        return TensorSpec(
+            column.array.shape[1:],
+            column.array.dtype if column.array.dtype.isnative else column.array.dtype.newbyteorder("="),
+        )
     if isinstance(column, Ragged):
         sizes = [int(axis[0]) if (axis == axis[0]).all() else None for axis in column.shapes.T]
         return TensorSpec(sizes, column.dtype)

@@ -1,13 +1,13 @@
 """A user's function on each row, or on whole columns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from infeed.block.block import Block
-from infeed.block.columns import Column, Dense, Ragged
+from infeed.block.columns import Column, Dense, Objects, Ragged
 from infeed.block.faults import Fault
 from infeed.block.spec import Signature, Spec
 from infeed.block.structure import MIXED, flatten
@@ -73,9 +73,12 @@ def _unchanged(value: Any) -> Any:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BatchedMap(Map):
-    """`ragged` says of each input leaf whether its size is unknown, if the plan tells."""
+    """`ragged` says, by path, whether an input leaf's size is unknown, where the plan tells."""
 
-    ragged: tuple[bool, ...] | None = None
+    # Nothing can stop a call halfway, should its rows turn out to be large.
+    most_task_rows = 2048
+
+    ragged: Mapping[str, bool]
 
     def hints(self) -> dict[str, Any]:
         return {**super().hints(), "batched": True}
@@ -88,13 +91,13 @@ class BatchedMap(Map):
 class _WholeColumns:
     function: Callable[..., Any]
     signature: Signature | None
-    ragged: tuple[bool, ...] | None
+    ragged: Mapping[str, bool]
     stage: str
 
     def __call__(self, block: Block) -> Block:
         block = block.uniform()
-        if block.structure != MIXED:
-            ragged = self.ragged or (None,) * len(block.columns)
+        if block.structure != MIXED and not any(map(_has_several_dtypes, block.columns)):
+            ragged = map(self.ragged.get, block.structure.paths())
             # The function may write to its columns, and a failure needs them again.
             columns = block.structure.build(map(_as_argument, block.shared().columns, ragged))
             arguments = columns if type(columns) is tuple else (columns,)
@@ -121,6 +124,16 @@ class _WholeColumns:
         return Block.of_rows(rows, block.origins)
 
 
+def _has_several_dtypes(column: Column) -> bool:
+    """Such numbers would be promoted in one array, by whichever rows happen to share their block."""
+    if not isinstance(column, Objects) or column.text:
+        return False
+    return (
+        all(isinstance(row, np.generic) for row in column.array)
+        and len({row.dtype for row in column.array}) > 1
+    )
+
+
 def _as_argument(column: Column, ragged: bool | None) -> Any:
     """An array for rows of a known shape or scalars; a list for text and for rows whose sizes may vary."""
     if isinstance(column, Dense) and (column.array.ndim == 1 or ragged is False):
@@ -133,7 +146,7 @@ def _as_argument(column: Column, ragged: bool | None) -> Any:
 
 
 def _as_column(value: Any, field: str, count: int) -> Column:
-    array = as_array(value)
+    array = np.asarray(value) if hasattr(value, "to_numpy") else as_array(value)
     has_rows = isinstance(value, list) or (array is not None and array.ndim > 0)
     if not has_rows or len(value) != count:
         found = f"{len(value)} rows" if has_rows else f"a {type(value).__name__}"

@@ -11,9 +11,6 @@ from infeed.plan.node import Node
 from infeed.plan.stream import Stream
 from infeed.runtime.pump import Pump, Task
 
-# A deeper queue rides out a longer hiccup, and costs memory only while the consumer is the slower side.
-_AUTOTUNE_BLOCKS = 3
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Prefetch(Node):
@@ -27,12 +24,11 @@ class Prefetch(Node):
 
     def stream(self, context: Context, state: State) -> Stream:
         def tasks() -> Generator[Task, None, None]:
-            with context.open(self.input, state) as reader:
+            with context._replace(changes_thread=False).open(self.input, state) as reader:
                 yield from map(Task, reader)
 
         if context.probing:
             yield from (task.block for task in tasks())
             return
-        depth = _AUTOTUNE_BLOCKS if self.buffer_size == AUTOTUNE else 2
-        with Pump(context, tasks(), min_rows=self.buffer_size, depth=depth) as pump:
+        with Pump(context, tasks(), min_rows=self.buffer_size) as pump:
             yield from (task.block for task in pump)

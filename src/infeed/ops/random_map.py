@@ -38,12 +38,16 @@ def row_stream_key(context: Context, seed: int | Entropy, kind: str) -> int:
 
 def row_generators(key: int, block: Block) -> Iterator[np.random.Generator]:
     """A generator for each row, good until the next: re-keying one is ten times cheaper than building one."""
-    bits = np.random.Philox(0)
+    from infeed.ops.row_seeds import RowSeeds
+
+    seeds = RowSeeds()
+    bits = np.random.Philox(seeds)
     generator, state = np.random.Generator(bits), bits.state
-    words = state["state"]["key"].view(np.int64)
+    seeds.key = state["state"]["key"]
+    words = seeds.key.view(np.int64)
     words[0] = key
     for words[1] in block.origins[:, KEY].tolist():
-        bits.state = state
+        bits.state, seeds.spawned = state, 0
         yield generator
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from infeed.block.block import Block
 from infeed.block.columns import Dense
-from infeed.block.values import capture
+from infeed.block.values import capture, with_own_objects
 from infeed.ops.calling import call_each
 from infeed.ops.chain import Step
 from infeed.ops.map import Map
@@ -45,7 +45,9 @@ class _GetItems:
         # If the bulk call fails, asking for each row finds the culprit and spares the others.
         if not isinstance(rows, list) or len(rows) != len(indices):
             rows = call_each(self.sequence.__getitem__, zip(indices), self.take, self.stage)
-        return Block.of_rows(rows, block.origins[: len(rows)])
+        block = Block.of_rows(rows, block.origins[: len(rows)])
+        rows.clear()
+        return block.with_values(block.structure, with_own_objects(block.columns))
 
     def _take_all(self, rows: Any) -> list[Any] | None:
         return [self.take(row) for row in rows] if isinstance(rows, list) else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from time import perf_counter
 from typing import Any
 
@@ -20,6 +21,7 @@ from infeed.plan.stream import Stream
 
 # A Feistel network over fewer rows than this is visibly not uniform.
 _SMALLEST_FEISTEL = 1 << 12
+_LONGEST_KEPT_ORDER = 1 << 28
 
 
 def permutation(key: int, length: int) -> Callable[[Indices], Indices]:
@@ -59,15 +61,16 @@ class Shuffle(Node):
 
     @property
     def indexable(self) -> bool:
-        return self.input.indexable
+        # By index, a sliding shuffle keeps its whole order in memory.
+        return self.permutes or (self.input.indexable and self.cardinality() <= _LONGEST_KEPT_ORDER)
 
-    @property
+    @cached_property
     def permutes(self) -> bool:
         """A buffer that holds the whole input is a permutation too, where going by index costs nothing."""
         if self.buffer_size is None:
             return True
         by_index = all(node.movable or node.state_at(0) is not None for node in self.input.walk())
-        return by_index and self.indexable and self.cardinality() <= self.buffer_size
+        return by_index and self.input.indexable and self.cardinality() <= self.buffer_size
 
     def _key(self, context: Context) -> int:
         if self.reshuffle:

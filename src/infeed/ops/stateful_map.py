@@ -16,6 +16,7 @@ from infeed.plan.stream import Stream
 @dataclass(frozen=True, eq=False, kw_only=True)
 class StatefulMap(Node):
     kind = "map"
+    has_outside_state = True
 
     function: Any
     signature: Signature | None = None

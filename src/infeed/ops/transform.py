@@ -27,6 +27,7 @@ class Transform(Node):
     native: ClassVar[bool] = False
     # Its tasks take this many times as long as others', because a row is slow and a task has a fixed cost.
     task_factor: ClassVar[int] = 1
+    most_task_rows: ClassVar[int] = 1 << 62
 
     parallelism: int | None = None
     deterministic: bool | None = None
@@ -99,10 +100,12 @@ class Transform(Node):
         progress = Progress(sum(isinstance(node, Transform) for node in self.walk()) + len(self.fused), state)
         unordered = parallelism is not None and not context.replayed and context.may_reorder(self.deterministic)
         tracked = unordered or progress.has_gaps
-        upstream = context._replace(replayed=True) if tracked else context
+        moving = context.changes_thread if parallelism is None else True
+        upstream = context._replace(replayed=context.replayed or tracked, changes_thread=moving)
         tasks = _tasks(upstream, self.input, progress, tracked)
         runner = ChainRunner(context, self.chain(context), parallelism, executor, self.choice)
         runner.sizer.rows = min(stage.first_task_rows for stage in self.stages)
+        runner.sizer.most = min(stage.most_task_rows for stage in self.stages)
         runner.task_factor = max(stage.task_factor for stage in self.stages)
         with runner:
             if parallelism is None:

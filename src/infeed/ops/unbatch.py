@@ -32,14 +32,14 @@ class Unbatch(Node):
     kind = "unbatch"
 
     def cardinality(self) -> int:
-        batches, source = self.input.cardinality(), self.input
+        source = self.input
         while source.transparent:
             source = source.input
-        if batches in (0, INFINITE_CARDINALITY):
-            return batches
-        if batches > 0 and isinstance(source, Batch) and not source.collate.arguments().get("collate_fn"):
-            return min(batches * source.size, source.input.cardinality())
-        return UNKNOWN_CARDINALITY
+        if isinstance(source, Batch) and not source.collate.arguments().get("collate_fn"):
+            rows = source.input.cardinality()
+            return rows - rows % source.size if rows > 0 and source.drop_remainder else rows
+        batches = source.cardinality()
+        return batches if batches in (0, INFINITE_CARDINALITY) else UNKNOWN_CARDINALITY
 
     def spec(self, of: SpecOf) -> Spec:
         return unbatched_spec(of(self.input))

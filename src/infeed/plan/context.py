@@ -73,6 +73,8 @@ class Context(NamedTuple):
     replayed: bool = False
     # This is an inner dataset of a parallel interleave, which has its own threads.
     nested: bool = False
+    # Successive blocks of this stream may be asked for by different threads.
+    changes_thread: bool = False
     # Only the first row is wanted, for `element_spec`, and nothing may be used up or stored.
     probing: bool = False
     # The paths that the enclosing interleave lists. Tables among them share their columns' types.

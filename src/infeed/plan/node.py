@@ -66,6 +66,8 @@ class Node:
     transparent: ClassVar[bool] = False
     # It resumes a Python iterator, which may be tied to the thread that began it.
     thread_bound: ClassVar[bool] = False
+    # It advances an object of the user's, so running it a second time may give other rows.
+    has_outside_state: ClassVar[bool] = False
 
     inputs: tuple["Node", ...] = ()
     name: str | None = None

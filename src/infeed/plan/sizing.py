@@ -13,10 +13,10 @@ class Sizer:
 
     def __init__(self) -> None:
         self.rows = 1
-        self.seconds = BLOCK_SECONDS
+        self.seconds, self.most = BLOCK_SECONDS, BLOCK_ROWS
 
     def update(self, rows: int, nbytes: int, seconds: float = 0.0) -> None:
         """Learn from a block that was just made."""
         by_bytes = rows * BLOCK_BYTES // max(nbytes, 1)
         by_time = int(rows * self.seconds / max(seconds, 1e-9))
-        self.rows = max(1, min(self.rows * _GROWTH, by_bytes, by_time, BLOCK_ROWS))
+        self.rows = max(1, min(self.rows * _GROWTH, by_bytes, by_time, self.most, BLOCK_ROWS))

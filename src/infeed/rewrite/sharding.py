@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
+from infeed.block.arrays import Array
 from infeed.block.block import Block
 from infeed.formats.paths import size_of
 from infeed.ops.batch import Batch
@@ -61,9 +61,8 @@ def shard(
             raise _NotByFile(f"the batch size, {size}, is below the number of replicas, {replicas}")
         if policy is AutoShardPolicy.OFF:
             return Sharded(_own_steps(plan, layout, own, push_down=False), policy, "it was asked for", own)
-        shares: list[FileShare] = []
-        divided = _divide_files(plan, layout, shares)
-        reason = _check_files(shares, read_names, size, automatic=policy is AutoShardPolicy.AUTO)
+        divided = _divide_files(plan, layout)
+        reason = _check_files(divided, read_names, automatic=policy is AutoShardPolicy.AUTO)
     except _NotByFile as why:
         if policy is AutoShardPolicy.AUTO:
             return by_data(str(why))
@@ -111,14 +110,13 @@ def _lists_files(plan: Node) -> bool:
     return not any(isinstance(node, Interleave) for node in plan.walk()) and bool(plan.inputs or not plan.files)
 
 
-def _divide_files(node: Node, layout: Layout, shares: list[FileShare], names: bool = False) -> Node:
+def _divide_files(node: Node, layout: Layout, names: bool = False) -> Node:
     """Put a `FileShare` on the names that the lowest interleave reads, below any repeat of them."""
     repeated = any(isinstance(each, Repeat) for each in node.walk())
     if names and not (repeated and node.row_local):
         if node.cardinality() == INFINITE_CARDINALITY or any(each.thread_bound for each in node.walk()):
             raise _NotByFile(f"the file names come from {node.label}, and may never end")
-        shares.append(FileShare(inputs=(node,), workers=layout.workers, worker=layout.worker, size_of=size_of))
-        return shares[-1]
+        return FileShare(inputs=(node,), workers=layout.workers, worker=layout.worker, size_of=size_of)
     if not node.inputs:
         raise _NotByFile(f"{node.label} reads " + ("a single file" if node.files else "no list of files"))
     if not node.row_local:
@@ -127,33 +125,38 @@ def _divide_files(node: Node, layout: Layout, shares: list[FileShare], names: bo
         )
         raise _NotByFile(f"{node.label}{drops} would give other rows if each worker ran it on its own files")
     names = names or (isinstance(node, Interleave) and _lists_files(node.input))
-    return node.over(*[_divide_files(each, layout, shares, names) for each in node.inputs])
+    return node.over(*[_divide_files(each, layout, names) for each in node.inputs])
 
 
-def _check_files(
-    shares: list[FileShare], read_names: ReadNames, batch_size: int | None, automatic: bool
-) -> str:
-    workers = shares[0].workers
-    counts, loads = np.zeros((2, workers))
-    for share in shares:
-        if (names := read_names(share)) is None:
-            continue
-        sizes: Any = share.sizes(names)
-        if automatic and None in sizes:
-            raise _NotByFile("the rows that the interleave reads are not the names of files")
-        owners = share.owners(names)
-        counts += np.bincount(owners, minlength=workers)
-        loads += np.bincount(owners, [size or 0 for size in sizes], workers)
-    if not counts.all():
-        raise _NotByFile(f"there are {int(counts.sum())} files for {workers} workers")
+def _check_files(plan: Node, read_names: ReadNames, automatic: bool) -> str:
+    shares = [node for node in plan.walk() if isinstance(node, FileShare)]
+    dealt = [_files_and_bytes(share, read_names, automatic) for share in shares]
+    counts, loads = sum(dealt[1:], dealt[0])
+    # A worker that mixes sources must have some of each, or the mixture's weights would change.
+    mixes = any(len(node.inputs) > 1 and not isinstance(node, Concatenate) for node in plan.walk())
+    for each in [files for files, _ in dealt] if mixes else [counts]:
+        if not each.all():
+            raise _NotByFile(f"there are {int(each.sum())} files for {len(each)} workers")
     if not automatic:
         return "it was asked for"
-    if batch_size is None:
+    if plan.batch_size is None:
         raise _NotByFile("the batches have no one size")
-    imbalance = loads.max() / loads.mean() - 1 if loads.all() else 1.0
+    balanced = [nbytes for _, nbytes in dealt] if mixes else [loads]
+    imbalance = max(each.max() / each.mean() - 1 if each.all() else 1.0 for each in balanced)
     if imbalance > _IMBALANCE:
         raise _NotByFile(f"the files do not balance: one worker would get {imbalance:.0%} more than the mean")
     return f"the {int(counts.sum())} files balance within {imbalance:.1%}"
+
+
+def _files_and_bytes(share: FileShare, read_names: ReadNames, automatic: bool) -> Array:
+    """What each worker gets in the first pass."""
+    if (names := read_names(share)) is None:
+        return np.zeros((2, share.workers))
+    sizes = share.sizes(names)
+    if automatic and None in sizes:
+        raise _NotByFile("the rows that the interleave reads are not the names of files")
+    owners, nbytes = share.owners(names), [size or 0 for size in sizes]
+    return np.array([np.bincount(owners, weights, share.workers) for weights in (None, nbytes)], float)
 
 
 def counting_only(plan: Node) -> Node:

@@ -1,5 +1,6 @@
 """Pickling between a trainer and its own workers. Nothing read from a data file or a state comes here."""
 
+import functools
 import io
 import os
 import pickle
@@ -9,6 +10,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Sequence
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -17,6 +19,7 @@ import numpy as np
 from infeed.block.arrays import address_of
 from infeed.block.faults import Fault
 from infeed.block.values import as_array
+from infeed.runtime.module_state import reached_globals, restore_globals
 
 _SMALLEST_OUT_OF_BAND = 1 << 14
 # A class from a script or a notebook goes to the workers by value. It comes back by number, since
@@ -30,7 +33,7 @@ class RemoteTraceback(Exception):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, buffers: list[memoryview], function: bool) -> None:
+    def __init__(self, file: io.BytesIO, buffers: list[memoryview], function: bool, reply: bool) -> None:
         def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
             small = buffer.raw().nbytes < _SMALLEST_OUT_OF_BAND
             if not small:
@@ -39,11 +42,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
         super().__init__(file, protocol=5, buffer_callback=keep_in_band)
         self.local_classes: dict[int, type] = {}
-        self._function = function
+        self.code: list[Any] = []
+        self._function, self._reply = function, reply
 
     def reducer_override(self, value: Any) -> Any:
+        if self._function and isinstance(value, type | FunctionType):
+            self.code.append(value)
         if isinstance(value, type):
-            if value in _RECEIVED_CLASSES:
+            if self._reply and value in _RECEIVED_CLASSES:
                 return _sent_class, (_RECEIVED_CLASSES[value],)
             if getattr(sys.modules.get(value.__module__), value.__qualname__, None) is not value or (
                 value.__module__ == "__main__"
@@ -56,19 +62,33 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
 
-def dumps(value: Any, *, function: bool = False) -> tuple[bytes, list[memoryview]]:
+def dumps(value: Any, *, function: bool = False, reply: bool = False) -> tuple[bytes, list[memoryview]]:
     """The pickle, and the large buffers that stay outside it. `function` is for code with its captures."""
     file, buffers = io.BytesIO(), list[memoryview]()
-    pickler = _Pickler(file, buffers, function)
+    pickler = _Pickler(file, buffers, function, reply)
     pickler.dump(value)
+    pickler.dump([each for each in reached_globals(pickler.code) if _travels(each[2])])
     pickler.dump(dict(pickler.local_classes))
     return file.getvalue(), buffers
+
+
+def dumps_result(value: Any) -> tuple[bytes, list[memoryview]]:
+    """A worker's reply that says it has succeeded."""
+    try:
+        return dumps((True, value), reply=True)
+    except Exception as error:
+        raise TypeError(f"a function's result cannot be pickled ({error}): use executor='threads'") from error
+
+
+def dumps_failure(error: BaseException) -> tuple[bytes, list[memoryview]]:
+    return dumps((False, portable(error)), reply=True)
 
 
 def loads(data: bytes, buffers: Sequence[Any], *, in_worker: bool) -> Any:
     unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
     value = unpickler.load()
     if in_worker:
+        restore_globals(unpickler.load())
         _RECEIVED_CLASSES.update({kind: number for number, kind in unpickler.load().items()})
     return value
 
@@ -85,7 +105,7 @@ def _fault(error: Exception, stage: str, sticky: bool, ours: bool, located: bool
 
 def _travels(value: Any) -> bool:
     try:
-        cloudpickle.dumps(value)
+        cloudpickle.dumps(value, protocol=5, buffer_callback=lambda _: False)
     except Exception:
         return False
     return True
@@ -130,6 +150,8 @@ def _reduce_captured(value: Any) -> tuple[Any, ...] | None:
             whole = whole.base
         offset = whole.offset + address_of(value) - address_of(whole)
         return _mapped, (os.fspath(value.filename), value.dtype, value.shape, offset, value.strides)
+    if hasattr(type(value), "cache_info") and value.__module__ == "__main__":
+        return _memoised, (value.__wrapped__, value.cache_parameters())
     torch = sys.modules.get("torch")
     if torch and type(value) is getattr(torch, "Tensor", None) and not value.requires_grad:
         array = None if value.dtype == torch.bfloat16 else as_array(value)
@@ -141,6 +163,10 @@ def _reduce_captured(value: Any) -> tuple[Any, ...] | None:
 
 def _mapped(path: str, dtype: Any, shape: tuple[int, ...], offset: int, strides: tuple[int, ...]) -> Any:
     return np.ndarray(shape, dtype, np.memmap(path, mode="c"), offset, strides)
+
+
+def _memoised(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 def _tensor(array: Any) -> Any:

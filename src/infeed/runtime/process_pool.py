@@ -11,7 +11,7 @@ from infeed.runtime import pickling
 from infeed.runtime.channel import memory_file, write_buffers
 from infeed.runtime.pool import Pool
 from infeed.runtime.shed import Shed
-from infeed.runtime.worker_process import CHANNELS, WorkerProcess
+from infeed.runtime.worker_process import CHANNELS, WorkerProcess, worker_environment
 
 
 def pickled_function(function: Callable[[Any], Any], stage: str) -> tuple[bytes, list[memoryview]]:
@@ -43,7 +43,7 @@ class ProcessPool(Pool[WorkerProcess]):
         return worker or WorkerProcess()
 
     def load(self, worker: WorkerProcess) -> None:
-        argument = (list(sys.path), os.getcwd(), self._data, self._spans)
+        argument = (list(sys.path), os.getcwd(), worker_environment(), self._data, self._spans)
         worker.request(0, "load", argument, self.stage, self._captures if self._spans else None)
 
     def ask(self, worker: WorkerProcess, seat: int, argument: Any) -> Any:

@@ -41,9 +41,9 @@ class Actor:
                 self._reference = reference
             assert self._function is not None
             result = argument and self._function(pickling.loads(*unpacked(argument), in_worker=True))
-            return packed(*pickling.dumps((True, result)))
+            return packed(*pickling.dumps_result(result))
         except Exception as error:
-            return packed(*pickling.dumps((False, pickling.portable(error))))
+            return packed(*pickling.dumps_failure(error))
 
     def _load(self, path: list[str], folder: str, function: Packed) -> None:
         self.unload()

@@ -27,9 +27,17 @@ def _exit_with_parent(lifeline: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _load(channel: Channel, path: list[str], folder: str, data: bytes, spans: list[tuple[int, int]]) -> Any:
+def _load(
+    channel: Channel,
+    path: list[str],
+    folder: str,
+    environment: dict[str, str],
+    data: bytes,
+    spans: list[tuple[int, int]],
+) -> Any:
     sys.path[:] = path
     os.chdir(folder)
+    os.environ.update(environment)
     buffers = []
     if spans:
         channel.send((True, None))
@@ -64,12 +72,12 @@ def main(lifeline: int, *descriptors: int) -> None:
                 verb, argument = pickling.loads(*request, in_worker=True)
                 if verb == "call":
                     assert function is not None
-                    reply = pickling.dumps((True, function(argument)))
+                    reply = pickling.dumps_result(function(argument))
                 else:
                     getattr(function, "close", lambda: None)()
                     function = _load(channel, *argument) if verb == "load" else None
-                    reply = pickling.dumps((True, None))
+                    reply = pickling.dumps_result(None)
             except Exception as error:
-                reply = pickling.dumps((False, pickling.portable(error)))
+                reply = pickling.dumps_failure(error)
             channel.send_pickled(*reply)
             request = argument = reply = None  # type: ignore[assignment]

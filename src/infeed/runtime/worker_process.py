@@ -30,6 +30,12 @@ _BOOT = (
 )
 
 
+def worker_environment() -> dict[str, str]:
+    # With one hash seed, the workers agree on `hash` and on the order of sets. A second JAX process that
+    # took the GPU's memory would end the training job.
+    return {"PYTHONHASHSEED": "1", **os.environ, **ONE_THREAD, "JAX_PLATFORMS": "cpu"}
+
+
 class WorkerProcess:
     """A new interpreter, never a fork. Its own session keeps Ctrl-C away from it."""
 
@@ -51,8 +57,7 @@ class WorkerProcess:
                 stdin=subprocess.DEVNULL,
                 pass_fds=theirs,
                 start_new_session=True,
-                # A second process that took the GPU's memory would end the training job.
-                env=os.environ | ONE_THREAD | {"JAX_PLATFORMS": "cpu"},
+                env=worker_environment(),
             )
         finally:
             os.close(lifeline)

@@ -179,7 +179,7 @@ def cut(
         for block in range(len(blocks)):
             component, dc, ac = blocks[block, 0], blocks[block, 1], blocks[block, 2]
             window = _peek(source, position)
-            entry = np.int64(quick[dc, _top(window, QUICK_BITS)] or full[dc, _top(window, 16)])
+            entry: Any = np.int64(quick[dc, _top(window, QUICK_BITS)] or full[dc, _top(window, 16)])
             length, size = entry & 255, entry >> 8
             if not entry or size > 11:
                 return -1

@@ -74,7 +74,9 @@ class Interleave(Node):
         tuned = self.parallelism in (None, AUTOTUNE)
         threads = min(2 * ahead, _MOST_AUTOTUNE_THREADS) if tuned or not ahead else self.parallelism or 0
         inner = Inner(self.function, self.other_arguments, self.seed, self.fused, self.label)
-        context = context._replace(listed=self.listed or context.listed)
+        context = context._replace(
+            listed=self.listed or context.listed, changes_thread=context.changes_thread or bool(threads)
+        )
         context.meter.executor = self.executor or "threads" * bool(threads)
         with ExitStack() as stack:
             open_inner = inner.opener(context._replace(nested=context.nested or bool(threads)))

@@ -13,7 +13,7 @@ from infeed.block.positions import State
 from infeed.block.stacking import BadRow
 from infeed.block.structure import LEAF, MIXED, tuple_of
 from infeed.ops.calling import IN_FUNCTIONS
-from infeed.ops.collate import ByFunction, Stack
+from infeed.ops.collate import ByFunction, Stack, affordable
 from infeed.ops.grouping import poisoned
 from infeed.ops.steps.layout import COUNT, ROWS, Layout
 from infeed.ops.zip import side_by_side
@@ -130,7 +130,9 @@ def _whole_steps(reader: Reader, sizer: Sizer) -> Iterator[tuple[Block, Indices]
         ends = sizes[sizes > 0].cumsum()
         ends, done = ends[ends <= count], 0
         while len(ends):
-            some, ends = ends[: sizer.rows], ends[sizer.rows :]
+            some = ends[: sizer.rows]
+            fitting = affordable(rows.slice(done, int(some[-1])), some - np.append(done, some[:-1]))
+            some, ends = ends[:fitting], ends[fitting:]
             yield rows.slice(done, int(some[-1])), some - done
             done = int(some[-1])
         held, count = [rows.slice(done, count)] if done < count else [], count - done

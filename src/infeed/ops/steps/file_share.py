@@ -72,12 +72,13 @@ class FileShare(Node):
     def sizes(self, names: Block) -> Sequence[int | None]:
         return [self.size_of(name) for name in names.shared().rows()]
 
-    def owners(self, names: Block) -> Indices:
-        # The order of the names keys the deal, so each shuffled pass has its own.
-        key = int(hash_counters(0, names.origins[:, RECORD] + (np.arange(len(names)) << 32)).sum())
+    def owners(self, names: Block, salt: int = 0) -> Indices:
+        # The order of the names keys the deal, so each shuffled pass has its own. So does the pass: a
+        # worker that kept its files in an endless repeat would serve them too often if they had few rows.
+        key = int(hash_counters(salt, names.origins[:, RECORD] + (np.arange(len(names)) << 32)).sum())
         return deal(np.array([1 if size is None else size for size in self.sizes(names)]), self.workers, key)
 
     def stream(self, context: Context, state: State) -> Stream:
         if (names := self.names(context)) is not None:
-            own = counted(names.take(np.flatnonzero(self.owners(names) == self.worker)), 0)
+            own = counted(names.take(np.flatnonzero(self.owners(names, context.salt) == self.worker)), 0)
             yield own.slice(state or 0, len(own))

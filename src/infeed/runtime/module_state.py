@@ -1,0 +1,70 @@
+"""The globals of the user's own modules that a function reads.
+
+A worker imports those modules afresh, so it would miss what the trainer has put there since, such as a
+vocabulary loaded at start-up. These values travel with the function.
+"""
+
+import importlib
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+
+Global = tuple[str, str, Any]
+
+
+def _is_users(name: Any) -> bool:
+    path = getattr(sys.modules.get(name), "__file__", None) or ""
+    installed = path.startswith(_INSTALLED) or "site-packages" in path or "dist-packages" in path
+    return bool(path) and not installed and name != "__main__" and name.partition(".")[0] != "infeed"
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _read_by(function: FunctionType) -> Iterator[Global]:
+    names = sorted(set(_names_in(function.__code__)))
+    scopes, seen = [function.__globals__], set[str]()
+    for scope in scopes:
+        for name in (name for name in names if name in scope):
+            value = scope[name]
+            if not isinstance(value, ModuleType):
+                yield scope.get("__name__", ""), name, value
+            elif _is_users(value.__name__) and value.__name__ not in seen:
+                seen.add(value.__name__)
+                scopes.append(vars(value))
+
+
+def reached_globals(code: Iterable[Any]) -> list[Global]:
+    """The data that these functions and classes name, and that the user's code which they name does."""
+    pending, seen = list(code), set[int]()
+    found: dict[tuple[str, str], Any] = {}
+    while pending:
+        item = pending.pop()
+        module = getattr(item, "__module__", None)
+        if id(item) in seen or not (module == "__main__" or _is_users(module)):
+            continue
+        seen.add(id(item))
+        if isinstance(item, type):
+            members = [getattr(member, "__func__", member) for member in vars(item).values()]
+            pending += [*item.__bases__, *(member for member in members if isinstance(member, FunctionType))]
+        elif isinstance(item, FunctionType):
+            pending += [vars(item)["__wrapped__"]] if "__wrapped__" in vars(item) else []
+            for owner, name, value in _read_by(item):
+                is_code = isinstance(value, type | FunctionType)
+                pending.append(value if is_code else type(value))
+                if not is_code and _is_users(owner) and not name.startswith("__"):
+                    found[owner, name] = value
+    return [(*key, value) for key, value in found.items()]
+
+
+def restore_globals(found: Iterable[Global]) -> None:
+    for module, name, value in found:
+        setattr(importlib.import_module(module), name, value)
