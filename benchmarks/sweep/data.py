@@ -49,6 +49,9 @@ class Data:
     def _repeated(self, pool, count=None):
         return list(islice(cycle(pool), count or self.rows))
 
+    def _shortened(self, row):
+        return row[: self.width - row[0] % (self.width // 2)]
+
     @cached_property
     def pool(self):
         shape = (8 if self.large else 100, self.width)
@@ -60,11 +63,11 @@ class Data:
 
     @cached_property
     def ragged_pool(self):
-        return [row[: self.width - row[0] % (self.width // 2)] for row in self.pool]
+        return list(map(self._shortened, self.pool))
 
     @cached_property
     def ragged(self):
-        return self._repeated(self.ragged_pool)
+        return list(map(self._shortened, self.array))
 
     @cached_property
     def texts(self):

@@ -1,0 +1,1 @@
+"""What saving and restoring cost, on ten times the tokens workload."""
