@@ -19,6 +19,7 @@ lint: $(VENV)/.ready
 
 bench: $(BENCH_VENV)/.ready
 	$(BENCH_VENV)/bin/python -m benchmarks
+	$(BENCH_VENV)/bin/python -m benchmarks.report
 
 clean:
 	rm -rf $(VENV) $(BENCH_VENV) $(DEMO_VENV)

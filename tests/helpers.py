@@ -43,6 +43,8 @@ def outcomes(iterator, limit=None):
             break
         except Exception as error:
             found.append(type(error))
+            if found[-500:].count(type(error)) == 500:
+                raise
     return found
 
 

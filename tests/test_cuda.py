@@ -24,14 +24,14 @@ def test_no_batch_is_overwritten_before_the_gpu_has_read_it(on_side_stream, widt
     assert [int(total) for total in sums] == [4 * width * index for index in range(1000)]
 
 
-def test_small_fields_travel_in_one_copy_and_text_stays():
+def test_small_fields_arrive_as_tensors_of_their_own_and_text_stays():
     fields = {f"f{index}": np.arange(8, dtype=dtype) for index, dtype in enumerate(["i1", "f2", "i8", "f8"])}
     (step,) = infeed.distribute(
         Dataset.from_tensor_slices(fields | {"text": list("abcdefgh")}).batch(8), "cuda"
     )
     assert step.batch.pop("text").tolist() == list("abcdefgh")
     assert all(field.is_cuda and field.tolist() == list(range(8)) for field in step.batch.values())
-    assert len({field.untyped_storage().data_ptr() for field in [*step.batch.values(), step.mask]}) == 1
+    assert len({field.untyped_storage().data_ptr() for field in [*step.batch.values(), step.mask]}) == 5
 
 
 def test_multi_device_iterator():

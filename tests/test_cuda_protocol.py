@@ -42,7 +42,7 @@ def test_a_large_field_goes_alone_and_the_small_ones_together(device):
     assert copies == [1 << 18, 4 * 256]
     cuda.current_stream().wait_event.assert_not_called()
     element = sent.wait()
-    assert cuda.current_stream().wait_event.called and cuda.record_stream.call_count == 2
+    assert cuda.current_stream().wait_event.called and cuda.record_stream.call_count == 6
     assert [leaf.tolist() for leaf in element["small"]] == [leaf.tolist() for leaf in small]
     assert (int(element["large"].sum()), element["text"]) == (1 << 18, "a")
 

@@ -1,6 +1,8 @@
 """Sources, epochs, specs and options."""
 
+import gc
 import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -218,3 +220,16 @@ def test_kernels_run_where_no_cache_can_be_written():
     nowhere = {"NUMBA_CACHE_LOCATOR_CLASSES": "IPythonCacheLocator"}
     (expected,) = Dataset.range(9).shuffle(3, 0).batch(9)
     assert run_script(script, env=nowhere).split() == list(map(str, expected))
+
+
+def test_a_skipped_error_is_freed():
+    class Refusal(Exception):
+        alive = weakref.WeakSet()
+
+    def refuse(_):
+        Refusal.alive.add(error := Refusal())
+        raise error
+
+    assert list(Dataset.range(30).map(refuse, 2).ignore_errors(False)) == []
+    gc.collect()
+    assert not Refusal.alive

@@ -1,6 +1,8 @@
 """The block: many rows, stored by column, with their origins, positions and faults."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
+from operator import not_
 from typing import Any
 
 import numpy as np
@@ -16,11 +18,15 @@ from infeed.block.values import columns_of
 _NO_ROWS = np.empty(0, np.int64)
 
 
+def _is_good(faults: list[Any]) -> Array:
+    return np.fromiter(map(not_, faults), bool, len(faults))
+
+
 class Block:
     """Never changed once made.
 
-    `faults` is None, or an object array with a `Fault` at each poison row and None elsewhere. The columns
-    hold a filler for a poison row.
+    `faults` is None, or a list with a `Fault` at each poison row and None elsewhere. It is no array, since
+    the garbage collector must see the cycles that tracebacks make. The columns hold a filler for a poison row.
     """
 
     __slots__ = ("_nbytes", "columns", "faults", "origins", "positions", "structure")
@@ -31,11 +37,11 @@ class Block:
         columns: Sequence[Column],
         origins: Indices,
         positions: Positions = NO_POSITIONS,
-        faults: Array | None = None,
+        faults: list[Any] | None = None,
         nbytes: int = -1,
     ) -> None:
         self.structure, self.columns, self.origins, self.positions = structure, columns, origins, positions
-        self.faults = faults if faults is not None and faults.any() else None
+        self.faults = faults if faults and any(faults) else None
         self._nbytes = nbytes
 
     @staticmethod
@@ -55,11 +61,10 @@ class Block:
         positions: Positions = NO_POSITIONS,
     ) -> "Block":
         """A block with poison rows at the keys of `faults`, and the rows of `good`, if any, between them."""
-        marks = np.full(len(origins), None, object)
-        marks[list(faults)] = list(faults.values())
+        marks = list(map(faults.get, range(len(origins))))
         if good is None:
             return Block(LEAF, [Objects([None] * len(origins))], origins, positions, marks)
-        indices = np.maximum((~marks.astype(bool)).cumsum() - 1, 0)
+        indices = np.maximum(_is_good(marks).cumsum() - 1, 0)
         return Block(good[0], [column.take(indices) for column in good[1]], origins, positions, marks)
 
     @staticmethod
@@ -69,9 +74,9 @@ class Block:
         origins = np.concatenate([block.origins for block in blocks])
         positions = Positions.joined([block.positions for block in blocks])
         if any(block.faults is not None for block in blocks):
-            marks = np.concatenate([np.full(len(b), None) if b.faults is None else b.faults for b in blocks])
+            marks = chain.from_iterable(block.faults or [None] * len(block) for block in blocks)
             good = [part for block in blocks if len(part := block.without_faults())]
-            faults = {index: marks[index] for index in marks.nonzero()[0].tolist()}
+            faults = {index: fault for index, fault in enumerate(marks) if fault}
             return Block.around_faults(Block.join(good).values if good else None, faults, origins, positions)
         structure = blocks[0].structure
         if any(block.structure != structure for block in blocks):
@@ -108,14 +113,23 @@ class Block:
         return rows
 
     def fault_rows(self) -> Indices:
-        return _NO_ROWS if self.faults is None else self.faults.nonzero()[0]
+        return _NO_ROWS if self.faults is None else np.flatnonzero(~_is_good(self.faults))
+
+    def good_rows(self) -> Indices:
+        return np.arange(len(self)) if self.faults is None else np.flatnonzero(_is_good(self.faults))
+
+    def first_run(self) -> "Block":
+        """The good rows before the first poison row; or that row alone, if it is the first."""
+        if self.faults is None:
+            return self
+        return self.slice(0, next(index for index, fault in enumerate(self.faults) if fault) or 1)
 
     def fault_map(self) -> dict[int, Fault]:
         faults = self.faults
         return {} if faults is None else {index: faults[index] for index in self.fault_rows().tolist()}
 
     def without_faults(self) -> "Block":
-        return self if self.faults is None else self.take((~self.faults.astype(bool)).nonzero()[0])
+        return self if self.faults is None else self.take(self.good_rows())
 
     def slice(self, start: int, stop: int) -> "Block":
         """A view of consecutive rows."""
@@ -136,7 +150,7 @@ class Block:
             [column.take(indices) for column in self.columns],
             self.origins.take(indices, axis=0),
             self.positions.take(indices),
-            None if self.faults is None else self.faults.take(indices),
+            None if self.faults is None else [self.faults[index] for index in indices.tolist()],
         )
 
     def select(self, wanted: Array) -> "Block":

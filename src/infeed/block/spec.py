@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from infeed.block.arrays import Array
+from infeed.block.arrays import Array, object_array
 from infeed.block.structure import flatten, map_leaves
 from infeed.block.values import as_array, capture
 
@@ -160,7 +160,9 @@ def _conformed(value: Any, spec: TensorSpec, field: str) -> Any:
     else:
         array = given = np.array(capture(value), object)
         if spec.dtype is bytes:
-            array.flat = [item.encode() if isinstance(item, str) else item for item in array.flat]
+            array.reshape(-1)[:] = object_array(
+                [item.encode() if isinstance(item, str) else item for item in array.flat]
+            )
         for item in array.flat:
             if not isinstance(item, spec.dtype):
                 raise TypeError(f"{field} holds a {type(item).__name__}, but output_signature says {spec}")

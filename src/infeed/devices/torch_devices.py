@@ -6,6 +6,7 @@ reusing the device memory while that stream may still read it.
 """
 
 import os
+import threading
 from collections import deque
 from typing import Any
 
@@ -60,6 +61,10 @@ class TorchDevice(Device):
         return as_tensor(leaf) if self.is_host else as_tensor(leaf).to(self._device)
 
 
+def _part(buffer: torch.Tensor, offset: int, like: torch.Tensor) -> torch.Tensor:
+    return buffer[offset : offset + like.nbytes].view(like.dtype).view(like.shape)
+
+
 class _Copying(InFlight):
     def __init__(
         self, structure: Structure, leaves: list[Any], buffers: list[torch.Tensor], event: Any
@@ -81,6 +86,7 @@ class CudaDevice(Device):
         self._device = device
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._being_read: deque[tuple[Any, list[torch.Tensor]]] = deque()
+        self._lock = threading.Lock()
         self.allocate = lambda nbytes: self._pinned(nbytes).numpy()
 
     def _pinned(self, nbytes: int) -> torch.Tensor:
@@ -89,8 +95,7 @@ class CudaDevice(Device):
             return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
 
     def send(self, element: Any) -> Any:
-        while self._being_read and self._being_read[0][0].query():
-            self._being_read.popleft()
+        self._release_finished()
         structure, leaves = flatten(element)
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             tensors = {index: as_tensor(leaf) for index, leaf in enumerate(leaves) if is_numeric(leaf)}
@@ -102,22 +107,32 @@ class CudaDevice(Device):
             hosts = [tensors.pop(index) for index in direct]
             staging, offsets = self._staged(list(tensors.values()))
             buffers = [host.to(self._device, non_blocking=True) for host in (*hosts, staging)]
+            together = buffers.pop()
+            # Views of one buffer would share autograd's version counter, and could not be saved.
+            buffers += [
+                _part(together, offset, like).clone()
+                for like, offset in zip(tensors.values(), offsets, strict=True)
+            ]
             event = self._stream.record_event()
-        self._being_read.append((event, [*hosts, staging]))
-        for index, buffer in zip(direct, buffers, strict=False):
+        with self._lock:
+            self._being_read.append((event, [*hosts, staging]))
+        for index, buffer in zip([*direct, *tensors], buffers, strict=True):
             leaves[index] = buffer
-        for (index, tensor), offset in zip(tensors.items(), offsets, strict=True):
-            leaves[index] = buffers[-1][offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         return _Copying(structure, leaves, buffers, event)
+
+    def _release_finished(self) -> None:
+        with self._lock:
+            while self._being_read and self._being_read[0][0].query():
+                self._being_read.popleft()
 
     def _staged(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, list[int]]:
         """One pinned buffer with all the tensors, and where each begins."""
         offsets = np.cumsum([0, *(tensor.nbytes + -tensor.nbytes % _ALIGNMENT for tensor in tensors)]).tolist()
         staging = self._pinned(offsets.pop())
         for tensor, offset in zip(tensors, offsets, strict=True):
-            staging[offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+            _part(staging, offset, tensor).copy_(tensor)
         return staging, offsets
 
     def settle(self) -> None:
         self._stream.synchronize()
-        self._being_read.clear()
+        self._release_finished()

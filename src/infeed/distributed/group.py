@@ -9,6 +9,7 @@ makes that its offer or its verdict, so every rank hears of it.
 
 import contextlib
 import json
+import logging
 import os
 import threading
 import time
@@ -19,6 +20,7 @@ from infeed.distributed.cluster import Cluster
 from infeed.distributed.offers import Offer, combine, diverged
 from infeed.errors import WorkerError
 
+_LOGGER = logging.getLogger("infeed")
 _FAN_OUT = 4
 _BEAT_SECONDS = 1.0
 _ARRIVAL_SECONDS = 1800.0
@@ -37,7 +39,7 @@ class Group:
     def __init__(self, cluster: Cluster, loader: int, timeout: float) -> None:
         assert cluster.store is not None
         self.rank, self.size, self._store, self._timeout = cluster.rank, cluster.size, cluster.store, timeout
-        self._prefix = f"infeed/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{loader}"
+        self._prefix = f"infeed/{loader}"
         self._children = range(_FAN_OUT * self.rank + 1, min(_FAN_OUT * (self.rank + 1) + 1, self.size))
         self._record: dict[str, Any] = {"beat": 0, "tag": [-1], "left": -1, "committed": False}
         self._lock = threading.RLock()
@@ -130,7 +132,7 @@ class Group:
         always_counts: bool = False,
     ) -> Any:
         """Poll until `answer(record)` is something, or `rank` cannot be expected to answer any more."""
-        pause, beat, silent_since = _SHORTEST_POLL, None, time.monotonic()
+        pause, beat, silent_since, warned = _SHORTEST_POLL, None, time.monotonic(), False
         while True:
             # The record first: an answer is written before the record that says its writer has left.
             record = self._read("record", rank)
@@ -147,6 +149,11 @@ class Group:
             if (silence := time.monotonic() - silent_since) > (self._timeout if record else _ARRIVAL_SECONDS):
                 what = "has not been heard from" if record else "has not made this loader"
                 return {"error": f"rank {rank} {what} for {silence:.0f} s: it has probably died"}
+            if silence > self._timeout and not warned:
+                warned = True
+                _LOGGER.warning(
+                    "waiting for rank %d: every rank must make the same loaders in the same order", rank
+                )
             time.sleep(pause)
             pause = min(1.3 * pause, _LONGEST_POLL)
 

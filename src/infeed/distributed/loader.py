@@ -109,7 +109,7 @@ class Loader:
         return self._schedule.stats()
 
     def close(self) -> None:
-        """Close its iterators, leave the process group and end idle workers. Garbage collection does the same."""
+        """Close its iterators, leave the process group and end idle workers, as garbage collection does."""
         for iterator in list(self._schedule.iterators):
             iterator.close()
         self._schedule.close()

@@ -63,6 +63,9 @@ class Schedule:
         self.group = Group(cluster, next(_LOADERS), timeout) if has_group else None
         if self.group:
             self.group.offer_seeds(pipeline.seeds())
+            if self.group.rank == 0:
+                # It must keep to these, even if loading another loader's state changes the operators' own.
+                self._seeds = pipeline.seeds()
         self.close = weakref.finalize(self, _close, self.group, self._openings)
 
     def _use_fixed_seeds(self) -> None:

@@ -62,7 +62,7 @@ def _around_faults(step: Step, block: Block) -> Block:
     """Run a step on the good rows, and leave the poison rows in their places."""
     if block.faults is None:
         return step(block)
-    places = (~block.faults.astype(bool)).nonzero()[0]
+    places = block.good_rows()
     if not len(places):
         return block
     result = step(block.take(places))

@@ -32,9 +32,7 @@ def split_rows(
     """Runs of rows with their parts, and single poison rows without; each with its mark and number."""
     limit = None
     while rows := reader.peek(limit):
-        before, parts = reader.mark, None
-        if rows.faults is not None:
-            rows = rows.slice(0, max(int(rows.fault_rows()[0]), 1))
+        rows, before, parts = rows.first_run(), reader.mark, None
         if rows.faults is None:
             try:
                 parts = split(rows := rows.uniform(), number)

@@ -80,8 +80,7 @@ class Grouping:
         size = int(self._sizes[self._turn])
         wanted = size * self._sizer.rows
         while self._count < size and (block := reader.peek(wanted - self._count)):
-            if block.faults is not None:
-                block = block.slice(0, max(int(block.fault_rows()[0]), 1))
+            block = block.first_run()
             reader.advance(len(block))
             if block.faults is not None:
                 return block

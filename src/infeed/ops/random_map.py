@@ -40,7 +40,7 @@ def row_generators(key: int, block: Block) -> Iterator[np.random.Generator]:
     """A generator for each row, good until the next: re-keying one is ten times cheaper than building one."""
     from infeed.ops.row_seeds import RowSeeds
 
-    seeds = RowSeeds()
+    seeds: Any = RowSeeds()
     bits = np.random.Philox(seeds)
     generator, state = np.random.Generator(bits), bits.state
     seeds.key = state["state"]["key"]

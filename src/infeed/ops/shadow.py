@@ -28,7 +28,7 @@ def _same(a: Any, b: Any) -> bool:
         return bool((a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes()))
     if isinstance(a, tuple | list | np.ndarray):
         return len(a) == len(b) and all(map(_same, a, b))
-    if type(a).__eq__ is object.__eq__ and hasattr(a, "__dict__"):
+    if hasattr(a, "__dict__") and not any("__eq__" in vars(kind) for kind in type(a).__mro__[:-1]):
         return _same(vars(a), vars(b))
     return bool(a == b if isinstance(a, str | bytes | set) else cloudpickle.dumps(a) == cloudpickle.dumps(b))
 
