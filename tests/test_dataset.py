@@ -224,12 +224,14 @@ def test_kernels_run_where_no_cache_can_be_written():
 
 def test_a_skipped_error_is_freed():
     class Refusal(Exception):
-        alive = weakref.WeakSet()
+        pass
+
+    alive = weakref.WeakSet()
 
     def refuse(_):
-        Refusal.alive.add(error := Refusal())
+        alive.add(error := Refusal())
         raise error
 
     assert list(Dataset.range(30).map(refuse, 2).ignore_errors(False)) == []
     gc.collect()
-    assert not Refusal.alive
+    assert not alive

@@ -137,7 +137,7 @@ def test_an_iterable_resumes_through_its_own_state():
             self.at, self.made = 0, 0
 
         def __iter__(self):
-            while self.at < 20_000:
+            while self.at < 100_000:
                 self.at, self.made = self.at + 1, self.made + 1
                 yield self.at
             self.at = 0
@@ -152,9 +152,9 @@ def test_an_iterable_resumes_through_its_own_state():
     dataset, second = Dataset.from_iterable(Counter()), Counter()
     assert dataset.element_spec.shape == ()
     iterator = iter(dataset)
-    assert lists(itertools.islice(iterator, 19_000))[0] == 1
-    assert lists(restored(Dataset.from_iterable(second), iterator.state_dict())) == list(range(19_001, 20_001))
-    assert second.made < 10_000
+    assert lists(itertools.islice(iterator, 99_000))[0] == 1
+    assert lists(restored(Dataset.from_iterable(second), iterator.state_dict())) == list(range(99_001, 100_001))
+    assert second.made < 20_000
 
 
 def test_a_stateful_map_is_shown_every_row_again():

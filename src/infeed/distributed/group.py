@@ -158,18 +158,17 @@ class Group:
             pause = min(1.3 * pause, _LONGEST_POLL)
 
     def _trouble(self, rank: int, record: Any, tag: Tag | None) -> Offer | None:
-        if (record is None and rank in self._met) or (record and record.get("closed")):
-            return {"error": f"rank {rank} has closed its loader, or has ended, while this one still needs it"}
-        if record is None or tag is None:
-            return None
-        if record["left"] >= tag[0] or record["tag"][0] > tag[0]:
-            return {
-                "error": f"rank {rank} has left epoch {tag[1]} early: all ranks must leave it at the same step"
-            }
-        if record["tag"][0] == tag[0] and record["tag"] != tag and record["committed"] and self.committed:
+        closed = record.get("closed") if record else rank in self._met
+        left = bool(record and tag and (record["left"] >= tag[0] or record["tag"][0] > tag[0]))
+        elsewhere = record and tag and record["tag"][0] == tag[0] and record["tag"] != tag
+        if tag and elsewhere and (closed or left or (record["committed"] and self.committed)):
             _, epoch, step, _ = record["tag"]
             place = f"it starts at epoch {epoch}, step {step}, and not at epoch {tag[1]}, step {tag[2]}"
             return diverged(self.rank, rank, "their seeds differ" if record["tag"][:3] == tag[:3] else place)
+        if closed:
+            return {"error": f"rank {rank} has closed its loader, or has ended, while this one still needs it"}
+        if tag and left:
+            return {"error": f"rank {rank} has left epoch {tag[1]} early: all must leave it at the same step"}
         return None
 
     def leave(self, attempt: int, wait: bool) -> None:
