@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+import infeed
 from infeed import Dataset, TensorSpec
 
 
@@ -178,3 +179,21 @@ def test_large_batches_are_padded_like_small_ones(parallel, longest):
     rows = Dataset.from_tensor_slices([np.arange(length, dtype=np.int16) for length in lengths])
     (batch,) = rows.padded_batch(len(lengths), [longest], -7, parallel_copy=parallel)
     assert np.array_equal(batch, np.where(np.arange(longest) < lengths[:, None], np.arange(longest), -7))
+
+
+@pytest.mark.parametrize("distributed", [False, True])
+def test_rows_left_over_for_the_next_batch_do_not_keep_earlier_blocks(distributed, tmp_path):
+    with infeed.TFRecordWriter(tmp_path / "records") as writer:
+        for _ in range(40_000):
+            writer.write(bytes(100))
+    batches = infeed.TFRecordDataset(tmp_path / "records").batch(1009)
+    tracemalloc.start()
+    try:
+        with block_sizes(1 << 14, read_bytes=20_000):
+            held = [
+                tracemalloc.get_traced_memory()[0]
+                for _ in (infeed.distribute(batches) if distributed else batches)
+            ]
+    finally:
+        tracemalloc.stop()
+    assert max(held[10:]) < held[5] + 2_000_000

@@ -185,3 +185,13 @@ class Block:
         if self.structure != MIXED:
             return self
         return Block.of_rows(self.rows(), self.origins, self.positions)
+
+
+def rows_from(blocks: Sequence[Block], start: int) -> list[Block]:
+    """What is left of these blocks after `start` rows. A slice of their join would hold on to all of them."""
+    left = []
+    for block in blocks:
+        if start < len(block):
+            left.append(block.slice(max(start, 0), len(block)))
+        start -= len(block)
+    return left

@@ -1,5 +1,6 @@
 """Counter-based randomness. Saved states depend on these values, so they never change."""
 
+import functools
 import hashlib
 
 import numpy as np
@@ -28,6 +29,7 @@ def hash_ints(*values: int) -> int:
     return signed(x)
 
 
+@functools.lru_cache(256)
 def hash_text(text: str) -> int:
     digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)

@@ -1,4 +1,4 @@
-"""The kernels that move payload: gather and pad. `measure` checks the sizes on which `pad` relies."""
+"""The kernels that move payload, and their index arithmetic. `measure` checks the sizes on which `pad` relies."""
 
 import numpy as np
 
@@ -117,3 +117,19 @@ def pad(
                     step *= padded[batch, axis + 1]
                 memcpy(target + offset, sources[row] + index * run, run)
         first += padded[batch, 0]
+
+
+@brief_kernel
+def swap_in(places: Indices, slots: Indices, first: int, out: Indices) -> None:
+    """For each slot in turn, note the place of its row, and give it the next new place."""
+    for index in range(len(slots)):
+        out[index] = places[slots[index]]
+        places[slots[index]] = first + index
+
+
+@brief_kernel
+def places_in_groups(groups: Array, starts: Indices, out: Indices) -> None:
+    """Where each item would be after a stable sort by group. Each group's first place is in `starts`."""
+    for index in range(len(groups)):
+        out[index] = starts[groups[index]]
+        starts[groups[index]] += 1

@@ -18,7 +18,7 @@ from infeed.block.arrays import Array
 
 _SMALLEST_POOLED = 1 << 18
 _HUGE_PAGE = 1 << 21
-_IDLE_BYTES = 160 << 20
+_IDLE_BYTES = 192 << 20
 _IDLE_BUFFERS = 6
 
 

@@ -27,7 +27,7 @@ class RowStore:
     def __init__(self) -> None:
         self.places: Indices = np.empty(0, np.int64)
         self._chunks: list[_Chunk] = []
-        self._end = 0
+        self._size = self._end = 0
 
     def reserve(self, slots: int) -> None:
         if slots > len(self.places):
@@ -37,9 +37,27 @@ class RowStore:
 
     def put(self, block: Block, slots: Indices) -> None:
         """Store rows in distinct slots."""
-        self.reserve(int(slots.max()) + 1)
+        self._size = max(self._size, int(slots.max()) + 1)
+        self.reserve(self._size)
         self.places[slots] = self.append(block, slots) + np.arange(len(block))
         self.tidy()
+
+    def exchange(self, block: Block, slots: Indices) -> Block:
+        """Each row in turn takes the place of the row in its slot. Returns the rows that were pushed out."""
+        from infeed.block import kernels
+
+        places, size = np.empty(len(block), np.int64), self._size
+        kernels.swap_in(self.places, slots, self.append(block, slots), places)
+        if self._end > 4 * len(block):
+            rows = self.rows_at(places)
+            self.tidy()
+            return rows
+        # The block is about as large as the store, so everything would be merged anyway.
+        whole = Block.join([chunk.block for chunk in self._chunks])
+        rows, kept = whole.take(places), whole.take(self.places[:size]).detached()
+        self.places[:size] = every = np.arange(size)
+        self._chunks, self._end = [_Chunk(0, kept, every)], size
+        return rows
 
     def append(self, block: Block, slots: Indices) -> int:
         """Add a chunk, and return its first place. The caller updates `places`, and then calls `tidy`."""

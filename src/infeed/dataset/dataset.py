@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from infeed.block.spec import Spec
+from infeed.block.spec import Spec, cast_exactly
 from infeed.block.structure import flatten
 from infeed.dataset import checks
 from infeed.dataset.base import DatasetBase
@@ -49,12 +49,8 @@ class Dataset(
         [1, 3, 5]
         """
         values = builtins.range(*args)
-        if values:
-            try:
-                for dtype in (np.int64, output_type):
-                    np.array([values[0], values[-1], len(values)][: 3 if dtype is np.int64 else 2], dtype)
-            except OverflowError:
-                raise ValueError(f"{values} does not fit in {np.dtype(output_type)}") from None
+        if values and not _fits(values, output_type):
+            raise ValueError(f"{values} does not fit in {np.dtype(output_type)}")
         return Dataset._derive(Range(values=values, dtype=output_type, name=name))
 
     @staticmethod
@@ -163,6 +159,13 @@ class Dataset(
         return Dataset._derive(
             Zip(inputs=tuple(each.plan for each in inputs), structure=structure, name=name), inputs
         )
+
+
+def _fits(values: range, dtype: Any) -> bool:
+    ends = values[0], values[-1]
+    if max(abs(ends[0]), abs(ends[1]), abs(ends[1] - ends[0]) + 1) >= 2**63:
+        return False
+    return dtype is np.int64 or cast_exactly(np.array(ends), np.dtype(dtype), round_floats=False) is not None
 
 
 DatasetBase._result_type = Dataset

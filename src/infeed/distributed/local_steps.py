@@ -5,8 +5,6 @@ from collections.abc import Generator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from infeed.block.block import Block
 from infeed.block.faults import Fault
 from infeed.block.positions import Mark, State
@@ -56,19 +54,10 @@ class LocalSteps:
             yield [_joined([*held, *(emptied(held[-1]) for _ in range(self.per_step - len(held)))])]
 
     def _steps(self, block: Block) -> list[LocalStep]:
-        counts = block.origins[:, COUNT]
-        real = self.layout.sizes(counts)
-        rows = np.maximum(real, self.layout.widths(counts)[:, None]) if self.layout.padded else real
+        counts, digests = block.origins[:, COUNT].tolist(), block.origins[:, DIGEST].tolist()
+        real, rows = self.layout.all_pieces(counts)
         marks = map(block.positions.mark, range(len(block)))
-        columns = (
-            block.rows(),
-            real.tolist(),
-            rows.tolist(),
-            counts.tolist(),
-            block.origins[:, DIGEST].tolist(),
-            marks,
-        )
-        return list(map(LocalStep, *columns))
+        return list(map(LocalStep, block.rows(), real, rows, counts, digests, marks))
 
     def state_at(self, context: Context, step: int) -> State:
         """The state after `step` steps, found without making their batches."""

@@ -1,5 +1,6 @@
 """Putting a step's batches and masks on the replicas' devices."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +14,24 @@ from infeed.distributed.local_steps import LocalStep
 from infeed.distributed.step import Step
 
 
+@functools.lru_cache(64)
+def _mask(real: int, rows: int) -> Any:
+    return np.arange(rows) < real
+
+
 def _no_rows(leaf: Any) -> Any:
     return leaf[:0] if isinstance(leaf, np.ndarray | list) else leaf
+
+
+def _piece(batch: Any, real: int, rows: int, padded: bool, masked: bool) -> Any:
+    if not padded and not real:
+        batch, rows = map_leaves(_no_rows, batch), 0
+    return (batch, _mask(real, rows).copy()) if masked else batch
+
+
+def _received(sent: Any, count: Any, masked: bool) -> Any:
+    piece = arrived(sent)
+    return Step(piece[0], piece[1], count) if masked else piece
 
 
 class Placement:
@@ -42,26 +59,20 @@ class Placement:
         self.allocate = next((each.allocate for each in self.devices if each.allocate), None)
 
     def send(self, step: LocalStep, padded: bool, masked: bool) -> list[Any]:
-        pieces = []
-        for batch, real, rows in zip(step.batches, step.real, step.rows, strict=True):
-            if not padded and not real:
-                batch, rows = map_leaves(_no_rows, batch), 0
-            if masked:
-                mask = np.zeros(rows, bool)
-                mask[:real] = True
-                pieces.append((batch, mask))
-            else:
-                pieces.append(batch)
+        if self.replicas == 1 and not self.sharded:
+            return [self.devices[0].send(_piece(step.batches[0], step.real[0], step.rows[0], padded, masked))]
+        pieces = [
+            _piece(*each, padded, masked) for each in zip(step.batches, step.real, step.rows, strict=True)
+        ]
         if self.sharded:
             return [self.sharded.send(pieces)]
         return [device.send(piece) for device, piece in zip(self.devices, pieces, strict=True)]
 
     def receive(self, sent: list[Any], count: Any, masked: bool) -> Any:
         """What the user gets, on the user's thread."""
-        items = [arrived(each) for each in sent]
-        if masked:
-            items = [Step(batch, mask, count) for batch, mask in items]
-        return tuple(items) if self._as_tuple else items[0]
+        if self._as_tuple:
+            return tuple([_received(each, count, masked) for each in sent])
+        return _received(sent[0], count, masked)
 
     def settle(self) -> None:
         for device in self.devices:

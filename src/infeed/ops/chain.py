@@ -36,21 +36,24 @@ class Outcome:
     began: tuple[str, float]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Chain:
     steps: Sequence[Step]
     labels: Sequence[str]
+    # Asking for a thread's CPU time invites the scheduler to switch while it holds the GIL.
+    measures_cpu: bool = True
 
     def __call__(self, work: tuple[Block, int]) -> Outcome:
         block, first = work
         rest: list[tuple[Block, int]] = []
         costs = []
         row_bytes = block.nbytes / len(block)
+        cpu_time = thread_time if self.measures_cpu else perf_counter
         began, in_functions = stamp(), IN_FUNCTIONS.seconds
         for index in range(first, len(self.steps)):
-            cpu, start = thread_time(), perf_counter()
+            cpu, start = cpu_time(), perf_counter()
             result = _around_faults(self.steps[index], block)
-            costs.append(Cost(index, perf_counter() - start, thread_time() - cpu, len(result), result.nbytes))
+            costs.append(Cost(index, perf_counter() - start, cpu_time() - cpu, len(result), result.nbytes))
             if len(result) < len(block):
                 rest.insert(0, (block.slice(len(result), len(block)), index))
             block = result

@@ -156,8 +156,12 @@ class ChainRunner:
         rows = len(outcome.block)
         nbytes = int(rows * outcome.largest_row_bytes)
         cpu = sum([cost.cpu_seconds for cost in outcome.costs])
-        self.sizer.update(rows, nbytes, max(cpu, outcome.function_seconds))
         wall = sum([cost.seconds for cost in outcome.costs])
+        self.sizer.update(rows, nbytes, max(cpu * self._chain.measures_cpu, outcome.function_seconds))
+        # A short task of infeed's own code is all CPU time, and is sized by its bytes.
+        self._chain.measures_cpu = (
+            bool(self._tuner or outcome.function_seconds) or wall > self.sizer.seconds / 2
+        )
         if self._tuner and steady and not self._closed and self._tuner.record(rows, nbytes, wall, cpu):
             self._apply_choice()
 

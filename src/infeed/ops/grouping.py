@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from infeed.block.arrays import Indices
-from infeed.block.block import Block
+from infeed.block.block import Block, rows_from
 from infeed.block.faults import Fault
 from infeed.block.positions import Mark, Positions, State, fixed
 from infeed.block.stacking import BadRow
@@ -112,7 +112,7 @@ class Grouping:
                     return poisoned(self._context, rows.slice(bad.index, bad.index + 1), bad.error), True
                 sizes = sizes[: ends.searchsorted(bad.index, "right")]
         self._sizer.update(len(sizes), block.nbytes, IN_FUNCTIONS.seconds - seconds)
-        self._hold(rows.slice(int(ends[-1]), len(rows)))
+        self._hold(*rows_from(self._held, int(ends[-1])))
         self._mark, self._turn = inner.mark(len(sizes) - 1), (self._turn + len(sizes)) % len(self._sizes)
         self._raised = self._already_raised = 0
         return block, False

@@ -44,14 +44,6 @@ def slide(key: int, step: int, numbers: Indices, oldest: int, slots: Indices, re
         rewinds[index] = oldest
 
 
-@brief_kernel
-def swap_in(places: Indices, slots: Indices, first: int, out: Indices) -> None:
-    """For each slot in turn, note the place of its row, and give it the next new place."""
-    for index in range(len(slots)):
-        out[index] = places[slots[index]]
-        places[slots[index]] = first + index
-
-
 @kernel
 def permute(key: int, length: int, indices: Indices, out: Indices) -> None:
     """A permutation of `range(length)` in constant memory: a Feistel network, walked until it is in range."""

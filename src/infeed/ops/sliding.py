@@ -82,14 +82,9 @@ class SlidingShuffle:
                 self._store.put(block.take(live[low:high] - first), slots[low:high])
 
     def _slide(self, block: Block) -> Block:
-        from infeed.ops import shuffle_kernels
-
         self._note(block)
         slots, rewinds = self._picks(self._step, len(block))
-        places = np.empty(len(block), np.int64)
-        shuffle_kernels.swap_in(self._store.places, slots, self._store.append(block, slots), places)
-        rows = self._store.rows_at(places)
-        self._store.tidy()
+        rows = self._store.exchange(block, slots)
         positions = _sliding_positions(self._trail, rewinds, self._step)
         self._step, self._oldest = self._step + len(block), int(rewinds[-1])
         return rows.at(positions)

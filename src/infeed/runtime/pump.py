@@ -1,7 +1,7 @@
 """The producer loop: threads that pull tasks from a source, work on them, and queue the results.
 
 Tasks wait in one list, in input order. A thread pulls the next one from the source if no other is doing
-so and few are waiting, and otherwise claims the first that is near the head. The consumer takes finished
+so and none is waiting, and otherwise claims the first that is near the head. The consumer takes finished
 tasks from the head, or from anywhere if order is free. A worker closes the source, never the consumer.
 """
 
@@ -139,13 +139,8 @@ class Pump:
         return place < self._depth * self._workers or self._done_rows < self._min_rows
 
     def _next_job(self) -> int | None:
-        """The end of the list to pull a task, the place of the task to claim, or None.
-
-        Pulling comes first: only one thread can do it, so it is the likeliest to hold the others up.
-        """
-        if not (self._pulling or self._exhausted or len(self._unclaimed) > 1) and self._has_room(
-            len(self._tasks)
-        ):
+        """The end of the list to pull a task, the place of the task to claim, or None."""
+        if not (self._pulling or self._exhausted or self._unclaimed) and self._has_room(len(self._tasks)):
             return len(self._tasks)
         if not self._unclaimed or self._working >= self._workers:
             return None
@@ -154,6 +149,7 @@ class Pump:
 
     @property
     def _most_threads(self) -> int:
+        """One more than the workers, so that pulling goes on while they all work."""
         return self._workers + bool(self._work)
 
     def _wake_worker(self) -> None:

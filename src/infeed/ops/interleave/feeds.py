@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from infeed.block.arrays import Indices, inverse
+from infeed.block.arrays import Indices, places_in_groups
 from infeed.block.block import Block
 from infeed.block.faults import Fault
 from infeed.block.positions import Mark, Positions, State, fixed
@@ -162,9 +162,9 @@ class Merged:
     def __init__(self, feeds: Sequence[Feed], owners: Indices | None) -> None:
         self._sizes = np.array([feed.claimed for feed in feeds])
         self._places = {feed.number: place for place, feed in enumerate(feeds)}
-        # Small integers sort in linear time, and positions keep this array for long.
-        self._owners = None if owners is None else owners.astype(np.min_scalar_type(len(feeds)))
-        self._block: Block | None = Block.join([piece for feed in feeds for piece in feed.cut()])
+        self._owners = owners
+        pieces = [piece for feed in feeds for piece in feed.cut()]
+        self._block: Block | None = Block.join(pieces)
         self._inner = self._block.positions
 
     def block(self, state_after: Any) -> Block:
@@ -172,7 +172,7 @@ class Merged:
         block, self._block = self._block, None
         assert block is not None
         if self._owners is not None:
-            block = block.take(inverse(self._owners.argsort(kind="stable")))
+            block = block.take(places_in_groups(self._owners, self._sizes))
         return block.at(Positions.of(state_after, len(block)))
 
     def owner(self, row: int) -> int:

@@ -58,12 +58,12 @@ class _Round:
 
     def laps(self, feeds: list[Feed], block_length: int, count: int) -> None:
         self._flush()
-        places = np.array([self._claim(feed, block_length * count) for feed in feeds])
+        places = np.array([self._claim(feed, block_length * count) for feed in feeds], np.int32)
         self._owners.append(np.tile(places.repeat(block_length), count))
 
     def _flush(self) -> None:
         if self._visits:
-            places, counts = np.array(self._visits).T
+            places, counts = np.array(self._visits, np.int32).T
             self._owners.append(places.repeat(counts))
             self._visits = []
 
@@ -71,7 +71,7 @@ class _Round:
         owners = None
         if cycle_length > 1 and len(self._places) > 1:
             self._flush()
-            owners = np.concatenate(self._owners)
+            owners = np.concatenate(self._owners) if len(self._owners) > 1 else self._owners[0]
         merged, changes, first_following = Merged(list(self._places), owners), self._changes, self._following
 
         def state_after(row: int) -> State:

@@ -8,7 +8,7 @@ import numpy as np
 
 from infeed.block import cutting
 from infeed.block.arrays import Indices, counting
-from infeed.block.block import Block
+from infeed.block.block import Block, rows_from
 from infeed.block.positions import State
 from infeed.block.stacking import BadRow
 from infeed.block.structure import LEAF, MIXED, tuple_of
@@ -63,7 +63,7 @@ class Collect(Node):
                 yield steps
 
     def _steps(self, context: Context, rows: Block, ends: Indices) -> Block:
-        starts = ends - np.diff(ends, prepend=0)
+        starts = np.concatenate(([0], ends[:-1]))
         origins, positions = rows.origins[starts], rows.positions.take(ends - 1)
         if self.collate is None:
             return Block(LEAF, [], origins, positions)
@@ -81,11 +81,11 @@ class Collect(Node):
 
     def _collated(self, context: Context, rows: Block, starts: Indices) -> Block:
         assert self.collate is not None
-        layout, counts = self.layout, rows.origins[starts, COUNT]
-        real = layout.sizes(counts)
-        sizes = np.maximum(real, layout.widths(counts)[:, None] if layout.padded else 1)
-        sources = None
-        if not np.array_equal(sizes, real):
+        layout = self.layout
+        reals, widths = layout.all_pieces(rows.origins[starts, COUNT].tolist())
+        sizes, sources = np.maximum(widths, 1), None
+        if reals != widths or not all(map(all, reals)):
+            real = np.array(reals)
             # A replica pads with its own rows, or with the step's first if it has none.
             firsts = starts[:, None] + (real.cumsum(axis=1) - real) * (real > 0)
             flat = sizes.ravel()
@@ -127,12 +127,14 @@ def _whole_steps(reader: Reader, sizer: Sizer) -> Iterator[tuple[Block, Indices]
             continue
         rows = Block.join(held)
         sizes = rows.origins[:, ROWS]
-        ends = sizes[sizes > 0].cumsum()
+        steps = sizes[sizes > 0]
+        ends = steps.cumsum()
         ends, done = ends[ends <= count], 0
         while len(ends):
             some = ends[: sizer.rows]
-            fitting = affordable(rows.slice(done, int(some[-1])), some - np.append(done, some[:-1]))
-            some, ends = ends[:fitting], ends[fitting:]
-            yield rows.slice(done, int(some[-1])), some - done
+            part = rows.slice(done, int(some[-1]))
+            fitting = affordable(part, steps[: len(some)])
+            some, ends, steps = ends[:fitting], ends[fitting:], steps[fitting:]
+            yield part.slice(0, int(some[-1]) - done), some - done
             done = int(some[-1])
-        held, count = [rows.slice(done, count)] if done < count else [], count - done
+        held, count = rows_from(held, done), count - done

@@ -20,10 +20,13 @@ from infeed.plan.context import Context
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node
 from infeed.plan.stream import Stream
 
+_ORIGIN = np.dtype("V32")
+
 
 def _widened(origins: Indices) -> Indices:
     wide = np.zeros((len(origins), STEP_COLUMNS), np.int64)
-    wide[:, : KEY + 1] = origins
+    # As one item, a row's origin is copied several times faster than as four.
+    wide.view(_ORIGIN)[:, 0] = np.ascontiguousarray(origins).view(_ORIGIN)[:, 0]
     return wide
 
 

@@ -1,5 +1,6 @@
 """How the rows of a step are divided among replicas."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +10,7 @@ from infeed.block.arrays import Indices
 # More columns of the origins, from `Deal` on. COUNT is the step's real rows over all the layout's workers.
 # ROWS is, on a step's first row, the number of rows that follow for it. DIGEST hashes the step's origins.
 COUNT, ROWS, DIGEST = 4, 5, 6
-STEP_COLUMNS = 7
+STEP_COLUMNS = 8
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,16 @@ class Layout:
         starts: Indices = each * first + np.minimum(extra, first)
         return starts
 
-    def widths(self, counts: Indices) -> Indices:
-        """For each step, the rows that every replica gets when padded."""
-        return np.maximum(-(-counts // (self.workers * self.replicas)), self.width)
+    def all_pieces(self, counts: list[int]) -> tuple[list[list[int]], list[list[int]]]:
+        """For each step: the real rows of each of this worker's replicas, and all its rows."""
+        known = {count: self._pieces(count) for count in set(counts)}
+        return [known[count][0] for count in counts], [known[count][1] for count in counts]
+
+    @functools.lru_cache(256)  # noqa: B019
+    def _pieces(self, count: int) -> tuple[list[int], list[int]]:
+        real: list[int] = self.sizes(np.array([count]))[0].tolist()
+        width = max(-(-count // (self.workers * self.replicas)), self.width)
+        return real, [width] * self.replicas if self.padded else real
 
     def quotas(self, batch_size: int) -> tuple[int, ...]:
         """This worker's rows in successive full steps, if each reads its own. The larger shares go round."""
