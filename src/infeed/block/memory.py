@@ -20,6 +20,8 @@ _SMALLEST_POOLED = 1 << 18
 _HUGE_PAGE = 1 << 21
 _IDLE_BYTES = 192 << 20
 _IDLE_BUFFERS = 6
+# A buffer that has suited none of this many requests is of a size that has gone out of use.
+_IDLE_REQUESTS = 300
 
 
 class Memory:
@@ -52,7 +54,9 @@ def _mapped(nbytes: int) -> mmap.mmap:
 class _Pool:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._idle: list[mmap.mmap] = []
+        # Each with the number of the request before which it came back.
+        self._idle: dict[mmap.mmap, int] = {}
+        self._requests = 0
         self._idle_bytes = 0
         # Filled by finalisers, which can run anywhere and so must not take the lock.
         self._returned: deque[mmap.mmap] = deque(maxlen=128)
@@ -71,11 +75,12 @@ class _Pool:
 
     def _reuse(self, least: int, most: int) -> mmap.mmap | None:
         with self._lock:
+            self._requests += 1
             self.trim(_IDLE_BUFFERS)
             # The newest first: it is the likeliest to be in the CPU's cache.
             for buffer in reversed(self._idle):
                 if least <= len(buffer) <= most:
-                    self._idle.remove(buffer)
+                    del self._idle[buffer]
                     self._idle_bytes -= len(buffer)
                     return buffer
         return None
@@ -83,10 +88,14 @@ class _Pool:
     def trim(self, always_kept: int) -> None:
         with self._lock:
             while self._returned:
-                self._idle.append(self._returned.popleft())
-                self._idle_bytes += len(self._idle[-1])
-            while self._idle_bytes > _IDLE_BYTES and len(self._idle) > always_kept:
-                self._idle_bytes -= len(self._idle.pop(0))
+                self._idle[buffer := self._returned.popleft()] = self._requests
+                self._idle_bytes += len(buffer)
+            while len(self._idle) > always_kept:
+                oldest, since = next(iter(self._idle.items()))
+                if self._idle_bytes <= _IDLE_BYTES and self._requests - since < _IDLE_REQUESTS:
+                    break
+                del self._idle[oldest]
+                self._idle_bytes -= len(oldest)
 
 
 # glibc hands freed memory back to the system, to be faulted in again, until it has seen a large block freed.

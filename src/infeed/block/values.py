@@ -25,8 +25,6 @@ _PLAIN_DTYPES = frozenset(map(np.dtype, _NUMPY_NUMBERS))
 _POOLED_BYTES = 1 << 18
 _DTYPE_AND_SHAPE = attrgetter("dtype", "shape")
 _IMMUTABLE = frozenset({str, bytes, type(None), *_PYTHON_NUMBERS, *_NUMPY_NUMBERS})
-# What the interpreter counts for an argument that only the called function holds.
-_ONE_HOLDER = (lambda value: sys.getrefcount(value))(object())
 
 
 def capture(value: Any) -> Any:
@@ -35,13 +33,8 @@ def capture(value: Any) -> Any:
     if kind in _IMMUTABLE:
         return value
     if kind is np.ndarray:
-        if value.dtype not in _PLAIN_DTYPES or not value.ndim:
-            return _capture_array(value)
-        if value.nbytes < _POOLED_BYTES:
-            return value.copy()
-        # A large array that nobody else holds cannot change behind our back.
-        alone = sys.getrefcount(value) <= _ONE_HOLDER and value.base is None
-        return value if alone and value.flags.carray else _capture_array(value)
+        small = value.dtype in _PLAIN_DTYPES and value.ndim and value.nbytes < _POOLED_BYTES
+        return value.copy() if small else _capture_array(value)
     if kind is dict:
         return {key: capture(item) for key, item in value.items()}
     if kind is tuple:

@@ -24,6 +24,7 @@ def _from_input(number: int, block: Block) -> Block:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Concatenate(Node):
     kind = "concatenate"
+    combines = True
 
     def cardinality(self) -> int:
         lengths = [each.cardinality() for each in self.inputs]
@@ -37,11 +38,6 @@ class Concatenate(Node):
     @property
     def row_local(self) -> bool:
         return True
-
-    @property
-    def batch_size(self) -> int | None:
-        sizes = {each.batch_size for each in self.inputs}
-        return sizes.pop() if len(sizes) == 1 else None
 
     @property
     def indexable(self) -> bool:

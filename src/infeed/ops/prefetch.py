@@ -6,10 +6,14 @@ from typing import Any
 
 from infeed.block.positions import State
 from infeed.options import AUTOTUNE
+from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.plan.stream import Stream
 from infeed.runtime.pump import Pump, Task
+
+# Small blocks ride out a hiccup only if there are several. A large one does so alone.
+_BLOCKS = 4
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -30,5 +34,7 @@ class Prefetch(Node):
         if context.probing:
             yield from (task.block for task in tasks())
             return
-        with Pump(context, tasks(), min_rows=self.buffer_size) as pump:
+        with Pump(
+            context, tasks(), min_rows=self.buffer_size, depth=_BLOCKS, enough_bytes=sizing.BLOCK_BYTES / 2
+        ) as pump:
             yield from (task.block for task in pump)

@@ -18,6 +18,9 @@ from infeed.plan.stream import Stream
 from infeed.runtime.pump import Pump, Task
 from infeed.runtime.tuning import Choice
 
+# infeed's own steps take much the same time for each task, so fewer need to wait in line.
+_NATIVE_DEPTH = 1.5
+
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Transform(Node):
@@ -111,7 +114,7 @@ class Transform(Node):
             if parallelism is None:
                 done = _in_turn(runner, tasks)
             else:
-                done = _in_parallel(context, runner, tasks, ordered=not unordered)
+                done = _in_parallel(context, runner, tasks, not unordered, _NATIVE_DEPTH if self.native else 2)
             try:
                 for task in done:
                     yield progress.deliver(task.start, task.block) if tracked else task.block
@@ -141,10 +144,16 @@ def _in_turn(runner: ChainRunner, tasks: Iterable[Task]) -> Generator[Task, None
 
 
 def _in_parallel(
-    context: Context, runner: ChainRunner, tasks: Generator[Task, None, None], ordered: bool
+    context: Context, runner: ChainRunner, tasks: Generator[Task, None, None], ordered: bool, depth: float
 ) -> Generator[Task, None, None]:
     pump = Pump(
-        context, tasks, runner.work, task_rows=runner.task_rows, workers=runner.threads, ordered=ordered
+        context,
+        tasks,
+        runner.work,
+        task_rows=runner.task_rows,
+        workers=runner.threads,
+        depth=depth,
+        ordered=ordered,
     )
     runner.on_resize = pump.resize
     try:

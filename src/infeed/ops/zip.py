@@ -43,6 +43,7 @@ class Zip(Node):
     """`structure` has an input at each leaf."""
 
     kind = "zip"
+    combines = True
 
     structure: Structure
 
@@ -57,11 +58,6 @@ class Zip(Node):
 
     def spec(self, of: SpecOf) -> Spec:
         return self.structure.build(map(of, self.inputs))
-
-    @property
-    def batch_size(self) -> int | None:
-        sizes = {each.batch_size for each in self.inputs}
-        return sizes.pop() if len(sizes) == 1 else None
 
     @property
     def indexable(self) -> bool:

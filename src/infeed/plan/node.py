@@ -64,6 +64,8 @@ class Node:
     opaque: ClassVar[bool] = False
     # It changes no row and keeps no state, so a state does not depend on its presence.
     transparent: ClassVar[bool] = False
+    # Its elements are those of its inputs, side by side or one after another.
+    combines: ClassVar[bool] = False
     # It resumes a Python iterator, which may be tied to the thread that began it.
     thread_bound: ClassVar[bool] = False
     # It advances an object of the user's, so running it a second time may give other rows.
@@ -126,7 +128,10 @@ class Node:
     @property
     def batch_size(self) -> int | None:
         """The size of a full batch, if the elements are batches and it is known."""
-        return self.input.batch_size if self.opaque or self.transparent else None
+        if not (self.opaque or self.transparent or self.combines):
+            return None
+        sizes = {each.batch_size for each in self.inputs}
+        return sizes.pop() if len(sizes) == 1 else None
 
     @property
     def makes_empty_batches(self) -> bool:

@@ -2,7 +2,7 @@
 
 BLOCK_ROWS = 1 << 14
 # With its slack, such a block fills whole huge pages.
-BLOCK_BYTES = 7 << 20
+BLOCK_BYTES = 14 << 20
 BLOCK_SECONDS = 0.01
 # How much a reader takes from a file at a time.
 READ_BYTES = 1 << 20

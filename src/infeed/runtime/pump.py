@@ -5,6 +5,7 @@ so and none is waiting, and otherwise claims the first that is near the head. Th
 tasks from the head, or from anywhere if order is free. A worker closes the source, never the consumer.
 """
 
+import math
 import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
@@ -48,7 +49,7 @@ Work = Callable[[Task], list[Task]]
 
 
 class Pump:
-    """Holds two tasks for each worker, or more until they have `min_rows` rows, within the byte budget."""
+    """Holds `depth` tasks for each worker or `enough_bytes`, and more up to `min_rows`, within the budget."""
 
     def __init__(
         self,
@@ -59,12 +60,14 @@ class Pump:
         task_rows: Callable[[], int] | None = None,
         workers: int = 1,
         min_rows: int = 0,
-        depth: int = 2,
+        depth: float = 2,
+        enough_bytes: float = math.inf,
         ordered: bool = True,
     ) -> None:
         self._run, self._meter = context.run, context.meter
         self._source, self._work, self._task_rows = source, work, task_rows
         self._workers, self._min_rows, self._depth, self._ordered = workers, min_rows, depth, ordered
+        self._enough_bytes = enough_bytes
         lock = threading.RLock()
         self._work_available, self._result_available = threading.Condition(lock), threading.Condition(lock)
         self._tasks: list[Task] = []
@@ -136,7 +139,8 @@ class Pump:
             return True
         if self._done_bytes >= self._run.ram_budget // BUDGET_SHARE:
             return False
-        return place < self._depth * self._workers or self._done_rows < self._min_rows
+        wanted = place < self._depth * self._workers and self._done_bytes < self._enough_bytes
+        return wanted or self._done_rows < self._min_rows
 
     def _next_job(self) -> int | None:
         """The end of the list to pull a task, the place of the task to claim, or None."""
