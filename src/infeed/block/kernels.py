@@ -1,4 +1,4 @@
-"""The kernels that move payload, and their index arithmetic. `measure` checks the sizes on which `pad` relies."""
+"""The kernels that move payload, and their index arithmetic. `pad` relies on the checks in `measure`."""
 
 import numpy as np
 
