@@ -1,8 +1,7 @@
 """How large blocks are. No output depends on these values, and the tests vary them to prove it."""
 
-BLOCK_ROWS = 1 << 14
-# With its slack, such a block fills whole huge pages.
-BLOCK_BYTES = 14 << 20
+BLOCK_ROWS = 15 << 10
+BLOCK_BYTES = 12 << 20
 BLOCK_SECONDS = 0.01
 # How much a reader takes from a file at a time.
 READ_BYTES = 1 << 20
