@@ -28,6 +28,7 @@ _BYTE = np.dtype(np.uint8)
 class ParseExample(Transform):
     kind = "parse_example"
     native = True
+    depth = 1.5
 
     features: Mapping[str, Feature]
 

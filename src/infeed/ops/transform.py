@@ -18,9 +18,6 @@ from infeed.plan.stream import Stream
 from infeed.runtime.pump import Pump, Task
 from infeed.runtime.tuning import Choice
 
-# infeed's own steps take much the same time for each task, so fewer need to wait in line.
-_NATIVE_DEPTH = 1.5
-
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Transform(Node):
@@ -30,6 +27,8 @@ class Transform(Node):
     native: ClassVar[bool] = False
     # Its tasks take this many times as long as others', because a row is slow and a task has a fixed cost.
     task_factor: ClassVar[int] = 1
+    # Tasks in line for each worker. Fewer will do where all take much the same time.
+    depth: ClassVar[float] = 2
     most_task_rows: ClassVar[int] = 1 << 62
 
     parallelism: int | None = None
@@ -114,7 +113,7 @@ class Transform(Node):
             if parallelism is None:
                 done = _in_turn(runner, tasks)
             else:
-                done = _in_parallel(context, runner, tasks, not unordered, _NATIVE_DEPTH if self.native else 2)
+                done = _in_parallel(context, runner, tasks, not unordered, self.depth)
             try:
                 for task in done:
                     yield progress.deliver(task.start, task.block) if tracked else task.block

@@ -217,7 +217,7 @@ class Lanes:
                 lane.reading = False
                 quick = perf_counter() - start < _QUICK_SECONDS
                 self._pace.quick_reads = (
-                    min(self._pace.quick_reads + 1, 2 * _QUICK_READS) if quick else self._pace.quick_reads // 2
+                    min(self._pace.quick_reads + 1, 4 * _QUICK_READS) if quick else self._pace.quick_reads // 2
                 )
                 self._readers -= 1
                 if block is None:
