@@ -5,7 +5,7 @@ import time
 import pytest
 from helpers import eventually, lists, message, outcomes, restored
 
-from infeed import AUTOTUNE, Dataset, Options, TensorSpec
+from infeed import AUTOTUNE, Dataset, Options, TensorSpec, TextLineDataset
 
 
 def test_other_arguments_follow_the_row():
@@ -129,3 +129,9 @@ def test_an_unordered_state_goes_on_under_a_large_shuffle():
         seen += lists(itertools.islice(iterator, 40))
         iterator = restored(build(), iterator.state_dict())
     assert sorted(itertools.chain(*seen, *iterator)) == list(range(240_000))
+
+
+def test_names_may_be_bytes(tmp_path):
+    (tmp_path / "a.txt").write_text("line")
+    names = Dataset.from_tensor_slices([bytes(tmp_path / "a.txt")] * 2)
+    assert list(names.interleave(TextLineDataset, num_parallel_calls=AUTOTUNE)) == ["line"] * 2

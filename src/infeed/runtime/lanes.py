@@ -21,12 +21,27 @@ from infeed.runtime.pump import BUDGET_SHARE
 _BLOCKS_AHEAD = 2
 _QUICK_SECONDS = 0.003
 _QUICK_READS = 8
+# Longer than a busy machine explains, so the input itself is slow.
+_STALL_SECONDS = 0.02
 
 
 class Pace:
-    """How quick recent reads were. It lasts from one epoch to the next."""
+    """How quick recent reads were. It lasts into the next epoch, unless a read has stalled."""
 
     quick_reads = 0
+    _stalled = False
+
+    def begin(self) -> None:
+        if self._stalled:
+            self.quick_reads, self._stalled = 0, False
+
+    def record(self, seconds: float) -> None:
+        if seconds < _QUICK_SECONDS:
+            self.quick_reads = min(self.quick_reads + 1, 4 * _QUICK_READS)
+        elif seconds < _STALL_SECONDS:
+            self.quick_reads //= 2
+        else:
+            self.quick_reads, self._stalled = 0, True
 
 
 class Lane:
@@ -65,6 +80,7 @@ class Lanes:
         self._threads = self._idle = self._readers = self._nbytes = 0
         self._waking = self._stopped = False
         self._pace = pace or Pace()
+        self._pace.begin()
         # Threads that only copy from the page cache fight the later stages for the cores and the GIL.
         self._quick_parallelism = min(parallelism, self._run.cpu_budget // 4) if pace else parallelism
 
@@ -215,10 +231,7 @@ class Lanes:
         finally:
             with self._work_available:
                 lane.reading = False
-                quick = perf_counter() - start < _QUICK_SECONDS
-                self._pace.quick_reads = (
-                    min(self._pace.quick_reads + 1, 4 * _QUICK_READS) if quick else self._pace.quick_reads // 2
-                )
+                self._pace.record(perf_counter() - start)
                 self._readers -= 1
                 if block is None:
                     lane.ended = True

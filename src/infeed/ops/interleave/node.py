@@ -1,5 +1,6 @@
 """The plan node of `interleave` and `flat_map`."""
 
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Any
 
 from infeed.block.positions import State
 from infeed.block.spec import Spec
+from infeed.formats.paths import is_url
 from infeed.ops.interleave.feeds import Feeds
 from infeed.ops.interleave.inner import Inner, RemoteInner
 from infeed.ops.interleave.ordered import merge_in_order
@@ -80,7 +82,9 @@ class Interleave(Node):
         context.meter.executor = self.executor or "threads" * bool(threads)
         with ExitStack() as stack:
             open_inner = inner.opener(context._replace(nested=context.nested or bool(threads)))
-            pace = self.pace if tuned and not unordered else None
+            # Reads of a URL look quick while its read-ahead lasts, but each opening waits.
+            remote_files = self.least_ahead or (len(self.listed) and is_url(os.fsdecode(self.listed[0])))
+            pace = self.pace if tuned and not unordered and not remote_files else None
             if threads and self.executor in ("processes", "ray"):
                 remote = stack.enter_context(RemoteInner(inner, context, self.executor, threads, tuned))
                 open_inner, threads, pace = remote.stream, remote.threads, None
