@@ -21,7 +21,7 @@ _HUGE_PAGE = 1 << 21
 _IDLE_BYTES = 192 << 20
 _IDLE_BUFFERS = 6
 # A buffer that has suited none of this many requests is of a size that has gone out of use.
-_IDLE_REQUESTS = 300
+_IDLE_REQUESTS = 100
 
 
 class Memory:

@@ -1,6 +1,6 @@
 """How large blocks are. No output depends on these values, and the tests vary them to prove it."""
 
-BLOCK_ROWS = 15 << 10
+BLOCK_ROWS = 14 << 10
 BLOCK_BYTES = 12 << 20
 BLOCK_SECONDS = 0.01
 # How much a reader takes from a file at a time.
