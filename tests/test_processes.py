@@ -207,18 +207,24 @@ def test_close_from_another_thread_ends_a_waiting_loop():
 
 
 TRAINER = """
-    import itertools, sys, time
+    import itertools, os, signal, sys, time
     import numpy, infeed
 
+    # A shell leaves it ignored for a job in the background.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    flag = sys.argv[1]
+
     def function(number):
-        # Later calls never end, and never let go of the GIL.
-        return sum(itertools.repeat(0)) if number > 500 else numpy.ones(1 << 16)
+        # Once the flag is there, calls never end, and never let go of the GIL.
+        time.sleep(0.005)
+        return sum(itertools.repeat(0)) if os.path.exists(flag) else numpy.ones(1 << 16)
 
     dataset = infeed.Dataset.range(10**9).map(function, 2, executor="processes").prefetch(2)
 
     def train():
         for number, _ in enumerate(dataset):
-            if number == 470:
+            if number == 60:
+                open(flag, "w").close()
                 print("running", flush=True)
                 sys.stdin.readline()
                 break
@@ -230,8 +236,8 @@ TRAINER = """
 
 
 @pytest.mark.parametrize("ending", ["break", "Ctrl-C", "SIGKILL"])
-def test_nothing_is_left(ending):
-    with start_script(TRAINER, stdin=-1, start_new_session=True) as trainer:
+def test_nothing_is_left(ending, tmp_path):
+    with start_script(TRAINER, tmp_path / "flag", stdin=-1, start_new_session=True) as trainer:
         try:
             assert trainer.stdout.readline() == "running\n"
             workers = psutil.Process(trainer.pid).children()
