@@ -167,7 +167,7 @@ def dies_while_sending(_):
         (lambda _: os.kill(os.getpid(), signal.SIGKILL), r"SIGKILL \(exit status -9"),
         (dies_while_sending, "exit status 9"),
         # A child of the worker keeps the connection open.
-        (lambda _: time.sleep(600) if not os.fork() else os._exit(5), "exit status 5"),
+        (lambda _: os._exit(5) if os.fork() else (time.sleep(10), os._exit(0)), "exit status 5"),
     ],
 )
 def test_a_dead_worker_is_an_error_with_its_status(die, status):
