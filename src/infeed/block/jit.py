@@ -43,6 +43,11 @@ def native(definition: Kernel) -> Kernel:
     return result
 
 
+def cpu_has(context: Any, feature: str) -> bool:
+    """Whether the CPU that a kernel is being compiled for has a feature. Numba's cache is keyed by CPU."""
+    return f"+{feature}" in context.codegen().magic_tuple()[2].split(",")
+
+
 @native
 def memcpy(_: Any, target: Any, source: Any, nbytes: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

@@ -7,36 +7,21 @@ int64 takes a byte at least, and a bytes value, stored as its address and length
 
 from typing import Any
 
-import numba
 import numpy as np
 
 from infeed.block.arrays import Indices
 from infeed.block.jit import inline, kernel, memcpy, prefetch_row
-from infeed.formats.wire import (
-    bit_count,
-    bit_length,
-    check,
-    high_bits,
-    load_8,
-    load_32,
-    load_64,
-    lowest_bit,
-    store_64,
-    words_at,
-)
+from infeed.formats.varints import MALFORMED, TOP_BITS, squeezed, varint, varints
+from infeed.formats.wire import check, load_8, load_32, load_64, store_64
 
 ARENA_FACTOR = 8
-MALFORMED = ARENA_FULL = -1
+ARENA_FULL = -1
 # A Feature's kinds are its field numbers.
 NO_KIND, BYTES, FLOAT, INT64 = range(4)
 # The columns of a schema. SIZE is -1 for a variable length; DEFAULT is an address, or 0.
 KEY, KEY_LENGTH, KIND, SIZE, DEFAULT, OUTPUT = range(6)
 OK, BAD_ENCODING, MISSING, WRONG_KIND, WRONG_SIZE = range(5)
 _VARINT, _FIXED_64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED_32 = range(6)
-_CHUNK, _UNROLLED, _VECTOR = 64, 4, 16
-_TOP_BITS = 0x8080808080808080 - 2**64
-# The scratch space that `feature` needs.
-SCRATCH_BYTES = 3 * _CHUNK
 
 
 @inline
@@ -44,32 +29,18 @@ def item_bytes(kind: int) -> int:
     return 16 if kind == BYTES else 4 if kind == FLOAT else 8
 
 
-@inline
-def _varint(at: int, end: int) -> tuple[Any, int]:
-    value = 0
-    for shift in range(0, 70, 7):
-        if at >= end:
-            break
-        byte = load_8(at, end)
-        value |= (byte & 127) << shift
-        at += 1
-        if byte < 128:
-            return value, at
-    return 0, MALFORMED
-
-
 @kernel
 def _any_field(at: int, end: int) -> tuple[Any, int, int]:
     depth, first_tag, first_start = 0, 0, 0
     while True:
-        tag, start = _varint(at, end)
+        tag, start = varint(at, end)
         if start == MALFORMED or not 8 <= tag < 1 << 32:
             return 0, 0, MALFORMED
         wire, at = tag & 7, start
         if wire == _VARINT:
-            _, at = _varint(start, end)
+            _, at = varint(start, end)
         elif wire == _DELIMITED:
-            length, start = _varint(start, end)
+            length, start = varint(start, end)
             at = start + length if start != MALFORMED and 0 <= length <= end - start else MALFORMED
         elif wire in (_FIXED_64, _FIXED_32):
             at += 8 if wire == _FIXED_64 else 4
@@ -88,84 +59,25 @@ def _any_field(at: int, end: int) -> tuple[Any, int, int]:
 @inline
 def field(at: int, end: int) -> tuple[Any, int, int]:
     """A field's tag, and the start and the end of its payload."""
-    if at + 2 <= end:
-        tag, length = load_8(at, end), load_8(at + 1, end)
-        if (tag & 0x87) == _DELIMITED and tag >= 8 and length < 128 and at + 2 + length <= end:
-            return tag, at + 2, at + 2 + length
+    if at + 3 <= end:
+        tag, length, start = load_8(at, end), load_8(at + 1, end), at + 2
+        if length >= 128:
+            length, start = length - 128 + (load_8(start, end) << 7), start + 1
+        if (tag & 0x87) == _DELIMITED and tag >= 8 and length < 1 << 14 and start + length <= end:
+            return tag, start, start + length
     result: tuple[Any, int, int] = _any_field(at, end)
     return result
 
 
 @inline
-def _squeezed(word: int) -> int:
-    """The varint that starts at the lowest byte of a word, and ends within it."""
-    stops = ~word & _TOP_BITS
-    word &= (stops ^ (stops - 1)) & ~_TOP_BITS
-    word = (word & 0x007F007F007F007F) | ((word & 0x7F007F007F007F00) >> 1)
-    word = (word & 0x00003FFF00003FFF) | ((word & 0x3FFF00003FFF0000) >> 2)
-    return (word & 0x000000000FFFFFFF) | ((word & 0x0FFFFFFF00000000) >> 4)
-
-
-@inline
-def _varints(at: int, end: int, out: int, out_end: int) -> int:
-    while at < end:
-        value, at = _varint(at, end)
-        if at == MALFORMED:
-            return MALFORMED
-        store_64(out, value, out_end)
-        out += 8
-    return out
-
-
-@kernel
-def _long_run(at: int, end: int, out: int, out_end: int, scratch: int) -> int:
-    """Decode packed varints in two passes: copy out the word at which each starts, then squeeze the words.
-
-    The first finds the ends of a chunk's worth at once, and the compiler vectorises the second. Both
-    run on to a round number of words, since a loop's odd end costs more than the wasted work.
-    """
-    first, limit = out, end
-    if out_end - out < 8 * (end - at + _VECTOR):
-        return int(_varints(at, end, out, out_end))
-    while at < end:
-        if limit - at < _CHUNK + 9:
-            # The last bytes are read from a copy, with room behind it.
-            memcpy(scratch, at, end - at)
-            at, end, limit = scratch, scratch + end - at, scratch + SCRATCH_BYTES
-        inside = (1 << (end - at)) - 1 if end - at < _CHUNK else -1
-        going_on = high_bits(at, limit) & inside
-        stops = ~going_on & inside
-        going_on &= going_on << 1
-        going_on &= going_on << 2
-        if not stops or going_on & (going_on << 4):
-            # A value of more than 8 bytes, such as a negative one.
-            break
-        start, slot = at, out
-        out, following = out + 8 * bit_count(stops), at + bit_length(stops)
-        while slot < out:
-            for _ in range(_UNROLLED):
-                store_64(slot, load_64(start, limit), out_end)
-                slot, start = slot + 8, at + lowest_bit(stops) + 1
-                stops &= stops - 1
-        at = following
-    words = numba.carray(words_at(first), (((out - first) >> 3) + _VECTOR - 1) & -_VECTOR)
-    for index in range(len(words)):
-        words[index] = _squeezed(words[index])
-    return int(_varints(at, end, out, out_end))
-
-
-@inline
-def _values(at: int, end: int, kind: int, out: int, out_end: int, scratch: int) -> int:
+def _values(at: int, end: int, kind: int, out: int, out_end: int) -> int:
     """Append the values of a BytesList, FloatList or Int64List."""
     while at < end:
         tag, start, at = field(at, end)
         if at == MALFORMED:
             return MALFORMED
         if kind == INT64 and tag in (0x0A, 0x08):
-            if at - start > 16:
-                out = _long_run(start, at, out, out_end, scratch)
-            else:
-                out = _varints(start, at, out, out_end)
+            out = varints(start, at, out, out_end)
             if out == MALFORMED:
                 return MALFORMED
         elif kind == FLOAT and tag in (0x0A, 0x0D):
@@ -185,9 +97,7 @@ def _values(at: int, end: int, kind: int, out: int, out_end: int, scratch: int) 
 
 
 @inline
-def feature(
-    at: int, end: int, wanted: int, kind: int, first: int, out: int, out_end: int, scratch: int
-) -> tuple[int, int]:
+def feature(at: int, end: int, wanted: int, kind: int, first: int, out: int, out_end: int) -> tuple[int, int]:
     """Merge a Feature into one of `kind` whose values lie in `first:out`. Returns the new kind and `out`."""
     while at < end:
         tag, start, at = field(at, end)
@@ -197,7 +107,7 @@ def feature(
             if tag >> 3 != kind:
                 kind, out = tag >> 3, first
             if kind == wanted:
-                out = _values(start, at, kind, out, out_end, scratch)
+                out = _values(start, at, kind, out, out_end)
                 if out == MALFORMED:
                     break
     return kind, out
@@ -283,9 +193,9 @@ def _plain_scalar(at: int, end: int, key: int, length: int, kind: int, out: int,
         return 0
     word = load_64(after - 8, end) >> (64 - 8 * size)
     if kind == INT64:
-        if (~word & _TOP_BITS) << (64 - 8 * size) != -1 << 63:
+        if (~word & TOP_BITS) << (64 - 8 * size) != -1 << 63:
             return 0
-        word = _squeezed(word)
+        word = squeezed(word)
     store_64(out, word, out_end)
     return int(after)
 
@@ -300,11 +210,11 @@ def parse(
     A fixed-length feature goes to row r of its OUTPUT. A variable one's OUTPUT gets the address and the
     number of its values, as rows r and `len(records) + r`. `problems` gets a code, a feature and a detail.
     """
-    table, scratch_space = key_table(schema), np.empty(SCRATCH_BYTES, np.uint8)
+    table = key_table(schema)
     found = np.empty((len(schema), 3), np.int64)
     # Writers mostly keep one order of keys, so the key that came next last time is tried first.
     following = np.zeros(len(schema) + 1, np.int64)
-    scratch, rows, failures = np.int64(scratch_space.ctypes.data), len(records), 0
+    rows, failures = len(records), 0
     keeps_values = False
     for index in range(len(schema)):
         keeps_values |= schema[index, SIZE] < 0
@@ -344,9 +254,7 @@ def parse(
                 while start < entry_at and out != MALFORMED:
                     part_tag, value_start, start = field(start, entry_at)
                     if part_tag == 0x12:
-                        kind, out = feature(
-                            value_start, start, schema[index, KIND], kind, first, out, out_end, scratch
-                        )
+                        kind, out = feature(value_start, start, schema[index, KIND], kind, first, out, out_end)
                 if out == MALFORMED:
                     at, culprit = MALFORMED, index
                 found[index, 0], found[index, 1], found[index, 2] = kind, first, out - first
@@ -375,6 +283,4 @@ def parse(
         failures += code != OK
         if code != OK or not keeps_values:
             out = row_start
-    # This keeps the scratch space alive until here.
-    scratch_space[0] = 0
     return failures

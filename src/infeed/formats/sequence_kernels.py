@@ -5,9 +5,7 @@ import numpy as np
 from infeed.block.arrays import Array, Indices
 from infeed.block.jit import kernel
 from infeed.formats.example_kernels import (
-    MALFORMED,
     NO_KIND,
-    SCRATCH_BYTES,
     entry_key,
     feature,
     field,
@@ -15,6 +13,7 @@ from infeed.formats.example_kernels import (
     item_bytes,
     key_table,
 )
+from infeed.formats.varints import MALFORMED
 
 _FIELD_1, _FIELD_2 = 0x0A, 0x12
 
@@ -45,8 +44,7 @@ def decode(entries: Indices, wanted: int, out: int, out_end: int, counts: Indice
 
     `counts` gets each record's number of steps, or MALFORMED, and `steps` each step's kind and size.
     """
-    scratch_space = np.empty(SCRATCH_BYTES, np.uint8)
-    scratch, total, item = np.int64(scratch_space.ctypes.data), 0, item_bytes(wanted)
+    total, item = 0, item_bytes(wanted)
     for row in range(len(entries)):
         at, end, before = entries[row, 0], entries[row, 1], total
         while 0 <= at < end:
@@ -56,13 +54,11 @@ def decode(entries: Indices, wanted: int, out: int, out_end: int, counts: Indice
                 if step_at == MALFORMED:
                     at = MALFORMED
                 elif step_tag == _FIELD_1:
-                    kind, after = feature(start, step_at, wanted, np.int64(NO_KIND), out, out, out_end, scratch)
+                    kind, after = feature(start, step_at, wanted, np.int64(NO_KIND), out, out, out_end)
                     if after == MALFORMED:
                         at = MALFORMED
                     else:
                         steps[total, 0], steps[total, 1] = kind, (after - out) // item
                         out, total = after, total + 1
         counts[row] = MALFORMED if at == MALFORMED else total - before
-    # This keeps the scratch space alive until here.
-    scratch_space[0] = 0
     return out

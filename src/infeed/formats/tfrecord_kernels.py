@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 
 from infeed.block.arrays import Array, Indices
-from infeed.block.jit import inline, kernel, native
+from infeed.block.jit import cpu_has, inline, kernel, native
 from infeed.formats.wire import load_8, load_32, load_64
 
 HEADER, FOOTER = 12, 4
@@ -29,11 +29,11 @@ _TABLES = _tables()
 
 
 def _instruction(context: Any) -> tuple[str, int] | None:
-    """The CPU's CRC-32C instruction for 8 bytes and the width of its state. Numba's cache is keyed by CPU."""
-    triple, _, features = context.codegen().magic_tuple()
-    if triple.startswith("x86_64") and "+sse4.2" in features.split(","):
+    """The CPU's CRC-32C instruction for 8 bytes and the width of its state."""
+    triple = context.codegen().magic_tuple()[0]
+    if triple.startswith("x86_64") and cpu_has(context, "sse4.2"):
         return "llvm.x86.sse42.crc32.64.64", 64
-    if triple.startswith(("aarch64", "arm64")) and ("+crc" in features.split(",") or "apple" in triple):
+    if triple.startswith(("aarch64", "arm64")) and (cpu_has(context, "crc") or "apple" in triple):
         return "llvm.aarch64.crc32cx", 32
     return None
 

@@ -31,16 +31,6 @@ _load_8, _load_32, _load_64 = _loader(8), _loader(32), _loader(64)
 
 
 @native
-def _high_bits(_: Any, address: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = ir.VectorType(ir.IntType(8), 64)
-        data = builder.load(builder.inttoptr(arguments[0], vector.as_pointer()), align=1)
-        return builder.bitcast(builder.icmp_signed("<", data, ir.Constant(vector, None)), ir.IntType(64))
-
-    return types.int64(types.int64), build
-
-
-@native
 def _store_64(_: Any, address: Any, value: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         builder.store(arguments[1], builder.inttoptr(arguments[0], ir.IntType(64).as_pointer()), align=1)
@@ -50,29 +40,11 @@ def _store_64(_: Any, address: Any, value: Any) -> Any:
 
 
 @native
-def words_at(_: Any, address: Any) -> Any:
-    """An address as a pointer to int64, for `numba.carray`."""
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.inttoptr(arguments[0], ir.IntType(64).as_pointer())
-
-    return types.CPointer(types.int64)(types.int64), build
-
-
-@native
 def lowest_bit(_: Any, value: Any) -> Any:
     """The index of the lowest set bit, or 64."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.cttz(arguments[0], ir.Constant(ir.IntType(1), 0))
-
-    return types.int64(types.int64), build
-
-
-@native
-def bit_length(_: Any, value: Any) -> Any:
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.sub(ir.IntType(64)(64), builder.ctlz(arguments[0], ir.Constant(ir.IntType(1), 0)))
 
     return types.int64(types.int64), build
 
@@ -107,13 +79,6 @@ def load_32(address: int, end: int) -> Any:
 def load_64(address: int, end: int) -> Any:
     check(address + 8, end)
     return _load_64(address)
-
-
-@inline
-def high_bits(address: int, end: int) -> Any:
-    """Bit i is the top bit of byte i, for 64 bytes."""
-    check(address + 64, end)
-    return _high_bits(address)
 
 
 @inline
