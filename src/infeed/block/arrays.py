@@ -1,6 +1,7 @@
 """Small helpers for index arrays."""
 
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,12 @@ _FEW = 4096
 def address_of(array: Array) -> int:
     address: int = array.__array_interface__["data"][0]
     return address
+
+
+def bytes_at(address: int, count: int) -> Array:
+    """A read-only view of memory, which the caller must keep alive."""
+    layout = {"data": (address, True), "shape": (count,), "typestr": "|u1", "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=layout))
 
 
 def starts_of(sizes: Indices) -> Indices:

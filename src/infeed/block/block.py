@@ -1,6 +1,6 @@
 """The block: many rows, stored by column, with their origins, positions and faults."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from operator import not_
 from typing import Any
@@ -100,6 +100,10 @@ class Block:
     def rows(self) -> list[Any]:
         """The elements, which share this block's memory, with its `Fault` in place of each poison row."""
         return self._elements([column.rows() for column in self.columns])
+
+    def each_row(self) -> Iterable[Any]:
+        """The elements of a fault-free block, for one pass."""
+        return self.structure.build_many(map(storage.each_row, self.columns), len(self))
 
     def separate_rows(self) -> list[Any]:
         """As `rows`, but a small row that someone keeps does not keep the whole block."""

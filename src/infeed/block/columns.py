@@ -7,12 +7,12 @@ A column belongs to whoever receives it, and no two of its rows share mutable me
 import copy
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from infeed.block.arrays import Array, Indices, address_of, object_array, starts_of
+from infeed.block.arrays import Array, Indices, address_of, bytes_at, object_array, starts_of
 from infeed.block.memory import HOST, Memory
 
 # From this size on, a Python step for a row costs less than one more copy of it.
@@ -111,6 +111,9 @@ class Ragged:
     @classmethod
     def of_bytes(cls, values: Sequence[bytes]) -> Self:
         lengths = np.fromiter(map(len, values), np.int64, len(values))
+        if lengths.sum() >= LARGE_ROW_BYTES * len(values):
+            addresses = np.array([address_of(np.frombuffer(value, _BYTE)) for value in values], np.int64)
+            return cls(_BYTE, addresses, lengths[:, None], list(values), is_bytes=True)
         return cls.packed(np.frombuffer(b"".join(values), _BYTE), lengths[:, None], is_bytes=True)
 
     def __len__(self) -> int:
@@ -155,10 +158,21 @@ class Ragged:
         """The same rows, to be copied by whoever wants to write to them."""
         return Ragged(self.dtype, self.addresses, self.shapes, self.owners, is_bytes=self.is_bytes)
 
+    def each_copy(self) -> Iterator[Any]:
+        """The rows, each copied when it is asked for."""
+        for address, shape in zip(self.addresses.tolist(), self.shapes.tolist(), strict=True):
+            data = bytes_at(address, math.prod(shape) * self.dtype.itemsize)
+            if self.is_bytes:
+                yield data.tobytes()
+            else:
+                row = HOST.empty(len(data))
+                row[:] = data
+                yield row.view(self.dtype).reshape(shape)
+
     def rows(self) -> Sequence[Any]:
         flat = self.flat
         if flat is None:
-            return self.copied().rows()
+            return list(self.each_copy()) if self.is_bytes and is_large(self) else self.copied().rows()
         starts = (self.addresses - address_of(flat)) // self.dtype.itemsize
         spans = zip(starts.tolist(), (starts + self.items).tolist(), strict=True)
         if self.is_bytes:
@@ -244,6 +258,17 @@ def copy_of(value: Any) -> Any:
         return value
 
 
+def is_large(column: Column) -> bool:
+    return column.nbytes >= LARGE_ROW_BYTES * len(column)
+
+
+def each_row(column: Column) -> Iterable[Any]:
+    """As `rows`, for one pass. A large borrowed row is copied late, so that it is still in the cache."""
+    if isinstance(column, Ragged) and column.flat is None and is_large(column):
+        return column.each_copy()
+    return column.rows()
+
+
 def shared(column: Column) -> Column:
     """A column with the same values that its receiver may change without changing `column`."""
     return column.borrowed() if isinstance(column, Ragged) else column.copied()
@@ -276,10 +301,10 @@ def detached(column: Column) -> Column:
     """The same values, holding on to no memory but their own: for buffers that keep rows for long."""
     if isinstance(column, Objects):
         return column
-    if column.nbytes >= LARGE_ROW_BYTES * len(column):
+    if is_large(column):
         is_bytes = isinstance(column, Ragged) and column.is_bytes
-        rows = column.rows()
-        return Objects(rows if is_bytes else [row.copy() for row in rows], text=is_bytes)
+        rows = each_row(column)
+        return Objects(list(rows) if is_bytes else [row.copy() for row in rows], text=is_bytes)
     return column.copied()
 
 

@@ -10,30 +10,18 @@ from collections.abc import Mapping
 import numpy as np
 
 from infeed.block.arrays import Indices
-from infeed.block.hashing import hash_counters, signed
+from infeed.block.hashing import hash_counters
 
 LABEL, RECORD, SUB, KEY = range(4)
 WHOLE_RECORD = -1
 BATCH = -2
-_LINES_AT_ONCE = 16
-_COUNTING = np.arange(1 << 14)[:, None] * np.array([0, 1, 0, 1])
 
 
-def new_origins(label: int, records: Indices, salt: int) -> Indices:
-    origins = np.array([[label, 0, WHOLE_RECORD, 0]]).repeat(len(records), axis=0)
-    origins[:, RECORD] = records
-    np.add(records, salt, out=origins[:, KEY])
-    return origins
-
-
-def consecutive_origins(label: int, first: int, count: int, salt: int) -> Indices:
-    """`new_origins` for records in a row, in one pass."""
-    if count > len(_COUNTING):
-        return new_origins(label, np.arange(first, first + count), salt)
-    # Adding whole lines of a wider array is far faster than broadcasting over lines of four.
-    start = np.array([label, first, WHOLE_RECORD, signed(first + salt)] * _LINES_AT_ONCE)
-    lines = _COUNTING[: count + -count % _LINES_AT_ONCE].reshape(-1, len(start))
-    origins: Indices = (lines + start).reshape(-1, 4)[:count]
+def new_origins(label: int, records: Indices | range, salt: int) -> Indices:
+    numbers = np.arange(records.start, records.stop) if isinstance(records, range) else records
+    origins = np.array([[label, 0, WHOLE_RECORD, 0]]).repeat(len(numbers), axis=0)
+    origins[:, RECORD] = numbers
+    np.add(numbers, salt, out=origins[:, KEY])
     return origins
 
 

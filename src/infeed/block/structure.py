@@ -32,9 +32,9 @@ class Structure(NamedTuple):
         """The element with these leaves."""
         return next(iter(self.build_many([leaf] for leaf in leaves)))
 
-    def build_many(self, columns: Iterable[Sequence[Any]], count: int = 1) -> Iterable[Any]:
+    def build_many(self, columns: Iterable[Iterable[Any]], count: int = 1) -> Iterable[Any]:
         """`count` elements, from a sequence of values for each leaf."""
-        remaining: Iterator[Sequence[Any]] = iter(columns)
+        remaining: Iterator[Iterable[Any]] = iter(columns)
         if self.kind is None:
             return next(remaining)
         children = [child.build_many(remaining, count) for child in self.children]

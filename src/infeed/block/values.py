@@ -6,14 +6,14 @@ Each row's type is decided by that row alone, so that neither block boundaries n
 import copy
 import dataclasses
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
 
-from infeed.block.arrays import Array
+from infeed.block.arrays import Array, address_of
 from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Objects, Ragged, copy_of
 from infeed.block.memory import HOST
 from infeed.block.structure import LEAF, MIXED, Structure, keys_of, kind_of
@@ -21,24 +21,30 @@ from infeed.errors import import_extra
 
 _PYTHON_NUMBERS = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
 _NUMPY_NUMBERS = {np.dtype(code).type for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?"}
-_PLAIN_DTYPES = frozenset(map(np.dtype, _NUMPY_NUMBERS))
-_POOLED_BYTES = 1 << 18
+PLAIN_DTYPES = frozenset(map(np.dtype, _NUMPY_NUMBERS))
 _DTYPE_AND_SHAPE = attrgetter("dtype", "shape")
-_IMMUTABLE = frozenset({str, bytes, type(None), *_PYTHON_NUMBERS, *_NUMPY_NUMBERS})
+IMMUTABLE = frozenset({str, bytes, type(None), *_PYTHON_NUMBERS, *_NUMPY_NUMBERS})
 
 
-def capture(value: Any) -> Any:
-    """A snapshot of what a user's function returned, which may reuse its buffers on the next call."""
+def new_like(array: Array) -> Array:
+    return HOST.empty(array.size, array.dtype).reshape(array.shape)
+
+
+def capture(value: Any, room: Callable[[Array], Array] = new_like) -> Any:
+    """A snapshot of what a user's function returned, which may reuse its buffers on the next call.
+
+    `room` says where the copy of a large array goes.
+    """
     kind = type(value)
-    if kind in _IMMUTABLE:
+    if kind in IMMUTABLE:
         return value
     if kind is np.ndarray:
-        small = value.dtype in _PLAIN_DTYPES and value.ndim and value.nbytes < _POOLED_BYTES
-        return value.copy() if small else _capture_array(value)
+        small = value.dtype in PLAIN_DTYPES and value.ndim and value.nbytes < LARGE_ROW_BYTES
+        return value.copy() if small else _capture_array(value, room)
     if kind is dict:
-        return {key: capture(item) for key, item in value.items()}
+        return {key: item if type(item) in IMMUTABLE else capture(item, room) for key, item in value.items()}
     if kind is tuple:
-        return tuple([capture(item) for item in value])
+        return tuple([item if type(item) in IMMUTABLE else capture(item, room) for item in value])
     if isinstance(value, list):
         numbers = numbers_in(value)
         return _snapshot(value, convert=True) if numbers is None else numbers
@@ -59,12 +65,12 @@ def capture(value: Any) -> Any:
     if isinstance(value, memoryview):
         return value.tobytes()
     array = as_array(value)
-    return value if array is None else _capture_array(array)
+    return value if array is None else _capture_array(array, room)
 
 
 def _snapshot(item: Any, convert: bool = False) -> Any:
     """A copy of containers and arrays, in which numbers stay as they are. `convert` makes arrays of tensors."""
-    if type(item) in _IMMUTABLE:
+    if type(item) in IMMUTABLE:
         return item
     if isinstance(item, list) or type(item) is tuple:
         return (list if isinstance(item, list) else tuple)([_snapshot(each, convert) for each in item])
@@ -73,14 +79,16 @@ def _snapshot(item: Any, convert: bool = False) -> Any:
     return item.clone() if not convert and _is_tensor(item) else capture(item)
 
 
-def _capture_array(array: Array) -> Any:
+def _capture_array(array: Array, room: Callable[[Array], Array]) -> Any:
     if array.ndim == 0:
         return capture(array[()])
     if array.dtype.kind in "SUT":
         return array.astype(object)
-    if array.dtype.hasobject or array.nbytes < _POOLED_BYTES:
-        return array.copy() if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="), order="C")
-    copied = HOST.empty(array.size, array.dtype.newbyteorder("=")).reshape(array.shape)
+    if not array.dtype.isnative:
+        return array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.dtype.hasobject or array.nbytes < LARGE_ROW_BYTES:
+        return array.copy()
+    copied = room(array)
     copied[...] = array
     return copied
 
@@ -198,13 +206,23 @@ def _column_of_arrays(arrays: Sequence[Array]) -> Column:
     if first.dtype.hasobject:
         return Objects(list(arrays))
     if layouts.count(layouts[0]) == len(layouts):
-        return Dense(np.array(arrays)) if first.nbytes < LARGE_ROW_BYTES else Objects(list(arrays))
+        return Dense(np.array(arrays)) if first.nbytes < LARGE_ROW_BYTES else _column_of_large(arrays)
     if len({(dtype, len(shape)) for dtype, shape in set(layouts)}) > 1:
         return Objects(list(arrays))
     shapes = np.fromiter(chain.from_iterable(map(itemgetter(1), layouts)), np.int64).reshape(len(arrays), -1)
     if shapes.prod(axis=1).sum() * first.itemsize >= LARGE_ROW_BYTES * len(arrays):
         return Objects(list(arrays))
     return Ragged.packed(np.concatenate(arrays, axis=0 if first.ndim == 1 else None), shapes)
+
+
+def _column_of_large(arrays: Sequence[Array]) -> Column:
+    """A view, if these like arrays lie end to end from the start of one buffer. They are not worth joining."""
+    first, base = arrays[0], arrays[0].base
+    if len(arrays) > 1 and type(base) is np.ndarray and base.dtype == np.uint8 and base.ndim == 1:
+        starts = range(address_of(base), address_of(base) + base.nbytes, first.nbytes)[: len(arrays)]
+        if [address_of(each) if each.flags.c_contiguous else 0 for each in arrays] == list(starts):
+            return Dense(base[: len(arrays) * first.nbytes].view(first.dtype).reshape(-1, *first.shape))
+    return Objects(list(arrays))
 
 
 def _transposed(elements: Sequence[Any], leaves: list[Sequence[Any]]) -> Structure | None:

@@ -195,10 +195,11 @@ class Group:
                     self._post(closed=True)
             finally:
                 self._closed.set()
+            # First: a parent that writes the inbox again deletes it only once the record is gone.
+            if self._has_agreed:
+                self._store.delete(self._key("record", self.rank))
             gone = [child for child in self._children if not self._read("record", child)]
             for rank in (self.rank, *gone):
                 self._store.delete(self._key("inbox", rank))
-            if self._has_agreed:
-                self._store.delete(self._key("record", self.rank))
         if self._heart is not threading.current_thread():
             self._heart.join(_BEAT_SECONDS)

@@ -43,8 +43,7 @@ class ParseExample(Transform):
     def spec(self, of: SpecOf) -> Spec:
         return {key: feature.spec for key, feature in self.features.items()}
 
-    @property
-    def first_task_rows(self) -> int:
+    def first_task_rows(self, block_bytes: int) -> int:
         return 64
 
     def step(self, context: Context) -> Step:

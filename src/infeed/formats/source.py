@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.faults import Fault
-from infeed.block.origins import RECORD, consecutive_origins
+from infeed.block.origins import RECORD, new_origins
 from infeed.block.positions import Positions, State
 from infeed.errors import DataLossError
 from infeed.formats.paths import shown
@@ -34,7 +34,7 @@ class FileSource(Node):
         raise NotImplementedError
 
     def origins(self, context: Context, first: int, count: int) -> Indices:
-        return consecutive_origins(context.label(shown(self.file.path)), first, count, context.salt)
+        return new_origins(context.label(shown(self.file.path)), range(first, first + count), context.salt)
 
     def damage(self, problem: object, record: int, offset: int | None = None) -> DataLossError:
         place = f"record {record}" + ("" if offset is None else f", byte offset {offset}")

@@ -2,14 +2,18 @@
 
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from time import perf_counter
-from typing import Any
+from typing import Any, Self
 
 from infeed.block.block import Block
 from infeed.block.faults import Fault
+from infeed.block.results import Results, Take
 from infeed.block.structure import MIXED
 from infeed.plan import sizing
+from infeed.plan.context import Context
 
+Arguments = Iterable[tuple[Any, ...]]
 # The loop gives up the rest of a block after this many times the time that a block should take.
 _PATIENCE = 8
 
@@ -23,28 +27,54 @@ class _Clock(threading.local):
 IN_FUNCTIONS = _Clock()
 
 
-def arguments_of(block: Block) -> Iterable[tuple[Any, ...]]:
+def arguments_of(block: Block) -> Arguments:
     """The arguments for each row of a fault-free block: a plain tuple is unpacked."""
-    rows = block.rows()
+    rows = block.each_row()
     if block.structure == MIXED:
         return [row if type(row) is tuple else (row,) for row in rows]
     return rows if block.structure.kind is tuple else zip(rows)
 
 
-def call_each(
-    function: Callable[..., Any], arguments: Iterable[tuple[Any, ...]], take: Callable[[Any], Any], stage: str
-) -> list[Any]:
-    """`take(function(*each))`, or a `Fault`, for as many arguments as there is time for, and at least one."""
-    results: list[Any] = []
-    append, now = results.append, perf_counter
-    start = now()
+def _call(function: Callable[..., Any], arguments: Arguments, results: Results, stage: str) -> None:
+    remaining, start = iter(arguments), perf_counter()
     deadline = start + _PATIENCE * sizing.BLOCK_SECONDS
-    for each in arguments:
+    while True:
         try:
-            append(take(function(*each)))
-        except Exception as error:
-            append(Fault(error, stage))
-        if now() > deadline:
+            # Unlike `starmap`, a generator does not take the function's StopIteration for its own end.
+            results.extend((function(*each) for each in remaining), deadline)
             break
-    IN_FUNCTIONS.seconds += now() - start
-    return results
+        except Exception as error:
+            results.append(Fault(error, stage))
+        if perf_counter() > deadline:
+            break
+    IN_FUNCTIONS.seconds += perf_counter() - start
+
+
+def call_each(function: Callable[..., Any], arguments: Arguments, take: Take, stage: str) -> list[Any]:
+    """`take(function(*each))`, or a `Fault`, for as many arguments as there is time for, and at least one."""
+    results = Results(take, stage)
+    _call(function, arguments, results, stage)
+    return results.rows
+
+
+@dataclass(frozen=True)
+class EachRow:
+    """A step that calls a function on each row. `slab_bytes` is the room for results that will be stacked."""
+
+    function: Callable[..., Any]
+    take: Take | None
+    stage: str
+    slab_bytes: int = 0
+
+    @classmethod
+    def within(cls, context: Context, function: Any, take: Take | None, stage: str, **more: Any) -> Self:
+        return cls(function, take, stage, context.slab_bytes, **more)
+
+    def __call__(self, block: Block) -> Block:
+        return self.on(arguments_of(block), block)
+
+    def on(self, arguments: Arguments, block: Block) -> Block:
+        results = Results(self.take, self.stage)
+        results.for_batches(len(block), self.slab_bytes)
+        _call(self.function, arguments, results, self.stage)
+        return results.block(block.origins)

@@ -34,6 +34,8 @@ class ChainRunner:
         parallelism: int | None = None,
         executor: str | None = None,
         choice: Choice | None = None,
+        sizer: Sizer | None = None,
+        task_factor: int = 1,
     ) -> None:
         self._run, self._meter, self._chain = context.run, context.meter, chain
         # A stage that reads by index, such as a shuffle, runs chains of which it is no step.
@@ -41,8 +43,11 @@ class ChainRunner:
         fused = chain.labels[: len(chain.labels) - own]
         self._fused_meters = [self._meter.input(("fused", i, name), name) for i, name in enumerate(fused)]
         self._meters = self._fused_meters + [self._meter] * own
-        self.task_factor = 1
-        self.sizer = Sizer()
+        self._sizer, self._task_factor, self._group_rows = (
+            sizer or context.sizer(),
+            task_factor,
+            context.group_rows,
+        )
         self._lock = threading.RLock()
         self._kind = None if executor == "threads" else executor
         self._executor: Executor | None = None
@@ -74,8 +79,8 @@ class ChainRunner:
     def threads(self) -> int:
         return self._workers * (self._executor.depth if self._executor and self._remote else 1)
 
-    def task_rows(self) -> int:
-        return self.sizer.rows
+    def task_rows(self, start: int) -> int:
+        return self._sizer.whole_groups(start, self._group_rows)
 
     def work(self, task: Task) -> list[Task]:
         whole, executor = task.block, self._placement()
@@ -157,10 +162,10 @@ class ChainRunner:
         nbytes = int(rows * outcome.largest_row_bytes)
         cpu = sum([cost.cpu_seconds for cost in outcome.costs])
         wall = sum([cost.seconds for cost in outcome.costs])
-        self.sizer.update(rows, nbytes, max(cpu * self._chain.measures_cpu, outcome.function_seconds))
+        self._sizer.update(rows, nbytes, max(cpu * self._chain.measures_cpu, outcome.function_seconds))
         # A short task of infeed's own code is all CPU time, and is sized by its bytes.
         self._chain.measures_cpu = (
-            bool(self._tuner or outcome.function_seconds) or wall > self.sizer.seconds / 2
+            bool(self._tuner or outcome.function_seconds) or wall > self._sizer.seconds / 2
         )
         if self._tuner and steady and not self._closed and self._tuner.record(rows, nbytes, wall, cpu):
             self._apply_choice()
@@ -180,9 +185,9 @@ class ChainRunner:
             # Back on threads, one worker stays for the calls that are on their way to it.
             self._executor.resize(1 if self._tuner and not self._tuner.choice.processes else self._workers)
         factor = max(
-            _REMOTE_TASK_FACTOR if self._remote else self.task_factor, self.threads / _THREADS_PER_FACTOR
+            _REMOTE_TASK_FACTOR if self._remote else self._task_factor, self.threads / _THREADS_PER_FACTOR
         )
-        self.sizer.seconds = sizing.BLOCK_SECONDS * min(factor, _LARGEST_FACTOR)
+        self._sizer.seconds = sizing.BLOCK_SECONDS * min(factor, _LARGEST_FACTOR)
         for meter in self._meters:
             meter.parallelism = self._workers
             meter.executor = (self._kind or "processes") if self._remote else "threads" * (self._workers > 1)

@@ -11,7 +11,7 @@ import numpy as np
 
 from infeed.block.arrays import Indices, starts_of
 from infeed.block.block import Block
-from infeed.block.columns import Column, Ragged
+from infeed.block.columns import Column, Dense, Ragged
 from infeed.block.origins import BATCH, SUB
 from infeed.block.spec import Shape, Signature, Spec, TensorSpec, batched_spec, shape_of
 from infeed.block.stacking import BadRow, Padding, Stacker, padding_item
@@ -22,11 +22,18 @@ from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.node import SpecUnknown, function_name
 
+_VIEWED_BYTES = 1 << 19
+
 
 def batch_origins(rows: Block, sizes: Indices) -> Indices:
     origins = rows.origins[starts_of(sizes)]
     origins[:, SUB] = BATCH
     return origins
+
+
+def worth_a_view(rows: Block) -> bool:
+    """Whether to finish the batch that an earlier block began on its own, to spare these rows a copy."""
+    return sum([column.nbytes for column in rows.columns if isinstance(column, Dense)]) >= _VIEWED_BYTES
 
 
 def affordable(rows: Block, sizes: Indices) -> int:

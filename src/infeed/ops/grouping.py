@@ -16,8 +16,7 @@ from infeed.block.faults import Fault
 from infeed.block.positions import Mark, Positions, State, fixed
 from infeed.block.stacking import BadRow
 from infeed.ops.calling import IN_FUNCTIONS
-from infeed.ops.collate import affordable
-from infeed.plan import sizing
+from infeed.ops.collate import affordable, worth_a_view
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.plan.stream import Reader, Stream
@@ -51,10 +50,11 @@ class Grouping:
         self._held: list[Block] = []
         self._count = 0
         # Counts groups, not rows.
-        self._sizer = sizing.Sizer()
+        self._sizer = context.sizer()
 
     def stream(self, source: Node) -> Stream:
-        with self._context._replace(replayed=True).open(source, self._input_state) as reader:
+        context, size = self._context._replace(replayed=True), self._smallest * (len(self._sizes) == 1)
+        with context.open(source, self._input_state, group_rows=size) as reader:
             while True:
                 poison = self._gather(reader)
                 if poison is None:
@@ -80,6 +80,8 @@ class Grouping:
         size = int(self._sizes[self._turn])
         wanted = size * self._sizer.rows
         while self._count < size and (block := reader.peek(wanted - self._count)):
+            if self._held and worth_a_view(block):
+                block = block.slice(0, size - self._count)
             block = block.first_run()
             reader.advance(len(block))
             if block.faults is not None:

@@ -4,22 +4,25 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from infeed.block.block import Block
+from infeed.block.results import Take
+from infeed.ops.calling import EachRow
 from infeed.ops.chain import Chain
 from infeed.ops.chain_runner import ChainRunner
-from infeed.ops.map import EachRow
 from infeed.plan.context import Context
 from infeed.plan.stream import Reader
 from infeed.runtime.pump import Task
 
 
 def results_in_order(
-    context: Context, reader: Reader, function: Callable[..., Any], take: Callable[[Any], Any]
+    context: Context, reader: Reader, function: Callable[..., Any], take: Take | None
 ) -> Iterator[tuple[Block, Block]]:
     """Pairs of input rows, which the function has not changed, and their results."""
     stage = context.meter.name
-    runner = ChainRunner(context, Chain([EachRow(function, take, stage)], [stage]))
-    while (rows := reader.peek(runner.task_rows())) is not None:
+    runner = ChainRunner(context, Chain([EachRow.within(context, function, take, stage)], [stage]))
+    done = 0
+    while (rows := reader.peek(runner.task_rows(done))) is not None:
         task = Task(rows.shared())
         runner.work(task)
         reader.advance(len(task.block))
+        done += len(task.block)
         yield rows.slice(0, len(task.block)), task.block

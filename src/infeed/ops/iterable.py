@@ -6,14 +6,12 @@ from itertools import islice
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
-from infeed.block.block import Block
 from infeed.block.faults import Fault
 from infeed.block.origins import new_origins
 from infeed.block.positions import Positions, State
+from infeed.block.results import Results
 from infeed.block.spec import Signature, Spec
-from infeed.block.values import capture, fields_as_tuple, with_own_objects
+from infeed.block.values import fields_as_tuple, with_own_objects
 from infeed.ops import foreign_state
 from infeed.plan import sizing
 from infeed.plan.context import Context
@@ -60,27 +58,26 @@ class Generated(Node):
             if state:
                 raise
             iterator, stateful = _raising(error), None
-        label, sizer = context.label(self.label), sizing.Sizer()
+        label, sizer, first = context.label(self.label), context.sizer(), number
         try:
             self._replay(context, iterator, since)
-            while True:
+            ended = False
+            while not ended:
                 if stateful and (number or since):
                     saved, since = foreign_state.snapshot(stateful), 0
-                start = perf_counter()
-                rows, ended = self._pull(iterator, sizer.rows, start + 2 * sizing.BLOCK_SECONDS)
-                seconds = perf_counter() - start
-                if rows:
-                    origins = new_origins(label, np.arange(number, number + len(rows)), context.salt)
-                    block = Block.of_rows(rows, origins, _positions(number, since, saved, rows))
-                    rows.clear()
+                start, wanted = perf_counter(), sizer.whole_groups(number - first, context.group_rows)
+                results = Results(self.signature, self.label, fields_as_tuple)
+                results.for_batches(wanted, context.slab_bytes)
+                ended, failed = self._pull(iterator, results, wanted, start + 2 * sizing.BLOCK_SECONDS)
+                seconds, count = perf_counter() - start, len(results)
+                if count:
+                    block = results.block(new_origins(label, range(number, number + count), context.salt))
                     block = block.with_values(block.structure, with_own_objects(block.columns))
                     for index, fault in block.fault_map().items():
-                        fault.locate(origins[index], context.run.labels)
-                    sizer.update(len(block), block.nbytes, seconds)
-                    number, since = number + len(block), since + len(block)
-                    yield block
-                if ended:
-                    return
+                        fault.locate(block.origins[index], context.run.labels)
+                    sizer.update(count, block.nbytes, seconds)
+                    yield block.at(_positions(number, since, saved, count, failed))
+                    number, since = number + count, since + count
         finally:
             getattr(iterator, "close", lambda: None)()
 
@@ -94,29 +91,26 @@ class Generated(Node):
                 f"the state does not fit the data: {self.label} ends {count} rows earlier than it did"
             )
 
-    def _pull(self, iterator: Iterator[Any], limit: int, deadline: float) -> tuple[list[Any], bool]:
-        rows: list[Any] = []
-        take = self.signature or capture
+    def _pull(
+        self, iterator: Iterator[Any], results: Results, limit: int, deadline: float
+    ) -> tuple[bool, bool]:
+        """Whether the iterator has ended, and whether by an error."""
         try:
-            for value in iterator:
-                try:
-                    rows.append(take(fields_as_tuple(value) if type(value) is list else value))
-                except Exception as error:
-                    rows.append(Fault(error, self.label))
-                if len(rows) >= limit or perf_counter() > deadline:
-                    return rows, False
+            return results.extend(islice(iterator, limit), deadline) and len(results) < limit, False
         except Exception as error:
-            rows.append(Fault(error, self.label, sticky=True))
-        return rows, True
+            results.append(Fault(error, self.label, sticky=True))
+            return True, True
 
 
-def _positions(number: int, since: int, saved: Any, rows: list[Any]) -> Positions:
-    failed_at = len(rows) if type(rows[-1]) is Fault and rows[-1].sticky else None
-
+def _positions(number: int, since: int, saved: Any, rows: int, failed: bool) -> Positions:
     def state_after(count: int) -> State:
-        return _FAILED if count == failed_at else [number + count, since + count, foreign_state.checked(saved)]
+        return (
+            _FAILED
+            if failed and count == rows
+            else [number + count, since + count, foreign_state.checked(saved)]
+        )
 
-    return Positions.of(state_after, len(rows), 1)
+    return Positions.of(state_after, rows, 1)
 
 
 def _raising(error: Exception) -> Iterator[Any]:

@@ -32,12 +32,11 @@ class Lookup(Transform):
     def arguments(self) -> dict[str, Any]:
         return {"fields": ", ".join(self.structure.paths()) or None}
 
-    @property
-    def first_task_rows(self) -> int:
+    def first_task_rows(self, block_bytes: int) -> int:
         if any(isinstance(column, Objects) and not column.text for column in self.columns):
             return 1
         row_bytes = sum(column.nbytes for column in self.columns) // max(len(self.columns[0]), 1)
-        return max(1, min(sizing.BLOCK_BYTES // max(row_bytes, 1), sizing.BLOCK_ROWS))
+        return max(1, min(block_bytes // max(row_bytes, 1), sizing.BLOCK_ROWS))
 
     @property
     def batch_size(self) -> None:

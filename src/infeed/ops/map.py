@@ -12,7 +12,7 @@ from infeed.block.faults import Fault
 from infeed.block.spec import Signature, Spec
 from infeed.block.structure import MIXED, flatten
 from infeed.block.values import as_array, capture, column_of
-from infeed.ops.calling import arguments_of, call_each
+from infeed.ops.calling import EachRow, call_each
 from infeed.ops.chain import Step
 from infeed.ops.transform import Transform
 from infeed.plan.context import Context
@@ -35,18 +35,7 @@ class Map(Transform):
         return self.signature.spec
 
     def step(self, context: Context) -> Step:
-        return EachRow(self.function, self.signature or capture, self.label)
-
-
-@dataclass(frozen=True)
-class EachRow:
-    function: Callable[..., Any]
-    take: Callable[[Any], Any]
-    stage: str
-
-    def __call__(self, block: Block) -> Block:
-        rows = call_each(self.function, arguments_of(block), self.take, self.stage)
-        return Block.of_rows(rows, block.origins[: len(rows)])
+        return EachRow.within(context, self.function, self.signature, self.label)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -6,7 +6,6 @@ from typing import Any
 
 from infeed.block.positions import State
 from infeed.options import AUTOTUNE
-from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.plan.stream import Stream
@@ -28,13 +27,15 @@ class Prefetch(Node):
 
     def stream(self, context: Context, state: State) -> Stream:
         def tasks() -> Generator[Task, None, None]:
-            with context._replace(changes_thread=False).open(self.input, state) as reader:
+            with context._replace(changes_thread=False).open(
+                self.input, state, group_rows=context.group_rows
+            ) as reader:
                 yield from map(Task, reader)
 
         if context.probing:
             yield from (task.block for task in tasks())
             return
         with Pump(
-            context, tasks(), min_rows=self.buffer_size, depth=_BLOCKS, enough_bytes=sizing.BLOCK_BYTES / 2
+            context, tasks(), min_rows=self.buffer_size, depth=_BLOCKS, enough_bytes=context.block_bytes / 2
         ) as pump:
             yield from (task.block for task in pump)

@@ -1,7 +1,8 @@
 """A user's function on each row, with a random generator that belongs to that row and epoch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,7 @@ import numpy as np
 from infeed.block.block import Block
 from infeed.block.hashing import hash_ints, hash_text
 from infeed.block.origins import KEY
-from infeed.block.values import capture
-from infeed.ops.calling import arguments_of, call_each
+from infeed.ops.calling import EachRow, arguments_of
 from infeed.ops.chain import Step
 from infeed.ops.map import Map
 from infeed.plan.context import Context
@@ -28,7 +28,7 @@ class RandomMap(Map):
 
     def step(self, context: Context) -> Step:
         key = row_stream_key(context, self.seed, self.kind)
-        return _EachRowWithGenerator(self.function, self.signature or capture, self.label, key)
+        return _EachRowWithGenerator.within(context, self.function, self.signature, self.label, key=key)
 
 
 def row_stream_key(context: Context, seed: int | Entropy, kind: str) -> int:
@@ -51,16 +51,10 @@ def row_generators(key: int, block: Block) -> Iterator[np.random.Generator]:
         yield generator
 
 
-@dataclass(frozen=True)
-class _EachRowWithGenerator:
-    function: Callable[..., Any]
-    take: Callable[[Any], Any]
-    stage: str
+@dataclass(frozen=True, kw_only=True)
+class _EachRowWithGenerator(EachRow):
     key: int
 
     def __call__(self, block: Block) -> Block:
-        pairs = zip(arguments_of(block), row_generators(self.key, block), strict=True)
-        rows = call_each(
-            self.function, ((*each, generator) for each, generator in pairs), self.take, self.stage
-        )
-        return Block.of_rows(rows, block.origins[: len(rows)])
+        generators = zip(row_generators(self.key, block))
+        return self.on(map(add, arguments_of(block), generators), block)

@@ -87,14 +87,16 @@ class Sample(Node):
         with ExitStack() as stack:
             pairs = enumerate(zip(self.inputs, states, strict=True))
             readers = [stack.enter_context(context.open(*pair, slot)) for slot, pair in pairs]
-            yield from _Sampling(self, readers, key, step, ended).stream()
+            yield from _Sampling(self, readers, key, step, ended, context.sizer()).stream()
 
 
 class _Sampling:
-    def __init__(self, node: Sample, readers: Sequence[Reader], key: int, step: int, ended: list[int]) -> None:
+    def __init__(
+        self, node: Sample, readers: Sequence[Reader], key: int, step: int, ended: list[int], sizer: Sizer
+    ) -> None:
         self._node, self._readers, self._key, self._step, self._ended = node, readers, key, step, ended
         self._count = len(node.sources)
-        self._sizer = Sizer()
+        self._sizer = sizer
 
     def stream(self) -> Stream:
         node, idle = self._node, 0

@@ -6,7 +6,7 @@ from typing import Any
 from infeed.block.block import Block
 from infeed.block.columns import Dense
 from infeed.block.values import capture, with_own_objects
-from infeed.ops.calling import call_each
+from infeed.ops.calling import EachRow, call_each
 from infeed.ops.chain import Step
 from infeed.ops.map import Map
 from infeed.plan.context import Context
@@ -26,28 +26,29 @@ class Items(Map):
         return None
 
     def step(self, context: Context) -> Step:
-        return _GetItems(self.function, self.signature or capture, self.label)
+        return _GetItems(
+            self.function, EachRow.within(context, self.function.__getitem__, self.signature, self.label)
+        )
 
 
 @dataclass(frozen=True)
 class _GetItems:
     sequence: Any
-    take: Any
-    stage: str
+    one_by_one: EachRow
 
     def __call__(self, block: Block) -> Block:
         (column,) = block.columns
         assert isinstance(column, Dense)
         indices = column.array.tolist()
-        rows: Any = None
-        if getattr(self.sequence, "__getitems__", None):
-            (rows,) = call_each(self.sequence.__getitems__, [(indices,)], self._take_all, self.stage)
         # If the bulk call fails, asking for each row finds the culprit and spares the others.
-        if not isinstance(rows, list) or len(rows) != len(indices):
-            rows = call_each(self.sequence.__getitem__, zip(indices), self.take, self.stage)
-        block = Block.of_rows(rows, block.origins[: len(rows)])
-        rows.clear()
-        return block.with_values(block.structure, with_own_objects(block.columns))
+        rows = self._at_once(indices, block) or self.one_by_one.on(zip(indices), block)
+        return rows.with_values(rows.structure, with_own_objects(rows.columns))
+
+    def _at_once(self, indices: list[int], block: Block) -> Block | None:
+        if not getattr(self.sequence, "__getitems__", None):
+            return None
+        (rows,) = call_each(self.sequence.__getitems__, [(indices,)], self._take_all, self.one_by_one.stage)
+        return Block.of_rows(rows, block.origins) if type(rows) is list and len(rows) == len(indices) else None
 
     def _take_all(self, rows: Any) -> list[Any] | None:
-        return [self.take(row) for row in rows] if isinstance(rows, list) else None
+        return list(map(self.one_by_one.take or capture, rows)) if isinstance(rows, list) else None

@@ -97,7 +97,7 @@ class Shuffle(Node):
         if not self.permutes:
             yield from self._sliding(context, self.input, state)
             return
-        fetch, start, length, sizer = self.index(context), state or 0, self.cardinality(), sizing.Sizer()
+        fetch, start, length, sizer = self.index(context), state or 0, self.cardinality(), context.sizer()
         if all(node.opaque or isinstance(node, Range) for node in self.walk()):
             sizer.rows = sizing.BLOCK_ROWS
         while start < length:

@@ -47,7 +47,7 @@ class SlidingShuffle:
                 self._fill(reader)
             if len(self._numbers) == self._size and not self._drained:
                 yield from map(self._slide, reader)
-        yield from self._drain()
+        yield from self._drain(context.block_bytes)
 
     def _note(self, block: Block) -> None:
         self._trail = self._trail.since(self._oldest)
@@ -89,10 +89,10 @@ class SlidingShuffle:
         self._step, self._oldest = self._step + len(block), int(rewinds[-1])
         return rows.at(positions)
 
-    def _drain(self) -> Stream:
+    def _drain(self, block_bytes: int) -> Stream:
         order = random_order(self._key, len(self._numbers))
         trail, oldest, step = self._trail, self._oldest, self._step
-        count = max(1, min(sizing.BLOCK_ROWS, sizing.BLOCK_BYTES // max(self._row_bytes, 1)))
+        count = max(1, min(sizing.BLOCK_ROWS, block_bytes // max(self._row_bytes, 1)))
         for start in range(self._drained, len(order), count):
             rows = self._store.rows_at(self._store.places[order[start : start + count]])
             yield rows.at(

@@ -5,7 +5,6 @@ from typing import Any
 
 from infeed.block.positions import State
 from infeed.block.spec import Signature, Spec
-from infeed.block.values import capture
 from infeed.ops.in_order import results_in_order
 from infeed.ops.range import counted
 from infeed.plan.context import Context
@@ -39,7 +38,7 @@ class StatefulMap(Node):
     def stream(self, context: Context, state: State) -> Stream:
         delivered, seen = state or 0, 0
         with context._replace(replayed=True, partitioned=True).open(self.input) as reader:
-            for _, results in results_in_order(context, reader, self.function, self.signature or capture):
+            for _, results in results_in_order(context, reader, self.function, self.signature):
                 if seen + len(results) > delivered:
                     yield counted(results, seen).slice(max(delivered - seen, 0), len(results))
                 seen += len(results)

@@ -15,6 +15,7 @@ from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
 from infeed.plan.node import Fetch, Node
 from infeed.plan.stream import Stream
+from infeed.runtime.owner import OWNER
 from infeed.runtime.pump import Pump, Task
 from infeed.runtime.tuning import Choice
 
@@ -38,8 +39,7 @@ class Transform(Node):
     fused: tuple["Transform", ...] = ()
     choice: Choice = field(default_factory=Choice)
 
-    @property
-    def first_task_rows(self) -> int:
+    def first_task_rows(self, block_bytes: int) -> int:
         """How many rows are safe to begin with, when nothing has been measured yet."""
         return 1
 
@@ -105,15 +105,18 @@ class Transform(Node):
         moving = context.changes_thread if parallelism is None else True
         upstream = context._replace(replayed=context.replayed or tracked, changes_thread=moving)
         tasks = _tasks(upstream, self.input, progress, tracked)
-        runner = ChainRunner(context, self.chain(context), parallelism, executor, self.choice)
-        runner.sizer.rows = min(stage.first_task_rows for stage in self.stages)
-        runner.sizer.most = min(stage.most_task_rows for stage in self.stages)
-        runner.task_factor = max(stage.task_factor for stage in self.stages)
-        with runner:
+        sizer, factor = context.sizer(), max(stage.task_factor for stage in self.stages)
+        sizer.rows = min(stage.first_task_rows(sizer.nbytes) for stage in self.stages)
+        sizer.most = min(stage.most_task_rows for stage in self.stages)
+        with ChainRunner(
+            context, self.chain(context), parallelism, executor, self.choice, sizer, factor
+        ) as runner:
             if parallelism is None:
                 done = _in_turn(runner, tasks)
             else:
-                done = _in_parallel(context, runner, tasks, not unordered, self.depth)
+                done = _in_parallel(
+                    context, runner, tasks, not unordered, self.depth, self.native and not executor
+                )
             try:
                 for task in done:
                     yield progress.deliver(task.start, task.block) if tracked else task.block
@@ -124,12 +127,14 @@ class Transform(Node):
 
 
 def _tasks(context: Context, source: Node, progress: Progress, tracked: bool) -> Generator[Task, None, None]:
-    with context.open(source, progress.input_state) as reader:
+    start = 0
+    with context.open(source, progress.input_state, group_rows=context.group_rows) as reader:
         for block in reader:
             if tracked:
-                yield from (Task(part, start) for start, part in progress.undelivered(block))
+                yield from (Task(part, first) for first, part in progress.undelivered(block))
             else:
-                yield Task(block)
+                yield Task(block, start)
+                start += len(block)
 
 
 def _in_turn(runner: ChainRunner, tasks: Iterable[Task]) -> Generator[Task, None, None]:
@@ -137,13 +142,18 @@ def _in_turn(runner: ChainRunner, tasks: Iterable[Task]) -> Generator[Task, None
         queue = deque([whole])
         while queue:
             task = queue.popleft()
-            queue.extendleft(task.split(runner.task_rows()))
+            queue.extendleft(task.split(runner.task_rows(task.start)))
             queue.extendleft(reversed(runner.work(task)))
             yield task
 
 
 def _in_parallel(
-    context: Context, runner: ChainRunner, tasks: Generator[Task, None, None], ordered: bool, depth: float
+    context: Context,
+    runner: ChainRunner,
+    tasks: Generator[Task, None, None],
+    ordered: bool,
+    depth: float,
+    native: bool,
 ) -> Generator[Task, None, None]:
     pump = Pump(
         context,
@@ -153,6 +163,8 @@ def _in_parallel(
         workers=runner.threads,
         depth=depth,
         ordered=ordered,
+        # One thread for each core, if that is what the consumer is, rather than the training loop.
+        helped=native and runner.threads > 1 and OWNER.run is not None,
     )
     runner.on_resize = pump.resize
     try:

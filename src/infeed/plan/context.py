@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from infeed.block.hashing import hash_ints, hash_text, signed
 from infeed.block.memory import Memory
 from infeed.block.positions import State
+from infeed.plan import sizing
 from infeed.plan.meter import Meter
 from infeed.plan.node import Entropy, Node
 from infeed.plan.stream import Reader
@@ -79,11 +80,29 @@ class Context(NamedTuple):
     probing: bool = False
     # The paths that the enclosing interleave lists. Tables among them share their columns' types.
     listed: Sequence[str] = ()
+    # The reader of this very stream stacks this many rows at a time; 0 if it does not.
+    group_rows: int = 0
+    # How many streams like this one share the memory budget.
+    siblings: int = 1
 
-    def open(self, node: Node, state: State = None, slot: object = 0) -> Reader:
+    @property
+    def block_bytes(self) -> int:
+        return min(sizing.BLOCK_BYTES, self.run.ram_budget // (sizing.BLOCKS_IN_BUDGET * self.siblings))
+
+    @property
+    def slab_bytes(self) -> int:
+        """How much to set aside for a block of rows that will be stacked."""
+        return sizing.STRETCH * self.block_bytes if self.group_rows else 0
+
+    def sizer(self) -> sizing.Sizer:
+        return sizing.Sizer(self.block_bytes)
+
+    def open(self, node: Node, state: State = None, slot: object = 0, group_rows: int = 0) -> Reader:
         """Start reading `node`. `slot` tells apart the inputs of one stage in the statistics."""
         meter = self.meter.input((slot, node.label), node.label)
-        return Reader(node.stream(self._replace(meter=meter), state), state, meter, self.run)
+        return Reader(
+            node.stream(self._replace(meter=meter, group_rows=group_rows), state), state, meter, self.run
+        )
 
     def salted(self, salt: int) -> "Context":
         return self._replace(salt=signed(self.salt + salt))

@@ -3,6 +3,9 @@
 Tasks wait in one list, in input order. A thread pulls the next one from the source if no other is doing
 so and none is waiting, and otherwise claims the first that is near the head. The consumer takes finished
 tasks from the head, or from anywhere if order is free. A worker closes the source, never the consumer.
+
+In a `helped` pump the consumer counts as a worker, and does a task rather than wait for one. No more threads
+then run than there are cores, so none is preempted while it holds the GIL.
 """
 
 import math
@@ -57,17 +60,18 @@ class Pump:
         source: Generator[Task, None, None],
         work: Work | None = None,
         *,
-        task_rows: Callable[[], int] | None = None,
+        task_rows: Callable[[int], int] | None = None,
         workers: int = 1,
         min_rows: int = 0,
         depth: float = 2,
         enough_bytes: float = math.inf,
         ordered: bool = True,
+        helped: bool = False,
     ) -> None:
         self._run, self._meter = context.run, context.meter
         self._source, self._work, self._task_rows = source, work, task_rows
         self._workers, self._min_rows, self._depth, self._ordered = workers, min_rows, depth, ordered
-        self._enough_bytes = enough_bytes
+        self._enough_bytes, self._helped = enough_bytes, helped
         lock = threading.RLock()
         self._work_available, self._result_available = threading.Condition(lock), threading.Condition(lock)
         self._tasks: list[Task] = []
@@ -106,13 +110,26 @@ class Pump:
                         raise self._take_source_error()
                     return None
                 with waiting(self._meter):
-                    self._run.wait(self._result_available)
+                    if self._helped and not self._stopped and (place := self._next_to_claim()) is not None:
+                        self._help(place)
+                    else:
+                        self._run.wait(self._result_available)
             self._tasks.remove(task)
             self._count(task, -1)
             self._wake_worker()
         if task.error:
             raise task.error
         return task
+
+    def _help(self, place: int) -> None:
+        task = self._claim(place)
+        assert task is not None
+        self._wake_worker()
+        self._result_available.release()
+        try:
+            self._complete(task)
+        finally:
+            self._result_available.acquire()
 
     def _take_source_error(self) -> BaseException:
         error, self._source_error = self._source_error, Cancelled()
@@ -144,8 +161,12 @@ class Pump:
 
     def _next_job(self) -> int | None:
         """The end of the list to pull a task, the place of the task to claim, or None."""
-        if not (self._pulling or self._exhausted or self._unclaimed) and self._has_room(len(self._tasks)):
+        enough = len(self._unclaimed) > self._helped
+        if not (self._pulling or self._exhausted or enough) and self._has_room(len(self._tasks)):
             return len(self._tasks)
+        return self._next_to_claim()
+
+    def _next_to_claim(self) -> int | None:
         if not self._unclaimed or self._working >= self._workers:
             return None
         place = min(map(self._tasks.index, self._unclaimed))
@@ -153,8 +174,8 @@ class Pump:
 
     @property
     def _most_threads(self) -> int:
-        """One more than the workers, so that pulling goes on while they all work."""
-        return self._workers + bool(self._work)
+        """Unless it is helped, one more than the workers, so that pulling goes on while they all work."""
+        return self._workers - 1 if self._helped else self._workers + bool(self._work)
 
     def _wake_worker(self) -> None:
         """Wake one; it wakes the next if there is still something to do."""
@@ -208,7 +229,7 @@ class Pump:
         self._unclaimed.remove(task)
         self._working += 1
         if self._task_rows:
-            self._insert_after(task, task.split(self._task_rows()))
+            self._insert_after(task, task.split(self._task_rows(task.start)))
         return task
 
     def _insert_after(self, task: Task, rest: list[Task]) -> None:
@@ -232,6 +253,8 @@ class Pump:
             self._tasks.append(task)
             if self._work:
                 self._unclaimed.add(task)
+                if self._helped:
+                    self._result_available.notify_all()
             else:
                 self._publish(task)
 

@@ -27,6 +27,8 @@ from infeed.runtime.shed import Shed
 
 _CLOSE_SECONDS = 1.0
 _BYTES_PER_COPIER = 8 << 20
+# If no stage has threads, the other cores are idle, and a smaller share is worth waking one for.
+_BYTES_PER_IDLE_COPIER = 2 << 20
 _OPEN_RUNS: "weakref.WeakSet[Run]" = weakref.WeakSet()
 
 
@@ -45,6 +47,10 @@ class Run:
         self._callbacks: dict[object, Callable[[], None]] = {}
         self._pid = os.getpid()
         _OPEN_RUNS.add(self)
+
+    @property
+    def thread_count(self) -> int:
+        return len(self._threads)
 
     def executor(self, kind: str, function: Callable[[Any], Any], stage: str) -> Executor:
         if kind == "ray":
@@ -127,7 +133,8 @@ class _ThreadedMemory(Memory):
         self._helpers = 0
 
     def copy(self, work: Callable[[int, int], None], rows: int, nbytes: int, parallel: bool | None) -> None:
-        wanted = nbytes // _BYTES_PER_COPIER if parallel is None else rows * parallel
+        share = _BYTES_PER_COPIER if self._run.thread_count > self._helpers + 1 else _BYTES_PER_IDLE_COPIER
+        wanted = nbytes // share if parallel is None else rows * parallel
         count = min(wanted, rows, self._run.cpu_budget)
         if count < 2:
             return work(0, rows)

@@ -1,5 +1,6 @@
 """The main loop of a worker process. It never imports the trainer's main script."""
 
+import contextlib
 import fcntl
 import mmap
 import os
@@ -79,5 +80,9 @@ def main(lifeline: int, *descriptors: int) -> None:
                     reply = pickling.dumps_result(None)
             except Exception as error:
                 reply = pickling.dumps_failure(error)
-            channel.send_pickled(*reply)
+            except SystemExit as stop:
+                # At once: tearing the interpreter down can take longer than the trainer waits for the status.
+                os._exit(stop.code if isinstance(stop.code, int) else int(stop.code is not None))
+            with contextlib.suppress(ConnectionError):  # The trainer has gone, as the next poll will show.
+                channel.send_pickled(*reply)
             request = argument = reply = None  # type: ignore[assignment]

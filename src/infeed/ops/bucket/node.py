@@ -25,7 +25,6 @@ from infeed.ops.grouping import poisoned
 from infeed.ops.in_order import results_in_order
 from infeed.plan.context import Context
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node, SpecOf, function_name
-from infeed.plan.sizing import Sizer
 from infeed.plan.stream import Reader, Stream
 
 
@@ -77,7 +76,7 @@ class _Bucketing:
         self._sizes = np.array(node.sizes)
         self._waiting = WaitingRows(node.input)
         # Counts batches, not rows.
-        self._sizer = Sizer()
+        self._sizer = context.sizer()
 
     def stream(self, state: State) -> Stream:
         waiting = self._waiting

@@ -91,6 +91,7 @@ class Feeds:
         self, context: Context, source: Node, lanes: Lanes, open_inner: OpenInner, ahead: int, state: State
     ) -> None:
         self.lanes, self._open_inner, self._ahead = lanes, open_inner, ahead
+        self.block_bytes = context.block_bytes
         self._count: int = state["first"] if state else 0
         reader = context._replace(replayed=True).open(source, state["input"] if state else None)
         self._mark = reader.mark

@@ -81,14 +81,15 @@ class Interleave(Node):
         )
         context.meter.executor = self.executor or "threads" * bool(threads)
         with ExitStack() as stack:
-            open_inner = inner.opener(context._replace(nested=context.nested or bool(threads)))
+            most_lanes, least_rows = self.cycle_length + ahead + 1, 2 * self.block_length + 1
+            inside = context._replace(siblings=context.siblings * (most_lanes - 1))
+            open_inner = inner.opener(inside._replace(nested=context.nested or bool(threads)))
             # Reads of a URL look quick while its read-ahead lasts, but each opening waits.
             remote_files = self.least_ahead or (len(self.listed) and is_url(os.fsdecode(self.listed[0])))
             pace = self.pace if tuned and not unordered and not remote_files else None
             if threads and self.executor in ("processes", "ray"):
-                remote = stack.enter_context(RemoteInner(inner, context, self.executor, threads, tuned))
+                remote = stack.enter_context(RemoteInner(inner, inside, self.executor, threads, tuned))
                 open_inner, threads, pace = remote.stream, remote.threads, None
-            most_lanes, least_rows = self.cycle_length + ahead + 1, 2 * self.block_length + 1
             lanes = stack.enter_context(Lanes(context, threads, most_lanes, least_rows, pace))
             feeds = Feeds(context, self.input, lanes, open_inner, ahead, state)
             # With one open input, the block length decides nothing.

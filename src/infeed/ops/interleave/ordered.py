@@ -19,8 +19,9 @@ from infeed.plan.stream import Stream
 class _Round:
     """The plan for one output block."""
 
-    def __init__(self, slots: list[Feed | None], following: int) -> None:
+    def __init__(self, slots: list[Feed | None], following: int, most_bytes: int) -> None:
         self.rows = self.nbytes = 0
+        self._most_bytes = most_bytes
         self._deadline = perf_counter() + sizing.BLOCK_SECONDS
         self._places: dict[Feed, int] = {}
         self._owners: list[Indices] = []
@@ -33,7 +34,7 @@ class _Round:
 
     @property
     def full(self) -> bool:
-        return self.rows >= sizing.BLOCK_ROWS or self.nbytes >= sizing.BLOCK_BYTES
+        return self.rows >= sizing.BLOCK_ROWS or self.nbytes >= self._most_bytes
 
     @property
     def overdue(self) -> bool:
@@ -41,7 +42,7 @@ class _Round:
 
     def room(self, rows: int, nbytes: int) -> int:
         """How many times that many rows and bytes still fit."""
-        by_bytes = (sizing.BLOCK_BYTES - self.nbytes) // max(nbytes, 1)
+        by_bytes = (self._most_bytes - self.nbytes) // max(nbytes, 1)
         return max(1, min((sizing.BLOCK_ROWS - self.rows) // rows, by_bytes))
 
     def change(self, slot: int, feed: Feed | None) -> None:
@@ -104,7 +105,7 @@ class _Ring:
         self._input_ended = False
 
     def next_block(self) -> Block | None:
-        plan = _Round(self._slots, self._feeds.next)
+        plan = _Round(self._slots, self._feeds.next, self._feeds.block_bytes)
         while not plan.full and (self._open or not self._input_ended):
             if self._cursor == 0 and not self._used and self._take_laps(plan):
                 continue

@@ -51,13 +51,13 @@ def merge_as_ready(feeds: Feeds, cycle_length: int, block_length: int, state: St
                     return
                 feeds.lanes.wait_for_any([feed.lane for feed in opened.values()] + [feeds.input] * wants_input)
                 continue
-            last.next = _Choice(_equal_shares(ready, block_length))
+            last.next = _Choice(_equal_shares(ready, block_length, feeds.block_bytes))
         last = last.next
         yield _block(last, opened, feeds.next, block_length)
 
 
-def _equal_shares(ready: list[Feed], block_length: int) -> list[list[int]]:
-    by_bytes = sizing.BLOCK_BYTES // max(sum(feed.row_bytes for feed in ready), 1)
+def _equal_shares(ready: list[Feed], block_length: int, block_bytes: int) -> list[list[int]]:
+    by_bytes = block_bytes // max(sum(feed.row_bytes for feed in ready), 1)
     share = min(min(feed.available for feed in ready), sizing.BLOCK_ROWS // len(ready), by_bytes)
     share = max(share - share % block_length, min(block_length, sizing.BLOCK_ROWS))
     return [[feed.number, 0, min(share, feed.available)] for feed in ready]

@@ -27,7 +27,6 @@ from infeed.ops.grouping import poisoned
 from infeed.ops.pack import fields
 from infeed.plan.context import Context
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node, SpecOf
-from infeed.plan.sizing import Sizer
 from infeed.plan.stream import Stream
 
 
@@ -68,7 +67,7 @@ class Pack(Node):
 
 class _Packing:
     def __init__(self, node: Pack, context: Context) -> None:
-        self._node, self._context, self._sizer = node, context, Sizer()
+        self._node, self._context, self._sizer = node, context, context.sizer()
         # The fields in sorted order, as states list them, and in the order that the inputs have.
         self._structure = self._shown = LEAF
         self._limits: Indices = np.empty(0, np.int64)

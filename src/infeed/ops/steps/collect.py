@@ -13,8 +13,9 @@ from infeed.block.positions import State
 from infeed.block.stacking import BadRow
 from infeed.block.structure import LEAF, MIXED, tuple_of
 from infeed.ops.calling import IN_FUNCTIONS
-from infeed.ops.collate import ByFunction, Stack, affordable
+from infeed.ops.collate import ByFunction, Stack, affordable, worth_a_view
 from infeed.ops.grouping import poisoned
+from infeed.ops.steps.deal import Deal
 from infeed.ops.steps.layout import COUNT, ROWS, Layout
 from infeed.ops.zip import side_by_side
 from infeed.plan.context import Context
@@ -50,8 +51,8 @@ class Collect(Node):
         return self.input.state_at(row)
 
     def stream(self, context: Context, state: State) -> Stream:
-        sizer = Sizer()
-        with context._replace(replayed=True).open(self.input, state) as reader:
+        sizer = context.sizer()
+        with context._replace(replayed=True).open(self.input, state, group_rows=self._usual_rows()) as reader:
             for rows, ends in _whole_steps(reader, sizer):
                 seconds = IN_FUNCTIONS.seconds
                 steps = self._steps(context, rows, ends)
@@ -61,6 +62,11 @@ class Collect(Node):
                     IN_FUNCTIONS.seconds - seconds,
                 )
                 yield steps
+
+    def _usual_rows(self) -> int:
+        """This worker's rows in a full step, if that is one number."""
+        deal = next((node for node in self.input.walk() if isinstance(node, Deal)), None)
+        return int(self.layout.sizes(np.array(deal.sizes)).sum()) if deal and len(deal.sizes) == 1 else 0
 
     def _steps(self, context: Context, rows: Block, ends: Indices) -> Block:
         starts = np.concatenate(([0], ends[:-1]))
@@ -120,7 +126,10 @@ def _whole_steps(reader: Reader, sizer: Sizer) -> Iterator[tuple[Block, Indices]
     """Rows that make whole steps, and where each step ends."""
     held: list[Block] = []
     count = 0
-    for block in reader:
+    while block := reader.peek():
+        if held and worth_a_view(block):
+            block = block.slice(0, int(held[0].origins[0, ROWS]) - count)
+        reader.advance(len(block))
         held.append(block)
         count += len(block)
         if count < held[0].origins[0, ROWS]:

@@ -1,0 +1,127 @@
+"""Taking each value that a user's code gives, before that code runs again and perhaps reuses its buffers."""
+
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from infeed.block.arrays import Array, Indices
+from infeed.block.block import Block
+from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Ragged
+from infeed.block.faults import Fault
+from infeed.block.memory import HOST
+from infeed.block.structure import LEAF
+from infeed.block.values import IMMUTABLE, PLAIN_DTYPES, capture, new_like
+
+Take = Callable[[Any], Any]
+
+
+class _Slabs:
+    """Room for `rows` rows, in which each large field's values lie end to end, so that batches are views."""
+
+    def __init__(self, rows: int, most_bytes: int) -> None:
+        self._rows, self._most_bytes = rows, most_bytes
+        self._slabs: list[Array] = []
+        self._row, self._field = -1, 0
+
+    def capture(self, value: Any) -> Any:
+        self._row, self._field = self._row + 1, 0
+        return capture(value, self._room)
+
+    def _room(self, array: Array) -> Array:
+        if self._row == 0 and self._rows * array.nbytes <= self._most_bytes:
+            self._most_bytes -= self._rows * array.nbytes
+            self._slabs.append(HOST.empty(self._rows * array.size, array.dtype).reshape(-1, *array.shape))
+        field, self._field = self._field, self._field + 1
+        if field < len(self._slabs):
+            room: Array = self._slabs[field][self._row]
+            if room.dtype == array.dtype and room.shape == array.shape:
+                return room
+        return new_like(array)
+
+
+class Results:
+    """Rows, and a `Fault` for each that failed.
+
+    `take` makes a row of a value; None means `capture`. A list goes through `from_list` before that.
+    """
+
+    def __init__(self, take: Take | None, stage: str, from_list: Take | None = None) -> None:
+        self._take, self._stage, self._from_list = take or capture, stage, from_list
+        self._captures = take is None
+        self.rows: list[Any] = []
+        # While all the values are small arrays like this one, only their bytes are kept: that is far quicker.
+        self._like: Array | None = None
+        self._bytes: list[bytes] = []
+
+    def __len__(self) -> int:
+        return len(self.rows) + len(self._bytes)
+
+    def for_batches(self, rows: int, most_bytes: int) -> None:
+        """There will be no more rows than this, and they are to be stacked."""
+        if self._captures and rows * LARGE_ROW_BYTES <= most_bytes:
+            self._take = _Slabs(rows, most_bytes).capture
+
+    def extend(self, values: Iterator[Any], deadline: float) -> bool:
+        """Take values until the deadline, and say whether they ended first. Their exception passes through."""
+        ended = self._extend_bytes(values, deadline) if self._captures and not self.rows else None
+        if ended is not None:
+            return ended
+        append, now, ready = self.rows.append, perf_counter, IMMUTABLE if self._captures else ()
+        for value in values:
+            append(value if type(value) in ready else self._row(value))
+            if now() > deadline:
+                return False
+        return True
+
+    def _extend_bytes(self, values: Iterator[Any], deadline: float) -> bool | None:
+        """As `extend`, but None once a value has turned out to be of another kind."""
+        append, now, array = self._bytes.append, perf_counter, np.ndarray
+        dtype = shape = None
+        for value in values:
+            if not (
+                type(value) is array
+                and value.dtype is dtype
+                and (value.shape == shape if shape else value.ndim == 1)
+            ):
+                if self._bytes or not _is_small_array(value):
+                    self.append(self._row(value))
+                    return None if now() <= deadline else False
+                self._like, dtype, shape = value.copy(), value.dtype, value.shape if value.ndim > 1 else None
+            append(value.tobytes())
+            if now() > deadline:
+                return False
+        return True
+
+    def _row(self, value: Any) -> Any:
+        try:
+            return self._take(self._from_list(value) if type(value) is list and self._from_list else value)
+        except Exception as error:
+            return Fault(error, self._stage)
+
+    def append(self, row: Any) -> None:
+        if self._bytes:
+            self.rows, self._bytes = list(self._column().rows()), []
+        self.rows.append(row)
+
+    def _column(self) -> Column:
+        assert self._like is not None
+        like, count = self._like, len(self._bytes)
+        flat = np.frombuffer(bytearray().join(self._bytes), like.dtype)
+        sizes = np.fromiter(map(len, self._bytes), np.int64, count) // like.itemsize
+        if (sizes == like.size).all():
+            return Dense(flat.reshape(count, *like.shape))
+        return Ragged.packed(flat, sizes[:, None])
+
+    def block(self, origins: Indices) -> Block:
+        """The rows so far, of which this object lets go. There may be more origins than rows."""
+        origins = origins[: len(self)]
+        block = Block(LEAF, [self._column()], origins) if self._bytes else Block.of_rows(self.rows, origins)
+        self.rows, self._bytes = [], []
+        return block
+
+
+def _is_small_array(value: Any) -> bool:
+    plain = type(value) is np.ndarray and value.dtype in PLAIN_DTYPES and value.ndim > 0
+    return plain and value.nbytes < LARGE_ROW_BYTES
