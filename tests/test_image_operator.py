@@ -98,6 +98,19 @@ def test_a_bad_image_fails_at_its_row_and_takes_no_other(size, rows):
     assert "decode_image 'photos'" in message(caught.value) and "11" in message(caught.value)
 
 
+@pytest.mark.parametrize("shape", [(24, 40), (300, 400)], ids=["small", "large"])
+def test_jpegs_with_one_header_give_what_each_gives_alone(shape):
+    files = [encoded(photo(*shape, seed), quality=98) for seed in range(12)]
+    # libjpeg reads the first, and refuses the second.
+    files[3], files[7] = files[3][:-2] + b"spare bytes!\xff\xd9", files[7][:900] + b"\xff\xd9"
+    expected = [DataLossError if i == 7 else decode(files[i], size=9) for i in range(len(files))]
+    records = Dataset.from_tensor_slices([infeed.encode_example({"jpg": file}) for file in files])
+    rows = records.parse_example({"jpg": infeed.FixedLenFeature((), "bytes")}).decode_image("jpg", size=9)
+    assert outcomes(iter(rows)) == plain(
+        [each if each is DataLossError else {"jpg": each} for each in expected]
+    )
+
+
 def test_rows_with_different_fields():
     rows = [{"jpg": FILES[0]}, {"png": FILES[2]}, {"jpg": FILES[1], "txt": b"a"}, {"jpg": None}] * 4
     expected = [

@@ -9,6 +9,7 @@ from numba.core import cgutils, types
 
 from infeed.block.arrays import Array, Indices
 from infeed.block.jit import kernel, native
+from infeed.formats.images.vectors import address_as, narrowed, picked
 
 # A filter's number is its radius in pixels, before it is widened for shrinking.
 NEAREST, BILINEAR, BICUBIC, LANCZOS = range(4)
@@ -50,8 +51,8 @@ def _taps(start: float, stop: float, count: int, radius: int) -> tuple[Indices, 
 
 
 @native
-def _blend(_: Any, pixels: Any, weights: Any, taps: Any) -> Any:
-    """The weighted sum of float32 RGB pixels, as three bytes. It reads one float past the last pixel.
+def _blend(_: Any, pixels: Any, weights: Any, taps: Any, target: Any) -> Any:
+    """Write the weighted sum of float32 RGB pixels, as three bytes. It reads one float past the last pixel.
 
     Numba does not put the channels of a pixel into one vector by itself.
     """
@@ -69,13 +70,14 @@ def _blend(_: Any, pixels: Any, weights: Any, taps: Any) -> Any:
             )
             product = builder.fmul(pixel, builder.shuffle_vector(weight, weight, integers(None)))
             builder.store(builder.fadd(builder.load(total), product), total)
-        result = builder.fptosi(builder.load(total), integers)
-        for beyond, limit in (("<", integers([0] * 4)), (">", integers([255] * 4))):
-            result = builder.select(builder.icmp_signed(beyond, result, limit), limit, result)
-        channels = [builder.trunc(builder.extract_element(result, lane(i)), ir.IntType(8)) for i in range(3)]
-        return context.make_tuple(builder, signature.return_type, channels)
+        channels = narrowed(builder, builder.fptosi(builder.load(total), integers), np.uint8)
+        # One store of three lanes is slower.
+        for lanes in ([0, 1], [2]):
+            part = picked(builder, channels, channels, lanes)
+            builder.store(part, address_as(builder, arguments[3], part.type, lanes[0]), align=1)
+        return context.get_dummy_value()
 
-    return types.UniTuple(types.uint8, 3)(types.int64, types.int64, types.int64), build
+    return types.void(*[types.int64] * 4), build
 
 
 @kernel
@@ -98,7 +100,7 @@ def resize(
     rows, row_weights = _taps(top, bottom, height, radius)
     columns, column_weights = _taps(left, right, width, radius)
     start, stop = 3 * int(left), 3 * math.ceil(right)
-    lines, output = source.reshape(len(source), -1), target.reshape(-1)
+    lines, output = source.reshape(len(source), -1), np.int64(target.ctypes.data)
     line, taps = np.zeros(stop - start + 1, np.float32), column_weights.shape[1]
     addresses = np.int64(line.ctypes.data) + 4 * (3 * columns - start)
     for y in range(height):
@@ -115,15 +117,13 @@ def resize(
                     line[index] += first * np.float32(upper[index]) + second * np.float32(lower[index])
         for x in range(width):
             pixels, weights = addresses[x], np.int64(column_weights.ctypes.data) + 4 * taps * x
+            place = output + origin + y * down + x * across
             # The usual counts are spelled out, so that their loops are unrolled.
             if taps == 2:
-                red, green, blue = _blend(pixels, weights, 2)
+                _blend(pixels, weights, 2, place)
             elif taps == 3:
-                red, green, blue = _blend(pixels, weights, 3)
+                _blend(pixels, weights, 3, place)
             elif taps == 4:
-                red, green, blue = _blend(pixels, weights, 4)
+                _blend(pixels, weights, 4, place)
             else:
-                red, green, blue = _blend(pixels, weights, taps)
-            # Unsigned, so that no check for a negative index is compiled.
-            place = np.uint64(origin + y * down + x * across)
-            output[place], output[place + np.uint64(1)], output[place + np.uint64(2)] = red, green, blue
+                _blend(pixels, weights, taps, place)

@@ -1,14 +1,16 @@
 """Decoding one field of each row, into one buffer for the block."""
 
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import repeat
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
-from infeed.block.columns import Column, Dense
+from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Ragged
 from infeed.block.faults import Fault
 from infeed.block.memory import HOST
 from infeed.block.spec import Spec, TensorSpec
@@ -17,6 +19,7 @@ from infeed.block.values import column_of
 from infeed.errors import DataLossError
 from infeed.formats.images.nvjpeg import deferred
 from infeed.formats.images.recipe import Recipe
+from infeed.formats.images.rendering import Renderer
 from infeed.ops.calling import call_each
 from infeed.ops.chain import Step
 from infeed.ops.random_map import row_generators, row_stream_key
@@ -42,6 +45,15 @@ def leaf_number(structure: Structure, path: Path) -> int:
     if inner.kind is not None:
         raise ValueError(f"key must lead to the encoded image, but the element has {structure}")
     return number
+
+
+def _encoded(column: Column) -> Sequence[Any]:
+    """The rows. Large ones stay where they lie, in arrays that keep the column alive."""
+    if not (isinstance(column, Ragged) and column.is_bytes and column.nbytes >= LARGE_ROW_BYTES * len(column)):
+        return column.rows()
+    spans = zip(column.addresses.tolist(), column.items.tolist(), strict=True)
+    layouts = [{"data": (address, True), "shape": (size,), "typestr": "|u1"} for address, size in spans]
+    return [np.asarray(SimpleNamespace(__array_interface__=each, column=column)) for each in layouts]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -115,14 +127,20 @@ class _EachImage:
 
     def _decoded(self, block: Block, leaf: int) -> tuple[list[Any], Dense | None]:
         """A result or a fault for as many rows as there was time for, and the buffer, if they share one."""
-        count, size, whole = len(block), self.recipe.size, None
+        count, size, rows = len(block), self.recipe.size, _encoded(block.columns[leaf])
         generators = repeat(None) if self.random_key is None else row_generators(self.random_key, block)
-        arguments: list[Any] = [repeat(self.recipe), block.columns[leaf].rows(), generators]
-        if size and self.decoder == "cpu":
-            whole = Dense(HOST.empty(count * size[0] * size[1] * 3).reshape(count, *size, 3))
-            arguments.append(whole.array)
-        function: Any = Recipe.decode if self.decoder == "cpu" else deferred
-        return call_each(function, zip(*arguments, strict=False), lambda result: result, self.stage), whole
+        if not size or self.decoder != "cpu":
+            function: Any = Recipe.decode if self.decoder == "cpu" else deferred
+            return self._each(function, repeat(self.recipe), rows, generators), None
+        whole = Dense(HOST.empty(count * size[0] * size[1] * 3).reshape(count, *size, 3))
+        renderer = Renderer(self.recipe, whole.array)
+        results = self._each(renderer.add, rows, generators, range(count))
+        for row in renderer.finish():
+            [results[row]] = self._each(renderer.retry, [row])
+        return results, whole
+
+    def _each(self, function: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
+        return call_each(function, zip(*arguments, strict=False), lambda result: result, self.stage)
 
     @staticmethod
     def _column(images: list[Any], rows: Indices, whole: Dense | None) -> Column:

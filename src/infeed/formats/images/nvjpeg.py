@@ -51,7 +51,7 @@ def deferred(recipe: Recipe, data: Any, rng: Any) -> DeferredImage:
     picture = open_picture(data)
     box, turn = recipe.choose(picture, rng)
     # Stripped of its EXIF data, it is not turned by the decoder as well.
-    if isinstance(picture, Jpeg) and picture.is_single_scan and _is_ordinary(file := picture.stripped()):
+    if isinstance(picture, Jpeg) and picture.header.is_single_scan and _is_ordinary(file := picture.stripped()):
         return DeferredImage(file, picture.size, box, turn, recipe)
     return DeferredImage(recipe.render(picture, box, turn), picture.size, box, turn, recipe)
 

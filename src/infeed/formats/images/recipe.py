@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from infeed.block.arrays import Array
-from infeed.formats.images import jpeg
 from infeed.formats.images.geometry import Box, CenterCrop, Crop, RandomResizedCrop, Size, Turn
+from infeed.formats.images.header import START
+from infeed.formats.images.jpeg import Jpeg
 from infeed.formats.images.pictures import Picture, PillowPicture
 
 # In the order of the kernel's filter numbers.
@@ -24,9 +25,11 @@ def open_picture(data: Any) -> Picture:
         ):
             hint = ": decode before you batch" if is_array and data.dtype == object else ""
             raise TypeError(f"an encoded image must be bytes, not a {type(data).__name__}{hint}")
-        data = bytes(data)
-    if data.startswith(jpeg.START):
-        return jpeg.Jpeg(data)
+    view = memoryview(data)
+    view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(bytes(view))
+    if view[:2] == START:
+        return Jpeg(view.toreadonly())
+    data = data if isinstance(data, bytes) else bytes(view)
     if data.startswith(b"\x89PNG"):
         return PillowPicture("PNG", data)
     if data.startswith(b"RIFF") and data.startswith(b"WEBP", 8):
@@ -67,20 +70,21 @@ class Recipe:
             return pixels if box.size == picture.size and pixels.flags.carray else pixels.copy()
         from infeed.formats.images import kernels
 
-        pixels, box, reduction = picture.pixels(box, self._reduction(turn.of_size(box.size), self.size))
+        pixels, box, reduction = picture.pixels(box, self.reduction(box, turn))
         # Pillow's arrays are read-only, and one kind of array needs one compilation.
-        pixels.flags.writeable = False
+        pixels = pixels if pixels.flags.writeable else pixels.copy()
         target = np.empty((*self.size, 3), np.uint8) if target is None else target
         edges = tuple([edge / reduction for edge in box])
         kernels.resize(pixels, edges, INTERPOLATIONS.index(self.interpolation), target, tuple(turn))
         return target
 
-    def _reduction(self, kept: Size, size: Size) -> int:
-        if self.interpolation == "nearest":
+    def reduction(self, box: Box, turn: Turn) -> int:
+        if self.size is None or self.interpolation == "nearest":
             return 1
-        spare = min(kept[0] / size[0], kept[1] / size[1]) / _LEAST_SHRINKING
-        return next((factor for factor in (8, 4, 2) if factor <= spare), 1)
+        height, width = turn.of_size(box.size)
+        spare = min(height / self.size[0], width / self.size[1]) / _LEAST_SHRINKING
+        return 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
 
-    def decode(self, data: Any, rng: Any, target: Array | None = None) -> Array:
+    def decode(self, data: Any, rng: Any) -> Array:
         picture = open_picture(data)
-        return self.render(picture, *self.choose(picture, rng), target)
+        return self.render(picture, *self.choose(picture, rng))

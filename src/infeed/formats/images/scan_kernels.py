@@ -1,9 +1,10 @@
-"""Cutting a rectangle of blocks out of a baseline JPEG's compressed data (ITU-T T.81, annexes C and F).
+"""Reading a rectangle of blocks from a baseline JPEG's compressed data (ITU-T T.81, annexes C and F).
 
 Finding where a block ends needs only its code lengths, several at a look-up, which costs far less than decoding
-it. The wanted blocks keep their AC bits, less the detail that a reduced scale cannot show. Their DC values are
-differences, so they are written again, with each size category as its own 4-bit code. Anything unexpected
-gives -1, and is left for libjpeg to judge.
+it. So blocks outside the rectangle are passed over, and so is the detail that a reduced scale cannot show.
+Anything unexpected gives False, and is left for libjpeg to judge.
+
+A table's entry has the bits that it uses in its first byte, and the coefficients that it passes in its second.
 """
 
 from typing import Any
@@ -13,13 +14,19 @@ from llvmlite import ir
 from numba.core import types
 
 from infeed.block.arrays import Array, Indices
-from infeed.block.jit import kernel, native
+from infeed.block.jit import inline, kernel, memcpy, native
+from infeed.formats.images.plane_kernels import put_block
 
-QUICK_BITS = 12
-_END_OF_BLOCK, _ONE_AT_A_TIME = 1 << 15, 64 << 8
+CODE_BITS, RUN_BITS = 10, 12
+# As numbers of coefficients, both end the loop over a block's 64.
+_INVALID, _END_OF_BLOCK = 64, 128
 # More than one block can take, so that the end of the data is checked only between blocks.
 _SLACK_BYTES = 512
-_WORD = ir.IntType(64)
+_FIRST_RESTART, _END_OF_IMAGE = 0xD0, 0xD9
+_WORD, _CHUNK = ir.IntType(64), 32
+_ZIGZAG = sorted(range(64), key=lambda at: (at // 8 + at % 8, at // 8 if (at // 8 + at % 8) % 2 else at % 8))
+# Where each coefficient lies in its block, by its number from 1. Numbers past the end share a spare place.
+PLACES = np.array([64, *_ZIGZAG, *[64] * 191], np.uint8)
 
 
 @native
@@ -33,57 +40,76 @@ def _load(_: Any, address: Any) -> Any:
 
 
 @native
-def _store(_: Any, address: Any, word: Any) -> Any:
+def _element(_: Any, address: Any, index: Any) -> Any:
+    """From an array of `uint32`."""
+
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        builder.store(builder.bswap(arguments[1]), builder.inttoptr(arguments[0], _WORD.as_pointer()), align=1)
-        return context.get_dummy_value()
+        array = builder.inttoptr(arguments[0], ir.IntType(32).as_pointer())
+        return builder.zext(builder.load(builder.gep(array, [arguments[1]])), _WORD)
 
-    return types.void(types.int64, types.int64), build
+    return types.int64(types.int64, types.uint64), build
 
 
-@kernel
+@native
+def _before_ff(_: Any, address: Any) -> Any:
+    """How many bytes of a chunk come before its first 0xFF."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        chunk = ir.VectorType(ir.IntType(8), _CHUNK)
+        found = builder.load(builder.inttoptr(arguments[0], chunk.as_pointer()), align=1)
+        marks = builder.bitcast(builder.icmp_signed("==", found, chunk([-1] * _CHUNK)), ir.IntType(_CHUNK))
+        return builder.zext(builder.cttz(marks, ir.IntType(1)(0)), _WORD)
+
+    return types.int64(types.int64), build
+
+
+@inline
 def _top(word: int, count: int) -> Any:
-    """The highest 1 to 64 bits."""
-    return np.int64(np.uint64(word) >> np.uint64(64 - count))
+    """The highest 1 to 64 bits. Unsigned, so that no check for a negative index is compiled."""
+    return np.uint64(word) >> np.uint64(-count & 63)
+
+
+@inline
+def _refilled(window: int, held: int, address: int) -> tuple[Any, int, int]:
+    """The window with at least 56 bits, their number, and the address of the byte that follows them."""
+    return (
+        window | np.int64(np.uint64(_load(address)) >> np.uint64(held & 63)),
+        held | 56,
+        address + 7 - (held >> 3),
+    )
 
 
 @kernel
-def _has_ff(word: int) -> bool:
-    word &= word >> 4
-    word &= word >> 2
-    return word & word >> 1 & 0x0101010101010101 != 0
+def fill_tables(definition: Array, slot: int, codes: Array, runs: Array) -> bool:
+    """Fill a slot (0 to 3 for DC, 4 to 7 for AC) from 16 counts and the symbols, if they are valid.
 
-
-@kernel
-def fill_tables(definition: Array, is_ac: bool, full: Array, quick: Array) -> int:
-    """From 16 counts and the symbols. `full` gives `symbol << 8 | length` for 16 bits, or 0 for no code.
-
-    `quick` gives the same for a short DC code. For AC it gives `coefficients << 8 | bits` of all the codes
-    that lie in its bits. The result is `code << 8 | length` for the end of a block, or 0.
+    `codes` has an entry for one code and its value, with the value's mask on top: by `CODE_BITS` bits, or if
+    that gives 0, by all 16. `runs` has an entry for all the codes that lie in `RUN_BITS` bits.
     """
-    code, place, ending = 0, 16, 0
-    full[:] = 0
+    code, place, is_ac, table = 0, 16, slot >= 4, np.int64(codes[slot].ctypes.data)
+    codes[slot, : 1 << CODE_BITS] = 0
     for length in range(1, 17):
         for symbol in definition[place : place + definition[length - 1]]:
-            full[code : code + (1 << 16 - length)] = np.int64(symbol) << 8 | length
-            ending = code >> 16 - length << 8 | length if symbol == 0 else ending
-            code, place = code + (1 << 16 - length), place + 1
-    for index in range(len(quick)):
-        window, used, passed, end = index << 16 - QUICK_BITS, 0, 0, 0
-        if not is_ac:
-            quick[index] = full[window] if full[window] & 255 <= QUICK_BITS else 0
-            continue
-        while used < QUICK_BITS and passed < 48 and not end:
-            entry: Any = np.int64(full[window << used & 0xFFFF])
-            if not entry or used + (entry & 255) > QUICK_BITS:
+            zeros, size, stop = np.int64(symbol) >> 4, np.int64(symbol) & 15, code + (1 << 16 - length)
+            if stop >= 1 << 16 or (symbol > 11 and not is_ac) or (length > CODE_BITS and code < 1 << CODE_BITS):
+                return False
+            passed = zeros + 1 if size or zeros == 15 or not is_ac else _END_OF_BLOCK
+            shift = 16 - CODE_BITS if length <= CODE_BITS else 0
+            codes[slot, code >> shift : stop >> shift] = (1 << size) - 1 << 16 | passed << 8 | length + size
+            code, place = stop, place + 1
+    if code < 1 << CODE_BITS:
+        return False
+    codes[slot, code:] = _INVALID << 8 | 1
+    for index in range(is_ac << RUN_BITS):
+        used = passed = 0
+        while used < RUN_BITS and passed < 48:
+            entry = _entry(table, index << 64 - RUN_BITS << used)
+            # The code must lie in the index, but its value need not.
+            if 1 << used + (entry & 63) > (entry >> 16) + 1 << RUN_BITS or entry >> 8 == _INVALID:
                 break
-            used += (entry & 255) + (entry >> 8 & 15)
-            if entry >> 8 & 15 or entry >> 12 == 15:
-                passed += (entry >> 12) + 1
-            else:
-                end = _END_OF_BLOCK
-        quick[index] = end | passed << 8 | used if used else _ONE_AT_A_TIME
-    return ending
+            used, passed = used + (entry & 63), passed + (entry >> 8 & 255)
+        runs[slot, index] = passed << 8 | used if used else _INVALID << 8
+    return True
 
 
 @kernel
@@ -92,138 +118,113 @@ def _unstuffed(scan: Array, starts: Indices) -> tuple[Array, int]:
     plain, place, size, found = np.empty(len(scan) + _SLACK_BYTES, np.uint8), 0, 0, 1
     starts[0] = 0
     while place < len(scan):
-        if place + 8 <= len(scan) and not _has_ff(_load(scan.ctypes.data + place)):
-            _store(plain.ctypes.data + size, _load(scan.ctypes.data + place))
-            place, size = place + 8, size + 8
-            continue
-        while place < len(scan) and scan[place] != 0xFF:
-            plain[size] = scan[place]
+        while place + _CHUNK < len(scan):
+            memcpy(plain.ctypes.data + size, scan.ctypes.data + place, _CHUNK)
+            count = _before_ff(scan.ctypes.data + place)
+            if count < _CHUNK:
+                place, size = place + count, size + count
+                break
+            place, size = place + _CHUNK, size + _CHUNK
+        plain[size] = scan[place]
+        if scan[place] != 0xFF:
             place, size = place + 1, size + 1
-        if place + 1 >= len(scan):
+        elif place + 1 == len(scan) or scan[place + 1] == _END_OF_IMAGE:
             break
-        if scan[place + 1] == 0:
-            plain[size] = 0xFF
-            size += 1
-        elif scan[place + 1] == 0xD0 + (found - 1) % 8 and found < len(starts) - 1:
+        elif scan[place + 1] == 0:
+            place, size = place + 2, size + 1
+        elif scan[place + 1] == _FIRST_RESTART + (found - 1) % 8 and found < len(starts) - 1:
             starts[found] = size
-            found += 1
+            place, found = place + 2, found + 1
         else:
             return plain, -1
-        place += 2
     starts[found] = size
     plain[size : size + _SLACK_BYTES] = 0
     return plain, found
 
 
-@kernel
-def _stuffed(plain: Array, size: int, output: Array) -> int:
-    place = written = 0
-    while place < size:
-        if place + 8 <= size and not _has_ff(_load(plain.ctypes.data + place)):
-            _store(output.ctypes.data + written, _load(plain.ctypes.data + place))
-            place, written = place + 8, written + 8
-            continue
-        for byte in plain[place : min(place + 8, size)]:
-            output[written], output[written + 1] = byte, 0
-            place, written = place + 1, written + 1 + (byte == 0xFF)
-    return written
+@inline
+def _entry(table: int, window: int) -> Any:
+    """A table is given by address, because Numba would count the references to an array."""
+    return _element(table, _top(window, CODE_BITS)) or _element(table, _top(window, 16))
+
+
+@inline
+def _value(entry: int, window: int) -> Any:
+    mask = entry >> 16
+    bits = np.int64(_top(window, entry)) & mask
+    return bits - (mask & 2 * bits - mask >> 63)
 
 
 @kernel
-def _append(address: int, position: int, pending: int, value: int, count: int) -> tuple[int, int]:
-    """Write 1 to 56 bits at a bit position. `pending` has the bits written last, at its low end."""
-    pending = pending << count | value
-    _store(address + (position >> 3), pending << 64 - count - (position & 7))
-    return position + count, pending
-
-
-@kernel
-def _peek(address: int, position: int) -> Any:
-    """At least 57 bits from a bit position."""
-    return _load(address + (position >> 3)) << (position & 7)
-
-
-@kernel
-def cut(
+def read(
     scan: Array,
-    full: Array,
-    quick: Array,
-    ends: Indices,
+    codes: Array,
+    runs: Array,
+    steps: Array,
     blocks: Indices,
     grid: tuple[int, int, int],
     box: tuple[int, int, int, int],
-    detail: int,
-    output: Array,
-) -> int:
-    """Write the scan of the MCUs in `box`, and return its length. `output` is twice what they can take.
+    sides: tuple[int, int],
+    planes: Array,
+) -> bool:
+    """Fill a plane for each component with the MCUs in `box`, at `sides` samples across a Y and a colour block.
 
-    `blocks` has the component, the DC table and the AC table of each block of an MCU. `grid` has the MCUs
-    down, across, and in a restart interval. A block is ended soon after its first `detail` coefficients.
+    `codes` and `runs` are from `fill_tables`. `steps` has each component's quantisation table. `blocks` has,
+    for each block of an MCU, its component, DC table and AC table, its place down and across, and how many
+    the component has each way. `grid` has the MCUs down, across, and in a restart interval.
     """
     (down, across, interval), (top, left, bottom, right) = grid, box
     starts = np.empty(-(-down * across // interval) + 1, np.int64)
     plain, found = _unstuffed(scan, starts)
     if found != len(starts) - 1:
-        return -1
-    kept, source = np.empty(len(output) // 2 + 16, np.uint8), np.int64(plain.ctypes.data)
-    target, values, last_kept = np.int64(kept.ctypes.data), np.zeros(4, np.int64), np.zeros(4, np.int64)
-    first = (top * across + left) // interval
-    position, limit, written, pending = 8 * starts[first], 0, 0, 0
-    for unit in range(first * interval, (bottom - 1) * across + right):
-        if unit % interval == 0:
-            if (position + 7) >> 3 != starts[unit // interval]:
-                return -1
-            position, limit = 8 * starts[unit // interval], 8 * starts[unit // interval + 1]
-            values[:] = 0
-        wanted = unit >= top * across and left <= unit % across < right
+        return False
+    starts += np.int64(plain.ctypes.data)
+    values, coefficients = np.zeros(len(steps), np.int64), np.zeros(65, np.int16)
+    # The coefficients in zigzag order up to the last that this many samples can show.
+    detail = min(2 * sides[0] * (sides[0] - 1) + 1, 64)
+    part = (top * across + left) // interval
+    row, column = divmod(part * interval, across)
+    window, held, address, limit, remaining = 0, 0, starts[part], 0, 0
+    for _ in range(part * interval, (bottom - 1) * across + right):
+        if not remaining:
+            if address - (held >> 3) != starts[part]:
+                return False
+            window, held, address, limit = 0, 0, starts[part], starts[part + 1]
+            part, remaining, values[:] = part + 1, interval, 0
+        wanted = row >= top and left <= column < right
         for block in range(len(blocks)):
             component, dc, ac = blocks[block, 0], blocks[block, 1], blocks[block, 2]
-            window = _peek(source, position)
-            entry: Any = np.int64(quick[dc, _top(window, QUICK_BITS)] or full[dc, _top(window, 16)])
-            length, size = entry & 255, entry >> 8
-            if not entry or size > 11:
-                return -1
-            bits = _top(window, length + size) & (1 << size) - 1
-            values[component] += bits - (bits < (1 << size) >> 1) * ((1 << size) - 1)
-            start = stop = position = position + length + size
-            window, ahead, coefficient = window << length + size, position, 1
-            # The look-up uses bits left from the last window, so it need not wait for the next load.
-            while coefficient < 64:
-                entry = np.int64(quick[ac, _top(window, QUICK_BITS)])
-                window = _peek(source, ahead)
-                passed, used = entry >> 8 & 127, entry & 63
-                if coefficient + passed > 63:
-                    code: Any = np.int64(full[ac, _top(window, 16)])
-                    passed, used = (code >> 12) + 1, (code & 255) + (code >> 8 & 15)
-                    entry = 0 if code >> 8 & 15 or passed == 16 else _END_OF_BLOCK
-                    if not code or (not entry and coefficient + passed > 64):
-                        return -1
-                stop = ahead + used if coefficient < detail else stop
-                window, ahead, coefficient = window << used, ahead + used, coefficient + passed
-                if entry & _END_OF_BLOCK:
-                    break
-            position = ahead
-            if position > limit:
-                return -1
+            table = np.int64(codes.ctypes.data) + ac * codes.strides[0]
+            window, held, address = _refilled(window, held, address)
+            entry = _entry(np.int64(codes.ctypes.data) + dc * codes.strides[0], window)
+            values[component] += _value(entry, window)
+            window, held = window << (entry & 63), held - (entry & 63)
+            count = 1 + _INVALID * (entry >> 8 == _INVALID)
+            # A look-up uses bits left from the last window, so it need not wait for the next load.
+            while wanted and count < detail:
+                entry = _entry(table, window)
+                window, held, address = _refilled(window, held, address)
+                count += entry >> 8 & 255
+                coefficients[PLACES[np.uint64(count)]] = _value(entry, window)
+                window, held = window << (entry & 63), held - (entry & 63)
+            while count < 64:
+                entry = np.int64(runs[ac, _top(window, RUN_BITS)])
+                window, held, address = _refilled(window, held, address)
+                # A block that is full has no end code, so a run must not reach that far.
+                if count + (entry >> 8 & 127) > 63:
+                    entry = _entry(table, window) & 0xFFFF
+                window, held, count = window << (entry & 63), held - (entry & 63), count + (entry >> 8)
+            if address - (held >> 3) > limit or 64 < count < _END_OF_BLOCK:
+                return False
             if wanted:
-                step, size = values[component] - last_kept[component], 0
-                last_kept[component] = values[component]
-                for bit in range(12):
-                    size += abs(step) >= 1 << bit
-                if size > 11:
-                    return -1
-                bits = (step - (step < 0)) & (1 << size) - 1
-                written, pending = _append(target, written, pending, size << size | bits, 4 + size)
-                for at in range(start, stop, 56):
-                    count = min(56, stop - at)
-                    written, pending = _append(target, written, pending, _top(_peek(source, at), count), count)
-                if stop < position:
-                    if not ends[ac]:
-                        return -1
-                    written, pending = _append(target, written, pending, ends[ac] >> 8, ends[ac] & 255)
-    if (bottom, right) == (down, across) and limit - position >= 8:
-        return -1
-    written, pending = _append(target, written, pending, 127, 7)
-    size = _stuffed(kept, written >> 3, output)
-    # The last use of an array frees it, and until here these two were used by address.
-    return int(size) if len(plain) and len(kept) else -1
+                side = sides[1] if component else sides[0]
+                y = side * ((row - top) * blocks[block, 5] + blocks[block, 3])
+                x = side * ((column - left) * blocks[block, 6] + blocks[block, 4])
+                target = planes.ctypes.data + component * planes.strides[0] + y * planes.strides[1] + x
+                coefficients[0] = values[component]
+                quantisation = steps.ctypes.data + component * steps.strides[0]
+                put_block(coefficients.ctypes.data, quantisation, side, target, planes.strides[1])
+        row, column = (row, column + 1) if column + 1 < across else (row + 1, 0)
+        remaining -= 1
+    # The last use of an array frees it, and until here this one was used by address.
+    return len(plain) > 0 and ((bottom, right) != (down, across) or address - (held >> 3) == limit)
