@@ -1,6 +1,9 @@
 import os
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+from infeed.runtime import run
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -12,3 +15,10 @@ settings.register_profile(
 # pytest --hypothesis-profile=long
 settings.register_profile("long", settings.get_profile("default"), max_examples=2000, derandomize=False)
 settings.load_profile("default")
+
+
+@pytest.fixture(autouse=True)
+def end_open_iterators():
+    """Their threads would show in a later test's traces and counts."""
+    yield
+    run._close_open_runs()

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-from pathlib import Path
 
 _SIOCGIFFLAGS, _SIOCSIFFLAGS, _IFF_UP = 0x8913, 0x8914, 1
 _IFREQ = struct.Struct("16sH22x")
@@ -38,36 +37,38 @@ def _launcher():
     return None, trial.stderr.strip().rpartition("\n")[2]
 
 
-def run_isolated(source, *arguments, seconds=120, env=None):
+def run_isolated(source, *arguments, env=None):
     """The output of Python source that must succeed in time. It can import the test modules.
 
     The test is skipped where no namespace can be made. What the script leaves in its process group is ended.
     """
+    # Not at the top, since the launcher runs this file too.
+    import pytest
+    from helpers import CHILD_PATH, SCRIPT_SECONDS
+
     launcher, reason = _launcher()
     if not launcher:
-        import pytest  # Not at the top, since the launcher runs this file too.
-
         pytest.skip(f"unshare cannot make a loopback-only network namespace here: {reason}")
     inherited = {
         name: value
         for name, value in os.environ.items()
         if not name.startswith(_CLOUD_VARIABLES) and not name.lower().endswith("_proxy")
     }
-    environment = inherited | {"PYTHONPATH": str(Path(__file__).parent)} | (env or {})
+    environment = inherited | CHILD_PATH | (env or {})
     command = [*launcher, "-c", textwrap.dedent(source), *map(str, arguments)]
     # Files, because a daemon that the script leaves behind would hold a pipe open.
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         child = subprocess.Popen(command, stdout=output, stderr=errors, env=environment, process_group=0)
         try:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                child.wait(seconds)
+                child.wait(SCRIPT_SECONDS)
             status = child.returncode
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(child.pid, signal.SIGKILL)
             child.wait()
         output.seek(0), errors.seek(0)
-        assert status is not None, f"not done after {seconds} s\n{errors.read()}"
+        assert status is not None, f"not done after {SCRIPT_SECONDS} s\n{errors.read()}"
         assert status == 0, errors.read()
         return output.read()
 

@@ -8,15 +8,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+from helpers import CHILD_PATH, SCRIPT_SECONDS
 
-def launch(engine, size, folder, scenarios, seconds=150):
+
+def launch(engine, size, folder, scenarios):
     """For each rank, what each scenario returned or raised. A rank that died has only its earlier results."""
     listener = socket.create_server(("127.0.0.1", 0))
     port, descriptor = listener.getsockname()[1], listener.fileno()
     if engine == "jax":
         listener.close()
     environment = os.environ | {
-        "PYTHONPATH": str(Path(__file__).parent),
+        **CHILD_PATH,
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
     }
@@ -37,7 +39,7 @@ def launch(engine, size, folder, scenarios, seconds=150):
     ]
     listener.close()
     try:
-        outputs = [child.communicate(timeout=seconds)[0] for child in children]
+        outputs = [child.communicate(timeout=SCRIPT_SECONDS)[0] for child in children]
     finally:
         for child in children:
             child.kill()

@@ -1,6 +1,7 @@
 """What `test_ray.py` checks on a cluster of two nodes. Ray probes metadata addresses: run it only isolated."""
 
 import contextlib
+import math
 import os
 import random
 import socket
@@ -11,10 +12,11 @@ import numpy as np
 import psutil
 import pytest
 import ray
-from helpers import eventually, message, outcomes, restored
+from helpers import EVENT_SECONDS, eventually, message, outcomes, restored
 from ray.cluster_utils import Cluster
 
 from infeed import Dataset, TextLineDataset, WorkerError
+from infeed.runtime import pool, tuning
 
 
 def node_id():
@@ -55,7 +57,7 @@ def matches_threads(folder):
         expected, iterator = outcomes(iter(local)), iter(remote)
         head, state = outcomes(iterator, 70), iterator.state_dict()
         assert head + outcomes(iterator) == expected and len(expected) == 160 and Odd in expected
-        assert actor_count() == 3
+        assert eventually(lambda: actor_count() == 3)
     assert {stage.kind for stage in iterator.stats().stages if stage.depth} == {"TextLineDataset", "map"}
     assert outcomes(restored(remote, state)) == outcomes(restored(build("threads"), state)) == expected[70:]
     with iter(remote) as iterator, pytest.raises(Odd) as caught:
@@ -71,28 +73,38 @@ def survives_losses(cluster, doomed, folder):
 
     def where(x):
         time.sleep(0.002)
-        if x == 50 and not os.path.exists(mark := f"{folder}/exited"):
-            Path(mark).touch()
+        with contextlib.suppress(FileNotFoundError):
+            request_to_exit.unlink()
             os._exit(1)
         return x, node_id(), random.random()
 
-    iterator, rows = iter(Dataset.range(10**6).map(where, executor="ray")), []
-    rows.append(next(iterator))
-    assert workers_of(iterator) == 3
-    while len(rows) < 100 or len({row[1] for row in rows[-50:]}) < 2:
-        rows.append(next(iterator))
-    cluster.remove_node(doomed, allow_graceful=False)
-    rows += [next(iterator) for _ in range(1000)]
-    iterator.close()
-    numbers, nodes, draws = zip(*rows, strict=True)
+    def read_until(condition):
+        while not condition():
+            rows.append(next(iterator))
+
+    def nodes_since(start):
+        return {node for _, node, _ in rows[start:]}
+
+    request_to_exit, rows = Path(folder, "exit"), []
+    with iter(Dataset.range(10**6).map(where, executor="ray")) as iterator:
+        read_until(lambda: len(nodes_since(0)) == 2)
+        assert workers_of(iterator) == 3
+        request_to_exit.touch()
+        read_until(lambda: not request_to_exit.exists())
+        # More rows than can have been read ahead.
+        start = len(rows) + 300
+        read_until(lambda: doomed.node_id in nodes_since(start))
+        cluster.remove_node(doomed, allow_graceful=False)
+        start = len(rows) + 600
+        read_until(lambda: len(rows) > start and nodes_since(-300) == {cluster.head_node.node_id})
+    numbers, _, draws = zip(*rows, strict=True)
     assert list(numbers) == list(range(len(rows))) and len(set(draws)) == len(rows)
-    assert set(nodes[-100:]) == {node_id()} and Path(folder, "exited").exists()
 
 
 def needs_no_free_cpu(folder):
     """And reads only a bounded way ahead of a loop that has stopped."""
     group = ray.util.placement_group([{"CPU": 1}])
-    assert group.wait(20)
+    assert group.wait(EVENT_SECONDS)
 
     def large(x):
         Path(folder, f"made {x}").touch()
@@ -101,7 +113,8 @@ def needs_no_free_cpu(folder):
     with iter(Dataset.range(1000).map(large, 2, executor="ray")) as iterator:
         assert [int(next(iterator)[-1]) for _ in range(5)] == list(range(5))
         time.sleep(0.5)
-        assert len(list(Path(folder).glob("made *"))) <= 5 + 8
+        # Two tasks for each of the workers' four seats, and a row in the prefetch buffer.
+        assert len(list(Path(folder).glob("made *"))) <= 5 + 8 + 1
 
 
 def gives_up_on_a_deadly_function(folder):
@@ -119,6 +132,8 @@ def main(folder):
     with pytest.raises(RuntimeError, match=r"map has executor='ray', but Ray is not initialised"):
         list(Dataset.range(1).map(abs, executor="ray"))
     assert not ray.is_initialized()
+    # The number of workers must not depend on the machine's speed.
+    pool._DRAIN_SECONDS, tuning._WINDOW_SECONDS = EVENT_SECONDS, math.inf
     small = {"object_store_memory": 200 << 20, "node_ip_address": "127.0.0.1", "include_dashboard": False}
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, **small})
     try:

@@ -1,13 +1,11 @@
 import hashlib
 from pathlib import Path
 
-import pytest
 from helpers import run_script
 
 import infeed
 
 
-@pytest.mark.timeout(400)
 def test_parsers_give_right_values_or_a_clear_error_within_bounds(tmp_path, request):
     # Numba's cache notices neither this setting, nor a change to a kernel that another file's kernel calls.
     package = Path(infeed.__file__).parent
@@ -17,6 +15,5 @@ def test_parsers_give_right_values_or_a_clear_error_within_bounds(tmp_path, requ
     run_script(
         "import altered_bytes, pathlib, sys; altered_bytes.main(pathlib.Path(sys.argv[1]), seed=0, count=3000)",
         tmp_path,
-        seconds=380,
         env={"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(cache / digest)},
     )

@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from helpers import block_sizes, lists, message, outcomes, plain
+from helpers import block_sizes, lists, message, outcomes, plain, traced
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -162,14 +162,13 @@ def test_a_shuffle_does_not_keep_the_blocks_that_its_rows_came_in():
     dataset = (
         Dataset.range(40_000).map(lambda n: np.full(256, n)).filter(lambda row: row[0] % 200 == 0).shuffle(150)
     )
-    tracemalloc.start()
-    try:
+
+    def held():
         with iter(dataset) as iterator:
             next(iterator)
-            held = tracemalloc.get_traced_memory()[0]
-    finally:
-        tracemalloc.stop()
-    assert held < 30 << 20
+            return tracemalloc.get_traced_memory()[0]
+
+    assert traced(held) < 30 << 20
 
 
 @pytest.mark.parametrize("parallel", [False, True])
@@ -187,13 +186,7 @@ def test_rows_left_over_for_the_next_batch_do_not_keep_earlier_blocks(distribute
         for _ in range(40_000):
             writer.write(bytes(100))
     batches = infeed.TFRecordDataset(tmp_path / "records").batch(1009)
-    tracemalloc.start()
-    try:
-        with block_sizes(1 << 14, read_bytes=20_000):
-            held = [
-                tracemalloc.get_traced_memory()[0]
-                for _ in (infeed.distribute(batches) if distributed else batches)
-            ]
-    finally:
-        tracemalloc.stop()
+    steps = infeed.distribute(batches) if distributed else batches
+    with block_sizes(1 << 14, read_bytes=20_000):
+        held = traced(lambda: [tracemalloc.get_traced_memory()[0] for _ in steps])
     assert max(held[10:]) < held[5] + 2_000_000

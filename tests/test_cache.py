@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from contract import Case, Contract
-from helpers import TESTS, block_sizes, lists, message, outcomes, plain, restored, run_script
+from helpers import TESTS, block_sizes, lists, message, outcomes, plain, restored, run_script, traced
 
 import infeed
 from infeed import Dataset
@@ -253,17 +253,15 @@ def test_damage_anywhere_is_found(tmp_path):
 
 
 def test_a_file_is_written_and_read_in_bounded_memory(tmp_path):
-    dataset = Dataset.range(1000).map(lambda n: np.full(100_000, n, np.uint8)).cache(tmp_path / "rows")
-    list(Dataset.range(2).map(np.arange).cache(tmp_path / "compiles").repeat(2))
-    tracemalloc.start()
-    try:
-        assert [sum(int(row[-1]) for row in dataset) for _ in range(2)] == [
-            sum(n % 256 for n in range(1000))
-        ] * 2
-        assert tracemalloc.get_traced_memory()[1] < 50e6
-    finally:
-        tracemalloc.stop()
+    def peak():
+        dataset = Dataset.range(1000).map(lambda n: np.full(100_000, n, np.uint8)).cache(tmp_path / "rows")
+        for _ in range(2):
+            assert [row[-1] for row in dataset] == [n % 256 for n in range(1000)]
         shutil.rmtree(tmp_path)
+        return tracemalloc.get_traced_memory()[1]
+
+    with block_sizes(20):
+        assert traced(peak) < 30e6
 
 
 FUNCTIONS = """

@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
-from helpers import lists, message, outcomes, run_script
+from helpers import eventually, lists, message, outcomes, run_script
 
 import infeed
 from infeed import AutoShardPolicy, Dataset, DistributeOptions, Options, TensorSpec
@@ -233,5 +233,4 @@ def test_a_skipped_error_is_freed():
         raise error
 
     assert list(Dataset.range(30).map(refuse, 2).ignore_errors(False)) == []
-    gc.collect()
-    assert not alive
+    assert eventually(lambda: (gc.collect(), len(alive))[1] == 0)

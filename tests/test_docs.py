@@ -1,12 +1,15 @@
 """The manual's examples run, its links lead somewhere, and its reference matches the source."""
 
+import contextlib
 import doctest
 import importlib
 import re
 import runpy
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from simulated_time import simulated_time
 
 import infeed
 
@@ -28,6 +31,12 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@contextlib.contextmanager
+def only_sleep_takes_time():
+    with simulated_time() as clock, mock.patch("time.sleep", clock.sleep):
+        yield
+
+
 def without_code(page):
     return FENCED.sub("", page.read_text("utf-8"))
 
@@ -47,7 +56,8 @@ def test_a_pages_examples_run_in_order(page):
             # The blank lines make a traceback point into the page.
             code = compile("\n" * text.count("\n", 0, block.start(2)) + source, str(page), "exec")
             if language == "python":
-                exec(code, names)
+                with only_sleep_takes_time() if "time.sleep" in source else contextlib.nullcontext():
+                    exec(code, names)
     names.clear()
 
 
@@ -63,7 +73,8 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("module", WITH_EXAMPLES)
 def test_docstring_examples(module):
     public = {name: getattr(infeed, name) for name in infeed.__all__}
-    failed, attempted = doctest.testmod(importlib.import_module(module), extraglobs=public, verbose=False)
+    with only_sleep_takes_time() if module == "infeed.runtime.stats" else contextlib.nullcontext():
+        failed, attempted = doctest.testmod(importlib.import_module(module), extraglobs=public, verbose=False)
     assert attempted and not failed
 
 

@@ -3,7 +3,7 @@ import threading
 import time
 
 import pytest
-from helpers import eventually, lists, message, outcomes, restored
+from helpers import EVENT_SECONDS, eventually, lists, message, outcomes, restored
 
 from infeed import AUTOTUNE, Dataset, Options, TensorSpec, TextLineDataset
 
@@ -28,7 +28,7 @@ def test_unordered_a_stalled_input_holds_up_no_other(as_option):
 
     def rows(index):
         if index == 0:
-            release.wait(60)
+            release.wait(EVENT_SECONDS)
         yield from range(10 * index, 10 * index + 3)
 
     dataset = Dataset.range(9).interleave(
@@ -57,7 +57,7 @@ def test_reads_run_together_up_to_num_parallel_calls(calls):
     def rows(index):
         active.add(index)
         most.append(len(active))
-        barrier.wait(30)
+        barrier.wait(EVENT_SECONDS)
         active.remove(index)
         yield index
 

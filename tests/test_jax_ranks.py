@@ -16,7 +16,7 @@ LAUNCH = "import json, sys, ranks; print(json.dumps(ranks.launch('jax', *json.lo
 
 
 def launched(size, folder, scenarios):
-    return json.loads(run_isolated(LAUNCH, json.dumps([size, str(folder), scenarios]), seconds=170))
+    return json.loads(run_isolated(LAUNCH, json.dumps([size, str(folder), scenarios])))
 
 
 def check_totals(results, scenario, numbers):

@@ -5,6 +5,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import torch.distributed as dist
+from helpers import SCRIPT_SECONDS
 
 from infeed.distributed.cluster import Cluster, TorchStore
 from infeed.distributed.group import Group
@@ -37,7 +38,7 @@ def agree(size):
     stores, keys = [CountingStore(dist.TCPStore("127.0.0.1", port)) for _ in range(size)], server.num_keys()
 
     def take_part(rank):
-        group, counts = Group(Cluster(size, rank, stores[rank]), 0, timeout=120), []
+        group, counts = Group(Cluster(size, rank, stores[rank]), 0, timeout=SCRIPT_SECONDS), []
         group.offer_seeds([7])
         assert group.seeds() == [7]
         for number in range(ROUNDS):

@@ -1,5 +1,6 @@
 """The process executor, its faults, and the ways in which an iterator ends."""
 
+import contextlib
 import gc
 import itertools
 import os
@@ -7,16 +8,18 @@ import random
 import signal
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 import torch
 import user_module
-from helpers import eventually, lists, message, outcomes, restored, run_script, start_script
+from helpers import EVENT_SECONDS, eventually, lists, message, outcomes, restored, run_script, start_script
 
 import infeed
 from infeed import AUTOTUNE, Dataset, WorkerError
+from infeed.runtime import pool
 
 
 def in_processes(dataset, function, workers=2, **options):
@@ -28,6 +31,12 @@ def is_gone(pid):
         return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def open_files(pid):
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            yield os.readlink(link)
 
 
 def test_a_script_with_no_guard_keeps_its_own_classes(tmp_path):
@@ -78,8 +87,14 @@ def test_an_exception_keeps_its_type_traceback_stage_and_origin():
     assert lists(iterator) == [4]
 
 
-def test_workers_outlive_an_epoch_and_end_with_their_dataset():
-    dataset = in_processes(Dataset.range(40), lambda _: time.sleep(0.01) or os.getpid())
+def test_workers_outlive_an_epoch_and_end_with_their_dataset(tmp_path, monkeypatch):
+    def once_both_are_up(_):
+        (tmp_path / str(os.getpid())).touch()
+        assert eventually(lambda: len(os.listdir(tmp_path)) > 1)
+        return os.getpid()
+
+    monkeypatch.setattr(pool, "_DRAIN_SECONDS", EVENT_SECONDS)
+    dataset = in_processes(Dataset.range(40), once_both_are_up)
     pids = set(lists(dataset)) | set(lists(dataset.take(30))) | set(lists(dataset))
     assert len(pids) == 2 and not any(map(is_gone, pids))
     del dataset
@@ -186,7 +201,7 @@ def test_close_returns_even_if_a_function_never_does(executor, tmp_path):
 
     def numbers():
         yield 0
-        yield delivered.wait(60)
+        yield delivered.wait(EVENT_SECONDS)
 
     delivered = threading.Event()
     iterator = iter(Dataset.from_generator(numbers).map(function, 1, executor=executor))
@@ -199,15 +214,15 @@ def test_close_returns_even_if_a_function_never_does(executor, tmp_path):
 
 
 def test_close_from_another_thread_ends_a_waiting_loop():
-    release = threading.Event()
-    iterator = iter(Dataset.range(2).map(lambda _: release.wait(60), 1))
-    threading.Timer(0.1, iterator.close).start()
+    called, release = threading.Event(), threading.Event()
+    iterator = iter(Dataset.range(2).map(lambda _: called.set() or release.wait(EVENT_SECONDS), 1))
+    threading.Thread(target=lambda: called.wait(EVENT_SECONDS) and iterator.close()).start()
     assert outcomes(iterator) == []
     release.set()
 
 
 TRAINER = """
-    import itertools, os, signal, sys, time
+    import itertools, os, select, signal, sys, time
     import numpy, infeed
 
     # A shell leaves it ignored for a job in the background.
@@ -226,12 +241,14 @@ TRAINER = """
             if number == 60:
                 open(flag, "w").close()
                 print("running", flush=True)
-                sys.stdin.readline()
+                # Python misses a signal that comes just before a blocking call.
+                while not select.select([sys.stdin], [], [], 0.05)[0]:
+                    pass
                 break
 
     train()
     print("left", flush=True)
-    time.sleep(60)
+    time.sleep(3600)
 """
 
 
@@ -245,10 +262,7 @@ def test_nothing_is_left(ending, tmp_path):
             if ending == "break":
                 print(file=trainer.stdin, flush=True)
                 assert trainer.stdout.readline() == "left\n"
-                files = f"/proc/{trainer.pid}/fd"
-                assert eventually(
-                    lambda: not any("memfd" in os.path.realpath(f"{files}/{n}") for n in os.listdir(files))
-                )
+                assert eventually(lambda: not any("memfd" in name for name in open_files(trainer.pid)))
             else:
                 os.killpg(trainer.pid, signal.SIGINT if ending == "Ctrl-C" else signal.SIGKILL)
                 assert trainer.stderr.read().count("Traceback") == (ending == "Ctrl-C")
@@ -259,8 +273,9 @@ def test_nothing_is_left(ending, tmp_path):
 
 def test_abandoned_iterators_leave_nothing_behind(tmp_path):
     script = """
-        import sys, threading
+        import ctypes, sys, threading
         import numpy, psutil, infeed
+        from helpers import eventually
 
         lines = infeed.Dataset.list_files(sys.argv[1]).interleave(infeed.TextLineDataset, 4, 1, 4)
         rows = lines.map(lambda _: numpy.ones(5000), 3).shuffle(20).batch(4).prefetch(2)
@@ -269,6 +284,9 @@ def test_abandoned_iterators_leave_nothing_behind(tmp_path):
         for count in (30, 90):
             for number in range(count):
                 next(kinds[number % 3](rows if number % 30 else rows.map(abs, 1, executor="processes")))
+            eventually(lambda: threading.active_count() == 1)
+            # How much free memory glibc keeps depends on which threads happened to run together.
+            getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
             print(threading.active_count(), own.num_fds(), len(own.children()), own.memory_info().rss >> 20)
     """
     for index in range(6):

@@ -12,9 +12,13 @@ from isolation import run_isolated
 def test_on_a_cluster_of_two_nodes(tmp_path):
     # Ray's sockets need a shorter path than pytest's.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as short:
-        environment = {"RAY_TMPDIR": short, "RAY_USAGE_STATS_ENABLED": "0"}
+        environment = {
+            "RAY_TMPDIR": short,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_raylet_start_wait_time_s": "300",
+        }
         source = "import sys, ray_scenarios; ray_scenarios.main(sys.argv[1])"
-        run_isolated(source, tmp_path, seconds=170, env=environment)
+        run_isolated(source, tmp_path, env=environment)
 
 
 def test_without_ray_the_error_names_the_extra():

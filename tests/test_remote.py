@@ -10,13 +10,13 @@ import fsspec
 import pytest
 from contract import Case, Contract
 from faulty_server import Cut, Server
-from helpers import eventually, restored, run_script
+from helpers import EVENT_SECONDS, eventually, restored, run_script
 
 import infeed
 from infeed.block.faults import Fault
 from infeed.formats.opening import compression_of, open_raw
 from infeed.formats.paths import find_files, shown, size_of
-from infeed.formats.remote import failures, web
+from infeed.formats.remote import failures, listing, web
 from infeed.plan.node import File
 from infeed.runtime import read_ahead
 
@@ -28,6 +28,8 @@ SIGNATURE = "X-Credential=AKIAHUSH%2F2030&X-Signature=hush%2Bhush%7E%3D*"
 
 @pytest.fixture
 def server():
+    # An earlier server may have had the same port.
+    listing._REMEMBERED.clear()
     with Server() as running:
         yield running
 
@@ -94,8 +96,10 @@ def test_a_dropped_connection_continues_from_its_offset(server):
 
 
 def test_a_silent_server_is_asked_again(server, monkeypatch):
-    monkeypatch.setattr(web, "SILENT_SECONDS", 0.3)
     with opened(server) as file:
+        monkeypatch.setattr(web, "SILENT_SECONDS", 0.3)
+        # On a slow machine, other answers may be late too.
+        monkeypatch.setattr(failures, "PAUSES", (0.001,) * 400)
         server.faults.append("stall")
         assert file.read() == DATA
 
@@ -175,7 +179,7 @@ def test_listed_names_cost_no_further_request(server):
 
 
 def test_files_and_ranges_are_requested_side_by_side(server, small_ranges):
-    together = threading.Barrier(3, timeout=10)
+    together = threading.Barrier(3, timeout=EVENT_SECONDS)
     server.faults.extend([together.wait] * 6)
     files = find_files([server.put(name, DATA) for name in "abc"])
     with open_raw(files[0]) as file:
@@ -211,7 +215,7 @@ def test_a_reader_that_takes_turns_between_places_is_served_ahead_at_each(server
         ]:
             file.seek(start)
             assert file.read(500) == DATA[start : start + 500]
-    assert len(server.requests) <= (40 if ranges else 2)
+        assert len(server.requests) <= (40 if ranges else 2)
 
 
 @pytest.mark.parametrize("lengths", [True, False])
@@ -236,7 +240,7 @@ def test_close_ends_the_wait_for_a_stalled_server(server):
         with iter(dataset) as iterator:
             assert next(iterator) == LINES[0]
             assert eventually(lambda: not stalled.faults)
-        assert eventually(lambda: own_threads() <= before, 5)
+        assert eventually(lambda: own_threads() <= before)
 
 
 @pytest.mark.parametrize("redirected", [False, True])

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as checkpoint
-from helpers import assert_resumes_everywhere, eventually, lists, restored, start_script
+from helpers import assert_resumes_everywhere, eventually, lists, restored, run_script, start_script
 
 import infeed
 from infeed import AUTOTUNE, Dataset
@@ -218,9 +218,11 @@ TRAINER = """
             iterator.load_state_dict(json.loads(lines[-1])[1])
         else:
             print(json.dumps([None, iterator.state_dict()]), file=file)
-        for batch in iterator:
+        for step, batch in enumerate(iterator):
             print(json.dumps([batch.tolist(), iterator.state_dict()]), file=file)
-            time.sleep(float(os.environ["STEP_SECONDS"]))
+            # However late its end comes, a doomed run leaves rows for the others.
+            if "DOOMED" in os.environ:
+                time.sleep(0.004 if step < 20 else 3600)
 """
 
 
@@ -230,15 +232,14 @@ def test_twenty_kills_give_the_uninterrupted_sequence(tmp_path):
     killed.touch()
     for _ in range(20):
         size = killed.stat().st_size + 1000
-        with start_script(TRAINER, folder, killed, env={"STEP_SECONDS": "0.004"}) as child:
-            assert eventually(lambda: killed.stat().st_size > size, 60), child.stderr.read()  # noqa: B023
+        with start_script(TRAINER, folder, killed, env={"DOOMED": "1"}) as child:
+            grew = eventually(lambda: killed.stat().st_size > size)  # noqa: B023
             time.sleep(rng.uniform(0, 0.03))
             child.kill()
-        assert child.returncode == -signal.SIGKILL
+            assert grew and child.wait() == -signal.SIGKILL, child.stderr.read()
     whole.write_text(killed.read_text().splitlines(keepends=True)[0])
     for log in (killed, whole):
-        with start_script(TRAINER, folder, log, env={"STEP_SECONDS": "0"}) as child:
-            assert child.wait(60) == 0, child.stderr.read()
+        run_script(TRAINER, folder, log)
     found, expected = (
         [json.loads(line)[0] for line in log.read_text().splitlines()] for log in (killed, whole)
     )

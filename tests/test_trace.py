@@ -4,7 +4,7 @@ import tracemalloc
 from collections import defaultdict
 
 import pytest
-from helpers import block_sizes
+from helpers import block_sizes, traced
 
 import infeed
 from infeed import Dataset
@@ -59,15 +59,12 @@ def test_covers_only_its_block_and_survives_an_error(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_trace(tmp_path):
+    def growth():
+        assert sum(1 for _ in Dataset.range(3000)) == 3000
+        return tracemalloc.get_traced_memory()[0]
+
     with block_sizes(1), infeed.trace(tmp_path / "trace.json"):
-        iterator = iter(Dataset.range(3000))
-        next(iterator)
-        tracemalloc.start()
-        try:
-            assert sum(1 for _ in iterator) == 2999
-            kept = tracemalloc.get_traced_memory()[0]
-        finally:
-            tracemalloc.stop()
+        kept = traced(growth)
     assert kept < 200_000 < (tmp_path / "trace.json").stat().st_size
 
 

@@ -1,19 +1,32 @@
 """What each rank does in `test_torch_ranks.py`. Every step has an all-reduce."""
 
+import contextlib
 import gc
 import itertools
 import os
 import signal
 import warnings
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
+from helpers import SCRIPT_SECONDS
 from sharded_data import numbers, under
 
 import infeed
 from infeed import Dataset
+from infeed.distributed import lockstep
+
+# A rank that took a slow first round for a peek would start an all-reduce that a failed rank never joins.
+lockstep._PEEK_SECONDS = SCRIPT_SECONDS
+# A full collection of torch's objects would hold up the heartbeat.
+gc.freeze()
+
+
+def soon_taken_for_a_peek():
+    return mock.patch.object(lockstep, "_PEEK_SECONDS", 0.1)
 
 
 def trained(steps):
@@ -66,7 +79,8 @@ def train_and_evaluate(folder):
 
 def peek_alone(folder, policy):
     loader = infeed.distribute(numbers(folder, "shuffled", policy), "cpu")
-    peeked = None if dist.get_rank() != 1 else next(iter(loader)).batch.tolist()
+    with soon_taken_for_a_peek():
+        peeked = None if dist.get_rank() != 1 else next(iter(loader)).batch.tolist()
     dist.barrier()
     return [peeked, trained(loader)]
 
@@ -152,7 +166,9 @@ def fails(folder, how):
     loader = infeed.distribute(under("DATA", rows.map(function).batch(6)), "cpu")
     if how == "epoch" and odd:
         loader.set_epoch(1)
-    return trained(loader)
+    # Ranks in different epochs are found out only once they ask for more than a peek.
+    with soon_taken_for_a_peek() if how == "epoch" else contextlib.nullcontext():
+        return trained(loader)
 
 
 def no_rows(_folder):
@@ -168,6 +184,8 @@ def leaves_early(_folder):
 
 
 def is_killed(_folder):
-    for number, _ in enumerate(infeed.distribute(Dataset.range(10**12).batch(6), timeout=4)):
+    """Rank 0 notices, and tells the last rank."""
+    timeout = SCRIPT_SECONDS if dist.get_rank() else 6
+    for number, _ in enumerate(infeed.distribute(Dataset.range(10**12).batch(6), timeout=timeout)):
         if number == 5 and dist.get_rank() == 1:
             os.kill(os.getpid(), signal.SIGKILL)
