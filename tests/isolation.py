@@ -37,6 +37,10 @@ def _launcher():
     return None, trial.stderr.strip().rpartition("\n")[2]
 
 
+def can_isolate():
+    return bool(_launcher()[0])
+
+
 def run_isolated(source, *arguments, env=None):
     """The output of Python source that must succeed in time. It can import the test modules.
 

@@ -8,17 +8,24 @@ import subprocess
 import sys
 from pathlib import Path
 
-from helpers import CHILD_PATH, SCRIPT_SECONDS
+from helpers import SCRIPT_SECONDS, run_script
+from isolation import can_isolate, run_isolated
 
 
 def launch(engine, size, folder, scenarios):
     """For each rank, what each scenario returned or raised. A rank that died has only its earlier results."""
+    # JAX's collectives choose their own address. torch only asks the name server about loopback's.
+    run = run_isolated if engine == "jax" or can_isolate() else run_script
+    source = "import json, sys, ranks; print(json.dumps(ranks.run_all(*json.loads(sys.argv[1]))))"
+    return json.loads(run(source, json.dumps([engine, size, str(folder), scenarios])))
+
+
+def run_all(engine, size, folder, scenarios):
     listener = socket.create_server(("127.0.0.1", 0))
     port, descriptor = listener.getsockname()[1], listener.fileno()
     if engine == "jax":
         listener.close()
     environment = os.environ | {
-        **CHILD_PATH,
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
     }
@@ -28,7 +35,7 @@ def launch(engine, size, folder, scenarios):
                 sys.executable,
                 "-m",
                 "ranks",
-                json.dumps([engine, rank, size, port, descriptor, str(folder), scenarios]),
+                json.dumps([engine, rank, size, port, descriptor, folder, scenarios]),
             ],
             stdout=subprocess.PIPE,
             text=True,

@@ -1,9 +1,7 @@
-"""Real processes joined by jax.distributed. Its collectives choose their own address, so they run isolated."""
-
-import json
+"""Real processes joined by jax.distributed."""
 
 import pytest
-from isolation import run_isolated
+from ranks import launch
 from sharded_data import CASES, ROWS, kept, write_files
 
 FILES = [
@@ -12,11 +10,6 @@ FILES = [
     for policy in ("AUTO", "DATA", "FILE")
     if (case, policy) != ("one", "FILE")
 ]
-LAUNCH = "import json, sys, ranks; print(json.dumps(ranks.launch('jax', *json.loads(sys.argv[1]))))"
-
-
-def launched(size, folder, scenarios):
-    return json.loads(run_isolated(LAUNCH, json.dumps([size, str(folder), scenarios])))
 
 
 def check_totals(results, scenario, numbers):
@@ -28,12 +21,12 @@ def check_totals(results, scenario, numbers):
 
 @pytest.mark.parametrize("size", [1, 3, 4])
 def test_every_row_once_in_global_arrays(size, tmp_path):
-    check_totals(launched(size, tmp_path, ["to_twenty"]), "to_twenty", range(21))
+    check_totals(launch("jax", size, tmp_path, ["to_twenty"]), "to_twenty", range(21))
 
 
 def test_two_processes(tmp_path):
     others = ["to_twenty", "across_the_model_axis", "local_devices", "unknown_shapes"]
-    first, second = results = launched(2, write_files(tmp_path), FILES + others)
+    first, second = results = launch("jax", 2, write_files(tmp_path), FILES + others)
     check_totals(results, "to_twenty", range(21))
     for scenario in FILES:
         check_totals(results, scenario, [number for number in range(ROWS) if kept(scenario.split()[1], number)])

@@ -1,11 +1,13 @@
 """The agreement between 256 ranks, each a thread with its own connection to a real store."""
 
+import json
 import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import torch.distributed as dist
 from helpers import SCRIPT_SECONDS
+from isolation import run_isolated
 
 from infeed.distributed.cluster import Cluster, TorchStore
 from infeed.distributed.group import Group
@@ -64,6 +66,8 @@ def agree(size):
 
 
 def test_a_ranks_work_does_not_grow_with_the_number_of_ranks():
-    (messages, keys, largest), few = agree(256), agree(25)
+    # Isolated, because torch asks the name server about each connection's address.
+    source = "from test_many_ranks import agree; print([agree(256), agree(25)])"
+    (messages, keys, largest), few = json.loads(run_isolated(source))
     assert [messages, keys] == few[:2]
     assert largest < few[2] + 20
