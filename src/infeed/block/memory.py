@@ -20,6 +20,7 @@ _SMALLEST_POOLED = 1 << 18
 _HUGE_PAGE = 1 << 21
 _IDLE_BYTES = 192 << 20
 _IDLE_BUFFERS = 6
+_BETWEEN_EPOCHS_BYTES = 128 << 20
 # A buffer that has suited none of this many requests is of a size that has gone out of use.
 _IDLE_REQUESTS = 100
 
@@ -76,7 +77,7 @@ class _Pool:
     def _reuse(self, least: int, most: int) -> mmap.mmap | None:
         with self._lock:
             self._requests += 1
-            self.trim(_IDLE_BUFFERS)
+            self.trim(_IDLE_BUFFERS, _IDLE_BYTES)
             # The newest first: it is the likeliest to be in the CPU's cache.
             for buffer in reversed(self._idle):
                 if least <= len(buffer) <= most:
@@ -85,14 +86,14 @@ class _Pool:
                     return buffer
         return None
 
-    def trim(self, always_kept: int) -> None:
+    def trim(self, always_kept: int, most_bytes: int) -> None:
         with self._lock:
             while self._returned:
                 self._idle[buffer := self._returned.popleft()] = self._requests
                 self._idle_bytes += len(buffer)
             while len(self._idle) > always_kept:
                 oldest, since = next(iter(self._idle.items()))
-                if self._idle_bytes <= _IDLE_BYTES and self._requests - since < _IDLE_REQUESTS:
+                if self._idle_bytes <= most_bytes and self._requests - since < _IDLE_REQUESTS:
                     break
                 del self._idle[oldest]
                 self._idle_bytes -= len(oldest)
@@ -106,5 +107,5 @@ _POOL = _Pool()
 HOST = Memory()
 
 
-def release_idle_buffers() -> None:
-    _POOL.trim(0)
+def release_idle_buffers(more_epochs: bool) -> None:
+    _POOL.trim(0, _BETWEEN_EPOCHS_BYTES if more_epochs else 0)

@@ -71,6 +71,8 @@ class Results:
         append, now, ready = self.rows.append, perf_counter, IMMUTABLE if self._captures else ()
         for value in values:
             append(value if type(value) in ready else self._row(value))
+            # The next call can then have this memory, which is in the cache.
+            del value
             if now() > deadline:
                 return False
         return True

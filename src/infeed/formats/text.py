@@ -21,6 +21,7 @@ from infeed.plan.stream import Stream
 
 LONGEST_LINE = 1 << 28
 _FIRST_READ = 1 << 14
+_LONG_LINE = 256
 # Stands for bytes that the encoding does not allow. A lone surrogate cannot come from valid text.
 _UNDECODABLE = "\udfff"
 codecs.register_error("infeed.mark", lambda error: (_UNDECODABLE, error.end))
@@ -49,18 +50,18 @@ class TextFile(FileSource):
         )
         if flags is not None:
             decoder.setstate((b"", flags))
-        partial, length = list[str](), 0
+        partial, length, data = list[str](), 0, bytearray()
         read_size = min(_FIRST_READ, sizing.READ_BYTES)
         with open_file(self.file, compression_of(self.file.path, self.compression), offset) as source:
             while True:
                 pending, flags = decoder.getstate()
                 # A line counts in the chunk where it ends: from there on, its tail is a line to pass over.
                 place = (offset - len(pending), flags, passed)
-                data = bytearray(read_size)
+                data = data if len(data) == read_size else bytearray(read_size)
                 count, error = fill(source, memoryview(data))
                 ended = count < read_size and not error
                 text = decoder.decode(data[:count] if count < read_size else data, ended)
-                *lines, rest = text.split("\n")
+                *lines, rest = _split(text)
                 marked = not text.isascii() and _UNDECODABLE in text
                 if lines:
                     lines[0] = "".join([*partial, lines[0]])
@@ -96,3 +97,14 @@ class TextFile(FileSource):
     def _undecodable(self, line: int) -> Fault:
         problem = f"line {line + 1} is not {self.encoding} text: pass encoding= (or compression_type=)"
         return Fault(self.damage(problem, line), self.label).locate(None, {})
+
+
+def _split(text: str) -> list[str]:
+    """`text.split("\\n")`, which looks at one character at a time; `find` is far quicker along a long line."""
+    lines, start = [], 0
+    while (stop := text.find("\n", start)) >= 0:
+        if stop < _LONG_LINE * (len(lines) - 2):
+            return lines + text[start:].split("\n")
+        lines.append(text[start:stop])
+        start = stop + 1
+    return [*lines, text[start:]]

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -214,13 +214,11 @@ class ByFunction(Stack):
         return self.signature.spec
 
     def __call__(self, context: Context, rows: Block, sizes: Indices) -> Block:
-        values = rows.rows()
-        groups = [(values[start:stop],) for start, stop in pairwise([0, *sizes.cumsum().tolist()])]
+        values = iter(rows.each_row())
+        groups = ((list(islice(values, size)),) for size in sizes.tolist())
         batches: list[Any] = []
-        while len(batches) < len(groups):
-            batches += call_each(
-                self.function, groups[len(batches) :], self.signature or _captured, context.meter.name
-            )
+        while len(batches) < len(sizes):
+            batches += call_each(self.function, groups, self.signature or _captured, context.meter.name)
         block = Block.of_rows(batches, batch_origins(rows, sizes))
         for index, fault in block.fault_map().items():
             fault.locate(block.origins[index], context.run.labels)

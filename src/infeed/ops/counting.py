@@ -15,7 +15,7 @@ from infeed.block.columns import Dense
 from infeed.block.positions import Positions, State
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF, MIXED, tuple_of
-from infeed.plan import sizing
+from infeed.ops.range import by_index
 from infeed.plan.context import Context
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Entropy, Fetch, Node, SpecOf
 from infeed.plan.stream import Stream
@@ -128,19 +128,12 @@ class Shard(_Counting):
 
     def stream(self, context: Context, state: State) -> Stream:
         if self.indexable and all(node.opaque or not node.inputs for node in self.walk()) and self.state_at(0):
-            yield from self._by_index(context, state)
+            # This costs nothing for the other shards' rows.
+            first = len(range(self.shard, state[1], self.shards)) if state else 0
+            yield from by_index(self.index(context), first, self.cardinality(), self.state_at)
             return
         for block, numbers in self.numbered(self._shared(context), state):
             yield block.select(numbers % self.shards == self.shard)
-
-    def _by_index(self, context: Context, state: State) -> Stream:
-        """Costs nothing for the other shards' rows."""
-        fetch, length = self.index(context), self.cardinality()
-        for start in range(
-            len(range(self.shard, state[1], self.shards)) if state else 0, length, sizing.BLOCK_ROWS
-        ):
-            block = fetch(np.arange(start, min(start + sizing.BLOCK_ROWS, length)))
-            yield block.at(Positions.of(self.state_at, len(block), start + 1))
 
 
 def unseeded_order(node: Node, values_matter: bool = False) -> Node | None:

@@ -9,7 +9,7 @@ from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.columns import Dense
 from infeed.block.origins import new_origins
-from infeed.block.positions import Positions, State
+from infeed.block.positions import Positions, State, StateAfter
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF
 from infeed.plan import sizing
@@ -59,9 +59,14 @@ class Range(Node):
         return row
 
     def stream(self, context: Context, state: State) -> Stream:
-        fetch, length = self.index(context), len(self.values)
-        for start in range(state or 0, length, sizing.BLOCK_ROWS):
-            yield counted(fetch(np.arange(start, min(start + sizing.BLOCK_ROWS, length))), start)
+        return by_index(self.index(context), state or 0, len(self.values), int)
+
+
+def by_index(fetch: Fetch, first: int, end: int, state_before: StateAfter) -> Stream:
+    """The rows `first:end` of a plan whose rows cost nothing to fetch."""
+    for start in range(first, end, sizing.BLOCK_ROWS):
+        block = fetch(np.arange(start, min(start + sizing.BLOCK_ROWS, end)))
+        yield block.at(Positions.of(state_before, len(block), start + 1))
 
 
 def counted(block: Block, start: int) -> Block:

@@ -11,8 +11,7 @@ from infeed.block.block import Block
 from infeed.block.hashing import hash_counters
 from infeed.block.origins import KEY
 from infeed.block.positions import Positions, State
-from infeed.ops.range import Range
-from infeed.plan import sizing
+from infeed.ops.range import Range, by_index
 from infeed.plan.context import Context
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Fetch, Node
 from infeed.plan.stream import Stream
@@ -90,7 +89,13 @@ class Repeat(Node):
         if length == 0:
             return
         if isinstance(self.input, Range):
-            yield from self._over_range(context, number * length + (input_state or 0), length)
+            first, end = (
+                number * length + (input_state or 0),
+                length * self.count if self.count is not None else 2**62,
+            )
+            yield from by_index(
+                self.index(context), first, end, lambda n: [(n - 1) // length, (n - 1) % length + 1]
+            )
             return
         random = length == UNKNOWN_CARDINALITY and any(hasattr(node, "seed") for node in self.input.walk())
         patience, empty_passes = (self.count or _EMPTY_PASSES) if random else 1, 0
@@ -101,9 +106,3 @@ class Repeat(Node):
                     empty_passes = 0
                     yield block.at(_in_pass(number, block.positions, len(block)))
             number, input_state = number + 1, None
-
-    def _over_range(self, context: Context, first: int, length: int) -> Stream:
-        fetch, end = self.index(context), 2**62 if self.count is None else length * self.count
-        for start in range(first, end, sizing.BLOCK_ROWS):
-            block = fetch(np.arange(start, min(start + sizing.BLOCK_ROWS, end)))
-            yield block.at(Positions.of(lambda row: [row // length, row % length + 1], len(block), start))

@@ -13,7 +13,7 @@ from infeed.ops.chain_runner import ChainRunner
 from infeed.ops.unordered import Progress
 from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
-from infeed.plan.node import Fetch, Node
+from infeed.plan.node import Fetch, Node, RowForRow
 from infeed.plan.stream import Stream
 from infeed.runtime.owner import OWNER
 from infeed.runtime.pump import Pump, Task
@@ -21,7 +21,7 @@ from infeed.runtime.tuning import Choice
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Transform(Node):
+class Transform(RowForRow):
     """A subclass provides `step`. It keeps no state, so rules may move it and fuse it."""
 
     # Its step is infeed's own code and releases the GIL: one thread for each core is right.
@@ -64,21 +64,6 @@ class Transform(Node):
             "executor": self.executor,
             "deterministic": self.deterministic,
         }
-
-    def cardinality(self) -> int:
-        return self.input.cardinality()
-
-    @property
-    def row_local(self) -> bool:
-        return True
-
-    @property
-    def batch_size(self) -> int | None:
-        return self.input.batch_size
-
-    @property
-    def indexable(self) -> bool:
-        return self.input.indexable
 
     def index(self, context: Context) -> Fetch:
         fetch, chain = self.input.index(context), self.chain(context)

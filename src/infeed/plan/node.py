@@ -159,6 +159,26 @@ class Node:
         yield self
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RowForRow(Node):
+    """Its row i depends on row i of its one input alone."""
+
+    def cardinality(self) -> int:
+        return self.input.cardinality()
+
+    @property
+    def row_local(self) -> bool:
+        return True
+
+    @property
+    def batch_size(self) -> int | None:
+        return self.input.batch_size
+
+    @property
+    def indexable(self) -> bool:
+        return self.input.indexable
+
+
 def static_spec(node: Node) -> Spec | None:
     """The element spec, if it is known without running anything."""
 

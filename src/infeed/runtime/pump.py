@@ -39,9 +39,9 @@ class Task:
     error: BaseException | None = None
 
     def split(self, rows: int) -> "list[Task]":
-        """Keep the first `rows` rows, and return a task for the others, if any."""
+        """Keep the first `rows` rows, and return a task for the others, unless they are very few."""
         whole = self.block
-        if len(whole) <= rows:
+        if len(whole) <= rows + rows // 8:
             return []
         self.block = whole.slice(0, rows)
         return [Task(whole.slice(rows, len(whole)), self.start + rows, self.step)]

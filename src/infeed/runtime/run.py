@@ -114,7 +114,7 @@ class Run:
             if not self.finished:
                 self.shed.clear()
             self._callbacks.clear()
-            release_idle_buffers()
+            release_idle_buffers(self.finished)
 
 
 @atexit.register

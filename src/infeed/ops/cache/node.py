@@ -18,12 +18,12 @@ from infeed.block.positions import Positions, State
 from infeed.ops.cache.store import Contents, Filling, Store, Variant
 from infeed.ops.steps.file_share import FileShare
 from infeed.plan.context import Context
-from infeed.plan.node import Entropy, Fetch, Node
+from infeed.plan.node import Entropy, Fetch, RowForRow
 from infeed.plan.stream import Reader, Stream
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Cache(Node):
+class Cache(RowForRow):
     kind = "cache"
 
     store: Store
@@ -31,21 +31,6 @@ class Cache(Node):
 
     def hints(self) -> dict[str, Any]:
         return {"filename": self.filename}
-
-    def cardinality(self) -> int:
-        return self.input.cardinality()
-
-    @property
-    def row_local(self) -> bool:
-        return True
-
-    @property
-    def batch_size(self) -> int | None:
-        return self.input.batch_size
-
-    @property
-    def indexable(self) -> bool:
-        return self.input.indexable
 
     def _variant(self, context: Context) -> Variant:
         nodes = list(self.input.walk())
