@@ -77,7 +77,7 @@ def test_reading_ahead_stays_within_the_memory_budget():
     dataset = Dataset.range(1000).interleave(lambda _: Dataset.from_generator(rows), 4, 1, AUTOTUNE)
     with iter(dataset.with_options(Options(ram_budget=16 << 20))) as iterator:
         next(iterator)
-        assert not eventually(lambda: len(made) > 48, seconds=0.3)
+        assert not eventually(lambda: len(made) > 16, seconds=0.3)
 
 
 def test_errors_keep_their_places_at_any_parallelism():

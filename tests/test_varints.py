@@ -9,9 +9,10 @@ rng = random.Random(0)
 widths = [[1], [7, 14], [7, 14, 21], [21], [28], [7, 28], [7] * 9 + [29], [14] * 20 + [63], [35, 56, 57]]
 lists = [[rng.getrandbits(rng.choice(bits)) for _ in range(size)] for bits in widths * 20 for size in range(40)]
 lists += [[1 << 27] * size + [-1] + [5] * size for size in range(40)] + [list(range(20_000))]
-records = infeed.Dataset.from_tensor_slices([infeed.encode_example({"x": values}) for values in lists if values])
+lists = list(filter(None, lists))
+records = infeed.Dataset.from_tensor_slices([infeed.encode_example({"x": values}) for values in lists])
 rows = records.parse_example({"x": infeed.VarLenFeature("int64")})
-print([row["x"].tolist() for row in rows] == list(filter(None, lists)))
+print([row["x"].tolist() for row in rows] == lists)
 """
 
 

@@ -63,7 +63,7 @@ class Stacker:
             column = as_objects(column)
         if isinstance(column, Dense):
             shape = column.array.shape[1:]
-            if self._is_padded(shape) and sizes.min() == sizes.max():
+            if self._is_padded(shape) and len(set(sizes.tolist())) == 1:
                 return Dense(column.array.reshape(len(sizes), sizes[0], *shape))
             if self._is_padded(shape):
                 shapes = np.array([(size, *shape) for size in sizes.tolist()], np.int64)

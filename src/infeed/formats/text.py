@@ -101,7 +101,7 @@ class TextFile(FileSource):
 
 def _split(text: str) -> list[str]:
     """`text.split("\\n")`, which looks at one character at a time; `find` is far quicker along a long line."""
-    lines, start = [], 0
+    lines, start = list[str](), 0
     while (stop := text.find("\n", start)) >= 0:
         if stop < _LONG_LINE * (len(lines) - 2):
             return lines + text[start:].split("\n")

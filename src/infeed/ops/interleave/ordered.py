@@ -107,9 +107,14 @@ class _Ring:
     def next_block(self) -> Block | None:
         plan = _Round(self._slots, self._feeds.next, self._feeds.block_bytes)
         while not plan.full and (self._open or not self._input_ended):
+            feed = self._slots[self._cursor]
+            if len(self._slots) == 1 and feed and 4 * feed.available >= plan.room(1, feed.row_bytes):
+                # With nothing to merge, a sizeable block goes on as it is: neither cut nor joined.
+                if not plan.rows:
+                    plan.visit(feed, feed.available)
+                break
             if self._cursor == 0 and not self._used and self._take_laps(plan):
                 continue
-            feed = self._slots[self._cursor]
             if feed and feed.available:
                 count = min(feed.available, self._block_length - self._used, plan.room(1, feed.row_bytes))
                 plan.visit(feed, count)
