@@ -81,10 +81,18 @@ class _Pool:
             # The newest first: it is the likeliest to be in the CPU's cache.
             for buffer in reversed(self._idle):
                 if least <= len(buffer) <= most:
-                    del self._idle[buffer]
-                    self._idle_bytes -= len(buffer)
-                    return buffer
+                    return self._remove(buffer)
+            # The new buffer takes the place of one that has been outgrown.
+            for buffer in self._idle:
+                if least // 2 <= len(buffer) < least:
+                    self._remove(buffer)
+                    break
         return None
+
+    def _remove(self, buffer: mmap.mmap) -> mmap.mmap:
+        del self._idle[buffer]
+        self._idle_bytes -= len(buffer)
+        return buffer
 
     def trim(self, always_kept: int, most_bytes: int) -> None:
         with self._lock:
@@ -95,8 +103,7 @@ class _Pool:
                 oldest, since = next(iter(self._idle.items()))
                 if self._idle_bytes <= most_bytes and self._requests - since < _IDLE_REQUESTS:
                     break
-                del self._idle[oldest]
-                self._idle_bytes -= len(oldest)
+                self._remove(oldest)
 
 
 # glibc hands freed memory back to the system, to be faulted in again, until it has seen a large block freed.

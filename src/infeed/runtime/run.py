@@ -27,7 +27,7 @@ from infeed.runtime.shed import Shed
 
 _CLOSE_SECONDS = 1.0
 _BYTES_PER_COPIER = 8 << 20
-# If no stage has threads, the other cores are idle, and a smaller share is worth waking one for.
+# While the stages have fewer threads than there are cores, a smaller share is worth waking one for.
 _BYTES_PER_IDLE_COPIER = 2 << 20
 _OPEN_RUNS: "weakref.WeakSet[Run]" = weakref.WeakSet()
 
@@ -133,7 +133,8 @@ class _ThreadedMemory(Memory):
         self._helpers = 0
 
     def copy(self, work: Callable[[int, int], None], rows: int, nbytes: int, parallel: bool | None) -> None:
-        share = _BYTES_PER_COPIER if self._run.thread_count > self._helpers + 1 else _BYTES_PER_IDLE_COPIER
+        cores_idle = self._run.thread_count - self._helpers < self._run.cpu_budget
+        share = _BYTES_PER_IDLE_COPIER if cores_idle else _BYTES_PER_COPIER
         wanted = nbytes // share if parallel is None else rows * parallel
         count = min(wanted, rows, self._run.cpu_budget)
         if count < 2:
