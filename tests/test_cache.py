@@ -322,6 +322,12 @@ def test_speed_settings_and_a_version_keep_the_cache(tmp_path):
         assert lists(rows.cache(tmp_path / "b", version=version)) == expected
 
 
+def test_an_earlier_epoch_does_not_change_the_files_name(tmp_path, texts):
+    lines = infeed.TextLineDataset(texts)
+    assert list(lines.cache(tmp_path / "cache" / "rows")) == list(lines.cache(tmp_path / "cache" / "rows"))
+    assert len(files_in(tmp_path / "cache")) == 1
+
+
 SCRIPT = """
     import json, os, sys
     import infeed

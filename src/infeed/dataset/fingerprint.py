@@ -28,9 +28,12 @@ from infeed.iterator.describe import signature
 from infeed.ops.cache.encoding import bytes_of
 from infeed.ops.lookup import Lookup
 from infeed.plan.node import Entropy, File, Node
+from infeed.runtime.module_state import names_in, nested_code
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, type(...)})
-_NOT_ABOUT_ROWS = frozenset({"name", "parallelism", "executor", "deterministic", "choice", "store", "filename"})
+_NOT_ABOUT_ROWS = frozenset(
+    {"name", "parallelism", "executor", "deterministic", "choice", "pace", "store", "filename"}
+)
 _LOADS = frozenset({"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"})
 _HASHED_BYTES = 1 << 24
 
@@ -70,17 +73,10 @@ def _file(path: Any) -> Any:
     return status.st_size, status.st_mtime_ns
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
-
-
 def _names_read(code: CodeType, scope: Mapping[str, Any]) -> set[str]:
     """The outer variables that it uses, other than as tallies: `x.append(...)`, `x += 1` or `x[k] += 1`."""
     names = set()
-    for each in _codes(code):
+    for each in nested_code(code):
         steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
         for index, step in enumerate(steps):
             if step.opname in _LOADS:
@@ -217,8 +213,7 @@ def _function(function: FunctionType) -> Iterator[Any]:
             scope[name] = cell.cell_contents
         except ValueError:  # The variable has no value yet.
             continue
-    attributes = {name for each in _codes(code) for name in each.co_names}
-    yield from _reached(scope, _names_read(code, scope), attributes, ())
+    yield from _reached(scope, _names_read(code, scope), names_in(code), ())
 
 
 def _reached(

@@ -22,15 +22,20 @@ def _is_users(name: Any) -> bool:
     return bool(path) and not installed and name != "__main__" and name.partition(".")[0] != "infeed"
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from nested_code(constant)
+
+
+def names_in(code: CodeType) -> set[str]:
+    """The globals and attributes that it names."""
+    return {name for each in nested_code(code) for name in each.co_names}
 
 
 def _read_by(function: FunctionType) -> Iterator[Global]:
-    names = sorted(set(_names_in(function.__code__)))
+    names = sorted(names_in(function.__code__))
     scopes, seen = [function.__globals__], set[str]()
     for scope in scopes:
         for name in (name for name in names if name in scope):
