@@ -10,7 +10,8 @@ from infeed.distributed.loader import Loader, distribute, distribute_from_functi
 from infeed.distributed.multi_device import MultiDeviceIterator, reset_container
 from infeed.distributed.step import Step
 from infeed.errors import DataLossError, OutOfRangeError, WorkerError
-from infeed.formats.features import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature, encode_example
+from infeed.formats.encode_example import encode_example
+from infeed.formats.features import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
 from infeed.formats.tfrecord import TFRecordWriter
 from infeed.image import CenterCrop, RandomResizedCrop
 from infeed.options import AUTOTUNE, AutoShardPolicy, DistributeOptions, Options

@@ -11,12 +11,10 @@ from infeed.dataset import checks
 from infeed.dataset.base import derived
 from infeed.dataset.dataset import Dataset
 from infeed.dataset.files import Paths, read_files
-from infeed.formats.opening import compression_of
 from infeed.formats.paths import PathLike
 from infeed.formats.tar import TarFile
 from infeed.formats.tfds import Piece, PieceRecords, ReadPieces, prepared
 from infeed.formats.tfds_parser import ParseTfds
-from infeed.ops.interleave.node import DEFAULT_CYCLE_LENGTH
 from infeed.ops.lookup import file_list
 from infeed.options import AUTOTUNE
 
@@ -55,7 +53,7 @@ class TarDataset(Dataset):
         if not isinstance(paths, Dataset):
             given = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
             paths = [path for each in given for path in _numbered(each)]
-        compression = None if compression_type is None else compression_of("", compression_type)
+        compression = checks.compression(compression_type)
         make = partial(TarFile, compression=compression, name=name)
         super().__init__(read_files(paths, make, num_parallel_reads))
 
@@ -84,7 +82,7 @@ class TfdsDataset(Dataset):
     ) -> None:
         if not isinstance(split, str):
             raise TypeError(f"split must be a str such as 'train[:95%]', not {split!r}")
-        cycle = 1 if num_parallel_reads is None else checks.tunable("num_parallel_reads", num_parallel_reads)
+        cycle = checks.files_at_once(num_parallel_reads)
         fields, pieces = prepared(os.fsdecode(directory), split)
         listed = replace(file_list([piece.file for piece in pieces]), columns=[Objects(pieces)])
         names = Dataset(derived(listed))
@@ -92,7 +90,7 @@ class TfdsDataset(Dataset):
             ReadPieces,
             function=_records,
             other_arguments=(name,),
-            cycle_length=DEFAULT_CYCLE_LENGTH if cycle == AUTOTUNE else cycle,
+            cycle_length=cycle,
             parallelism=AUTOTUNE,
             inner_spec=partial(TensorSpec, (), bytes),
             split="".join(split.split()),

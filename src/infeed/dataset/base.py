@@ -11,7 +11,7 @@ from infeed.iterator.execution import element_spec
 from infeed.iterator.iterator import DatasetIterator, compiled
 from infeed.iterator.pipeline import Clock, Pipeline
 from infeed.options import Options
-from infeed.plan.node import INFINITE_CARDINALITY, Node
+from infeed.plan.node import INFINITE_CARDINALITY, Node, static_spec
 from infeed.runtime.shed import Shed
 
 if TYPE_CHECKING:
@@ -93,6 +93,12 @@ class DatasetBase:
         if not isinstance(result, DatasetBase):
             raise TypeError(f"the function given to apply must return a Dataset, not a {type(result).__name__}")
         return result
+
+
+def validated(dataset: "Dataset") -> "Dataset":
+    """Raise now what the static shapes already reveal."""
+    static_spec(dataset.plan)
+    return dataset
 
 
 def derived(plan: Node, inputs: Sequence[DatasetBase] = (), *, random: bool = False) -> Pipeline:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from infeed.block.spec import Spec
 from infeed.dataset import checks
-from infeed.dataset.base import DatasetBase
+from infeed.dataset.base import DatasetBase, validated
 from infeed.ops.batch import Batch, PaddedBatch
 from infeed.ops.collate import ByFunction, Pad, Stack
 from infeed.ops.rebatch import Rebatch, SplitBatches
@@ -85,7 +85,7 @@ class BatchingOperators(DatasetBase):
         >>> [int(x) for x in Dataset.range(3).batch(2).unbatch()]
         [0, 1, 2]
         """
-        return _validated(self._then(Unbatch, name=name))
+        return validated(self._then(Unbatch, name=name))
 
     def rebatch(
         self,
@@ -112,15 +112,9 @@ class BatchingOperators(DatasetBase):
                 raise ValueError("drop_remainder goes with batch_size, not with num_replicas")
             if not use_fallback and self.plan.batch_size is None:
                 raise ValueError(f"{self.plan.label} has no known batch size, and use_fallback is False")
-            return _validated(self._then(SplitBatches, replicas=replicas, name=name))
+            return validated(self._then(SplitBatches, replicas=replicas, name=name))
         given = batch_size if isinstance(batch_size, Iterable) else [batch_size]
         sizes = tuple(checks.integer("batch_size", size, 0) for size in given)
         if not any(sizes):
             raise ValueError(f"batch_size needs a size above 0, but it is {batch_size!r}")
-        return _validated(self._then(Rebatch, sizes=sizes, drop_remainder=bool(drop_remainder), name=name))
-
-
-def _validated(dataset: "Dataset") -> "Dataset":
-    """Raise now what the static shapes already reveal."""
-    static_spec(dataset.plan)
-    return dataset
+        return validated(self._then(Rebatch, sizes=sizes, drop_remainder=bool(drop_remainder), name=name))

@@ -4,6 +4,8 @@ import operator
 from typing import Any
 
 from infeed.block.spec import Signature, Spec
+from infeed.formats.opening import compression_of
+from infeed.ops.interleave.node import DEFAULT_CYCLE_LENGTH
 from infeed.options import AUTOTUNE
 from infeed.plan.node import Entropy
 
@@ -31,6 +33,16 @@ def tunable(name: str, value: Any) -> int:
     if number < 1 and number != AUTOTUNE:
         raise ValueError(f"{name} must be at least 1, or AUTOTUNE, not {number}")
     return number
+
+
+def files_at_once(num_parallel_reads: Any) -> int:
+    count = 1 if num_parallel_reads is None else tunable("num_parallel_reads", num_parallel_reads)
+    return DEFAULT_CYCLE_LENGTH if count == AUTOTUNE else count
+
+
+def compression(compression_type: str | None) -> str | None:
+    """None leaves it to each file's extension."""
+    return None if compression_type is None else compression_of("", compression_type)
 
 
 def function(name: str, value: Any) -> Any:

@@ -12,12 +12,13 @@ from infeed.block.structure import flatten
 from infeed.dataset import checks
 from infeed.dataset.base import DatasetBase
 from infeed.dataset.batching import BatchingOperators
+from infeed.dataset.caching import CachingOperators
 from infeed.dataset.grouping import GroupingOperators
 from infeed.dataset.images import ImageOperators
 from infeed.dataset.mapping import MappingOperators
+from infeed.dataset.mixing import MixingOperators
 from infeed.dataset.ordering import OrderingOperators
 from infeed.dataset.parsing import ParsingOperators
-from infeed.dataset.sequence_examples import SequenceExampleOperators
 from infeed.formats.paths import PathLike, find_files
 from infeed.ops import lookup
 from infeed.ops.foreign_iterable import Iterated, Source
@@ -30,10 +31,11 @@ from infeed.ops.zip import Zip
 class Dataset(
     MappingOperators,
     OrderingOperators,
-    BatchingOperators,
     GroupingOperators,
+    BatchingOperators,
+    MixingOperators,
+    CachingOperators,
     ParsingOperators,
-    SequenceExampleOperators,
     ImageOperators,
 ):
     """An immutable description of a sequence of elements. Each `iter` runs its next epoch.

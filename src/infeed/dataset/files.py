@@ -10,13 +10,12 @@ from infeed.block.spec import Spec, TensorSpec
 from infeed.dataset import checks
 from infeed.dataset.base import DatasetBase, derived
 from infeed.dataset.dataset import Dataset
-from infeed.formats.opening import compression_of
 from infeed.formats.paths import PathLike, find_files, is_url
 from infeed.formats.source import FileSource
 from infeed.formats.text import TextFile
 from infeed.formats.tfrecord import TFRecordFile
 from infeed.iterator.pipeline import Pipeline
-from infeed.ops.interleave.node import DEFAULT_CYCLE_LENGTH, Interleave
+from infeed.ops.interleave.node import Interleave
 from infeed.ops.lookup import file_list
 from infeed.options import AUTOTUNE
 from infeed.plan.node import File
@@ -47,7 +46,7 @@ def read_files(
     spec: Callable[[], Spec] | None = None,
 ) -> Pipeline:
     """Read `make(file=...)` for each path: one after another, or a row in turn from `num_parallel_reads`."""
-    cycle = 1 if num_parallel_reads is None else checks.tunable("num_parallel_reads", num_parallel_reads)
+    cycle = checks.files_at_once(num_parallel_reads)
     files = [] if isinstance(paths, DatasetBase) else find_files(paths)
     sample = make(file=files[0] if files else File("", 0))
     if len(files) == 1:
@@ -56,7 +55,7 @@ def read_files(
     merged = Interleave(
         inputs=(names.plan,),
         function=_Opener(make, {file.path: file for file in files}, sample.kind),
-        cycle_length=DEFAULT_CYCLE_LENGTH if cycle == AUTOTUNE else cycle,
+        cycle_length=cycle,
         parallelism=AUTOTUNE,
         least_ahead=_URLS_AHEAD if files and is_url(files[0].path) else 0,
         inner_spec=spec,
@@ -73,7 +72,7 @@ def text_fields(encoding: str, compression_type: str | None) -> dict[str, Any]:
         raise ValueError(
             f"{encoding!r} is not a text encoding; compression goes in compression_type="
         ) from None
-    compression = None if compression_type is None else compression_of("", compression_type)
+    compression = checks.compression(compression_type)
     return {"encoding": encoding, "compression": compression}
 
 
@@ -93,7 +92,7 @@ class TFRecordDataset(Dataset):
         num_parallel_reads: int | None = None,
         name: str | None = None,
     ) -> None:
-        compression = None if compression_type is None else compression_of("", compression_type)
+        compression = checks.compression(compression_type)
         size = None if buffer_size is None else checks.integer("buffer_size", buffer_size, 0)
         make = partial(TFRecordFile, compression=compression, buffer_size=size, name=name)
         super().__init__(read_files(filenames, make, num_parallel_reads, partial(TensorSpec, (), bytes)))

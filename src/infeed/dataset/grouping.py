@@ -1,13 +1,12 @@
-"""The operators that group sequences by their lengths, together with those that mix and cache."""
+"""The operators that group sequences by their lengths."""
 
 from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from infeed.dataset import checks
-from infeed.dataset.batching import _validated
-from infeed.dataset.caching import CachingOperators
-from infeed.dataset.mixing import MixingOperators
+from infeed.dataset.base import validated
+from infeed.dataset.batching import BatchingOperators
 from infeed.ops.bucket.node import Bucket
 from infeed.ops.collate import Stack
 from infeed.ops.pack.node import Pack
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
 _LONGEST_PACK = 2**31 - 1
 
 
-class GroupingOperators(MixingOperators, CachingOperators):
+class GroupingOperators(BatchingOperators):
     def bucket_by_sequence_length(
         self,
         element_length_func: Callable[..., Any],
@@ -62,9 +61,7 @@ class GroupingOperators(MixingOperators, CachingOperators):
             raise ValueError("pad_to_bucket_boundary needs at least one boundary")
         collate = Stack()
         if not no_padding:
-            collate = cast("Dataset", self)._padding(
-                padded_shapes, padding_values, pad_to_multiple_of, padding_side
-            )
+            collate = self._padding(padded_shapes, padding_values, pad_to_multiple_of, padding_side)
         return self._then(
             Bucket,
             function=checks.function("element_length_func", element_length_func),
@@ -100,13 +97,10 @@ class GroupingOperators(MixingOperators, CachingOperators):
             if isinstance(length, Mapping)
             else _length(length)
         )
-        return _validated(
+        return validated(
             self._then(Pack, length=lengths, split=bool(split), drop_remainder=bool(drop_remainder), name=name)
         )
 
 
 def _length(value: Any) -> int:
-    length = checks.integer("length", value, 1)
-    if length > _LONGEST_PACK:
-        raise ValueError(f"length must be at most {_LONGEST_PACK}, not {length}")
-    return length
+    return checks.integer("length", value, 1, _LONGEST_PACK)
