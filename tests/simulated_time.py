@@ -59,13 +59,13 @@ class _Condition:
 
     def __init__(self, clock, lock):
         self._clock, self._condition = clock, threading.Condition(lock)
-        self._waiters = deque()
+        self.acquire, self.release, self._waiters = lock.acquire, lock.release, deque()
 
     def __enter__(self):
-        self._condition.acquire()
+        self.acquire()
 
     def __exit__(self, *_):
-        self._condition.release()
+        self.release()
 
     def wait(self, timeout=None):
         assert timeout is None, "a timed wait is not simulated"
