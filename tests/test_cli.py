@@ -2,6 +2,7 @@ import bz2
 import gzip
 import io
 import json
+import os
 import subprocess
 import sys
 import tarfile
@@ -60,6 +61,14 @@ def tar_of(members):
 def test_version(tmp_path):
     command = [sys.executable, "-m", "infeed", "--version"]
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == f"infeed {infeed.__version__}\n"
+
+
+def test_a_closed_pipe_gives_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "infeed", "inspect", "--json", __file__]
+    with open(writer, "wb") as pipe:
+        assert subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE).stderr == b""
 
 
 def test_demo(capsys):

@@ -86,18 +86,18 @@ def _show(out: Console, report: dict[str, Any]) -> None:
 
 
 def run_inspect(paths: Sequence[str], format_name: str | None, first_rows: int, as_json: bool) -> int:
+    out = terminal.console()
     try:
         reports = [_surveyed(recipe, first_rows) for recipe in recipes_for(paths, format_name)]
     except (DataLossError, OSError, ValueError, ImportError) as error:
         if as_json:
-            print(json.dumps({"ok": False, "error": str(error), "datasets": []}))
+            out.out(json.dumps({"ok": False, "error": str(error), "datasets": []}))
         terminal.console(stderr=True).print(printable(f"infeed inspect: {error}"), soft_wrap=True)
         return DAMAGED if isinstance(error, DataLossError) else UNREADABLE
     whole = not any(report["problem_count"] for report in reports)
     if as_json:
-        print(json.dumps({"ok": whole, "error": None, "datasets": reports}, indent=2))
+        out.out(json.dumps({"ok": whole, "error": None, "datasets": reports}, indent=2))
     else:
-        out = terminal.console()
         for number, report in enumerate(reports):
             out.line(2 if number else 0)
             _show(out, report)
