@@ -63,6 +63,7 @@ class DecodeImage(Transform):
     kind = "decode_image"
     native = True
     task_factor = 3
+    depth = 4
 
     path: Path
     recipe: Recipe
