@@ -28,16 +28,16 @@ _OPEN_FILES: "weakref.WeakSet[ReadAhead]" = weakref.WeakSet()
 
 
 class Ranges(Protocol):
-    async def fetch(self, start: int, stop: int) -> bytes:
+    async def fetch(self, start: int, stop: int) -> bytes | memoryview:
         """Exactly these bytes."""
 
-    async def close(self) -> None: ...
+    def close(self) -> None: ...
 
 
 class _Part(NamedTuple):
     start: int
     stop: int
-    data: Future[bytes]
+    data: Future[bytes | memoryview]
 
 
 class _Trail:
@@ -161,4 +161,4 @@ class ReadAhead(io.RawIOBase):
             super().close()
             _OPEN_FILES.discard(self)
             self._forget(len(self._trails))
-            fetching.start(self._ranges.close())
+            self._ranges.close()

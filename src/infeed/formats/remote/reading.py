@@ -6,10 +6,12 @@ import tempfile
 from contextlib import aclosing
 from typing import IO
 
+from infeed.block.memory import HOST
 from infeed.formats.remote.failures import back_off, persistently, retold
 from infeed.formats.remote.listing import as_listed, store_of
 from infeed.formats.remote.store import Listed, Pieces
 from infeed.plan.node import File
+from infeed.runtime import fetching
 from infeed.runtime.read_ahead import LARGEST_RANGE, ReadAhead
 
 
@@ -52,7 +54,7 @@ class _Object:
                 error, failures = retold(caught, listed.url), failures + 1 if start == before else 1
             await back_off(error, failures)
 
-    async def fetch(self, start: int, stop: int) -> bytes:
+    async def fetch(self, start: int, stop: int) -> bytes | memoryview:
         async with self._turn:
             self._listed = listed = self._listed or await persistently(self._probe, self._file.path)
             if listed.serial:
@@ -61,7 +63,14 @@ class _Object:
                 except BaseException:
                     await self._end_stream()
                     raise
-        return b"".join([piece async for piece in self._pieces(listed, start, stop)])
+        # A recycled buffer: joined pieces would be held twice, and `malloc` would keep their pages.
+        data, filled = HOST.empty(stop - start).data, 0
+        async with aclosing(self._pieces(listed, start, stop)) as pieces:
+            async for piece in pieces:
+                count = min(len(piece), len(data) - filled)
+                data[filled : filled + count] = piece[:count]
+                filled += count
+        return data
 
     async def _serial(self, listed: Listed, start: int, stop: int) -> bytes:
         if self._kept is None:
@@ -89,7 +98,11 @@ class _Object:
         if stream:
             await stream.aclose()
 
-    async def close(self) -> None:
+    def close(self) -> None:
+        if self._listed is None or self._listed.serial:
+            fetching.start(self._close_serial())
+
+    async def _close_serial(self) -> None:
         async with self._turn:
             await self._end_stream()
             if self._kept:

@@ -3,6 +3,7 @@
 fsspec's own reads would take a 5xx for a missing file, trust a server to honour Range, and miss a change.
 """
 
+import functools
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -29,6 +30,7 @@ async def _new_session(**options: Any) -> Any:
     return aiohttp.ClientSession(**{"requote_redirect_url": False, **options})
 
 
+@functools.lru_cache(1024)
 def _verbatim(url: str) -> Any:
     """The URL with its escapes as they are, because a signature covers them."""
     parts = urlsplit(url)
