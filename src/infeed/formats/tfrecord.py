@@ -46,7 +46,10 @@ class TFRecordFile(FileSource):
         record, offset = state or (0, 0)
         compression = compression_of(self.file.path, self.compression)
         largest_read = max(sizing.READ_BYTES, self.buffer_size or 0)
-        read_size, needed = min(_FIRST_READ, largest_read), 0
+        # Little is read of a file that is opened ahead, unless one read takes it all, or its bytes come anyway.
+        rest = self.file.size - offset
+        first_read = rest + 1 if 0 < rest < largest_read and not compression else _FIRST_READ
+        read_size, needed = largest_read if is_url(self.file.path) else min(first_read, largest_read), 0
         left: Array = np.empty(0, np.uint8)
         found = np.empty((2, 0), np.int64)
         with open_file(self.file, compression, offset) as source:
