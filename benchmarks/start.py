@@ -1,5 +1,7 @@
 """From a new process to the first batch of tokens. Run as a module, this file is that process."""
 
+import compileall
+import importlib.util
 import json
 import statistics
 import sys
@@ -33,6 +35,8 @@ def _repeated(side, folder, **variables):
 
 def measure(root, seed):
     folder = data_folder(TOKENS, root, seed)
+    # As pip does when it installs a package, and has done for the peers. A checkout may have no bytecode.
+    compileall.compile_dir(Path(importlib.util.find_spec("infeed").origin).parent, quiet=1)
     with tempfile.TemporaryDirectory() as cache:
         first_run = _once("infeed", folder, NUMBA_CACHE_DIR=cache)
         sides = {"infeed": _repeated("infeed", folder, NUMBA_CACHE_DIR=cache)}
