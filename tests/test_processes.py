@@ -273,9 +273,10 @@ def test_nothing_is_left(ending, tmp_path):
 
 def test_abandoned_iterators_leave_nothing_behind(tmp_path):
     script = """
-        import ctypes, sys, threading
+        import gc, sys, threading
         import numpy, psutil, infeed
         from helpers import eventually
+        from infeed.block.block import Block
 
         lines = infeed.Dataset.list_files(sys.argv[1]).interleave(infeed.TextLineDataset, 4, 1, 4)
         rows = lines.map(lambda _: numpy.ones(5000), 3).shuffle(20).batch(4).prefetch(2)
@@ -285,17 +286,16 @@ def test_abandoned_iterators_leave_nothing_behind(tmp_path):
             for number in range(count):
                 next(kinds[number % 3](rows if number % 30 else rows.map(abs, 1, executor="processes")))
             eventually(lambda: threading.active_count() == 1)
-            # How much free memory glibc keeps depends on which threads happened to run together.
-            getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)
-            print(threading.active_count(), own.num_fds(), len(own.children()), own.memory_info().rss >> 20)
+            gc.collect()
+            blocks = sum(type(each) is Block for each in gc.get_objects())
+            print(threading.active_count(), own.num_fds(), len(own.children()), blocks)
     """
     for index in range(6):
         (tmp_path / f"{index}.txt").write_text("line\n" * 50_000)
     early, late = (
         [int(word) for word in line.split()] for line in run_script(script, tmp_path / "*").splitlines()
     )
-    assert late[:3] == [1, early[1], 0]
-    assert late[3] < early[3] + 100
+    assert late == [1, early[1], 0, early[3]]
 
 
 def test_large_batches_with_little_shared_memory():
