@@ -181,13 +181,24 @@ def dies_while_sending(_):
         (lambda _: exit(4), "exit status 4"),
         (lambda _: os.kill(os.getpid(), signal.SIGKILL), r"SIGKILL \(exit status -9"),
         (dies_while_sending, "exit status 9"),
-        # A child of the worker keeps the connection open.
-        (lambda _: os._exit(5) if os.fork() else (time.sleep(10), os._exit(0)), "exit status 5"),
     ],
 )
 def test_a_dead_worker_is_an_error_with_its_status(die, status):
     with pytest.raises(WorkerError, match=f"map 'decode'.*{status}"):
         list(in_processes(Dataset.range(3), die, 1, name="decode"))
+
+
+def test_a_dead_workers_child_ends_too_though_it_keeps_the_connection_open(tmp_path):
+    def die(_):
+        if child := os.fork():
+            (tmp_path / "child").write_text(str(child))
+            os._exit(5)
+        time.sleep(2 * EVENT_SECONDS)
+        os._exit(0)
+
+    with pytest.raises(WorkerError, match="exit status 5"):
+        list(in_processes(Dataset.range(1), die, 1))
+    assert eventually(lambda: is_gone((tmp_path / "child").read_text()))
 
 
 @pytest.mark.parametrize("executor", ["threads", "processes"])

@@ -114,9 +114,9 @@ class WorkerProcess:
         with self._lock:
             if not self.killed:
                 self.killed = True
-                if self._process.returncode is None:
-                    with contextlib.suppress(ProcessLookupError, PermissionError):
-                        os.killpg(self._process.pid, signal.SIGKILL)
+                # Also if it has just died: what it started lives on in its group.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.wait()
                 os.close(self._lifeline)
             self._free()
