@@ -125,6 +125,51 @@ def test_cells_past_the_sample_keep_their_value_or_are_refused(saved, monkeypatc
     assert "line 5 has '007' in column 'x', which is otherwise int64: pass dtypes={'x': str}" in error_of(path)
 
 
+@pytest.mark.parametrize("decimal", ".,")
+def test_floats_are_rounded_as_python_rounds_them(saved, decimal):
+    rng = random.Random(0)
+
+    def digits():
+        return "".join(rng.choices("0123456789", k=rng.choice([1, 2, 4, 7, 8, 9, 15, 16, 19])))
+
+    cells = [
+        rng.choice(["", "-"]) + digits() + rng.choice(["", f".{digits()}"]) + rng.choice(["", f"e{power}"])
+        for power in [*range(-30, 30)] * 30 + [*range(-340, 320)]
+    ] + ["-0", ".5", "5.", "1E+2", " 1.5 ", "-inf", "9007199254740993.0"]
+    path = saved("x\n" + "\n".join(cells).replace(".", decimal))
+    (batch,) = CsvDataset(path, dtypes=float, delimiter=";", decimal=decimal).batch(len(cells))
+    assert list(map(float.hex, batch["x"].tolist())) == [float(cell).hex() for cell in cells]
+
+
+def test_integers_at_the_ends_of_their_types(saved):
+    cells = [-(2**63) - 1, -(2**63), -1, 10**18 - 1, 10**18, 2**63 - 1, 2**63, 2**64 - 1, 2**64]
+    path = saved("x\n" + "".join(f"{cell}\n" for cell in cells))
+    for dtype in np.int64, np.uint64:
+        fits = range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
+        assert read(path, dtypes=dtype) == column(
+            "x", [dtype(n) if n in fits else DataLossError for n in cells]
+        )
+
+
+@pytest.mark.parametrize(
+    ("numbers", "first", "last", "warns"),
+    [(19, np.int64(7), DataLossError, False), (18, "7", "?", True), (2, "7", "?", True), (1, "7", "?", False)],
+)
+def test_a_column_of_mostly_numbers_is_never_text_in_silence(saved, caplog, numbers, first, last, warns):
+    lines = ["1,7\n"] * numbers + ["1,?\n"]
+    expected = column("x", [first] * numbers + [last])
+    for cut in range(len(lines) + 1):
+        caplog.clear()
+        paths = [
+            saved("".join(["k,x\n", *part]), f"{n}.csv") for n, part in enumerate([lines[:cut], lines[cut:]])
+        ]
+        assert outcomes(iter(CsvDataset(paths, ["x"]))) == expected
+        assert caplog.text.count(f"only {numbers} of its {numbers + 1} sampled cells are numbers ('?'") == warns
+    caplog.clear()
+    assert read(paths, ["x"], str) == column("x", ["7"] * numbers + ["?"])
+    assert not caplog.text
+
+
 def two_files(saved):
     return [saved("zip,x\n12345,1\n", "a.csv"), saved("x;zip\n2,5;08123\n", "b.csv")]
 
@@ -243,7 +288,8 @@ def test_the_limit_on_a_line(saved, monkeypatch):
 
 def test_a_large_file_is_parsed_ahead_in_order(saved):
     path = saved("n,t\r\n" + "".join(f"{n},row {n}\r\n" for n in range(150_000)))
-    batch = next(iter(CsvDataset(path).batch(150_000)))
+    with block_sizes(10_000, read_bytes=1 << 16):
+        batch = next(iter(CsvDataset(path).batch(150_000)))
     assert np.array_equal(batch["n"], np.arange(150_000))
     assert batch["t"].tolist() == [f"row {n}" for n in range(150_000)]
 

@@ -24,7 +24,7 @@ def read(*arguments, **options):
     with block_sizes(1, read_bytes=4):
         assert outcomes(iter(JsonlDataset(*arguments, **options))) == rows
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(JsonlFile, "_by_arrow", lambda *_: None)
+        patch.setattr(JsonlFile, "_by_column", lambda *_: None)
         assert outcomes(iter(JsonlDataset(*arguments, **options))) == rows
     return rows
 
@@ -95,6 +95,33 @@ def test_random_values_come_back_exactly(tmp_path, monkeypatch, seed):
     path = write(tmp_path / "a.jsonl", *lines)
     read(path)
     assert bare(list(JsonlDataset(path))) == bare(lines)
+
+
+USUAL = {
+    "n": -(2**63),
+    "x": [0.1 + 0.2, -1e-7, 3, float("inf")],
+    'é "key"': {"b": True, "none": None, "turns": [{"say": 'a\0\n\\/"é日😀' + "long " * 9}, {"say": ""}]},
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"ensure_ascii": False, "separators": (" ,\t", " : ")}])
+def test_usual_lines_need_no_python_for_each(tmp_path, monkeypatch, options):
+    lines = [json.dumps(each, **options).encode() for each in (USUAL, dict(reversed(USUAL.items())))]
+    path = write(tmp_path / "a.jsonl", *lines)
+    rows = read(path)
+    monkeypatch.delattr(JsonlFile, "_by_line")
+    assert outcomes(iter(JsonlDataset(path))) == rows == [rows[0]] * 2
+    assert next(iter(JsonlDataset(path)))['é "key"'] == USUAL['é "key"']
+    assert list(JsonlDataset(path, ["n"])) == [{"n": USUAL["n"]}] * 2
+
+
+@pytest.mark.parametrize("columns", [None, ["n"]])
+def test_altered_lines_are_read_as_json_reads_them(tmp_path, monkeypatch, columns):
+    monkeypatch.setattr(table, "SAMPLE_ROWS", 1)
+    rng, line = random.Random(0), json.dumps(USUAL).encode()
+    pieces = [b"", b"\\ud800", b'"n": 1,', *(bytes([byte]) for byte in b'{}[],:"\\0-.en \x01\xff')]
+    altered = [line[:at] + rng.choice(pieces) + line[at + gone :] for at in range(len(line)) for gone in (0, 1)]
+    read(write(tmp_path / "a.jsonl", line, *altered, b'{"x": [-0]}'), columns)
 
 
 def test_fields_that_only_some_lines_have(tmp_path, monkeypatch):

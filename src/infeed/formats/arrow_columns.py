@@ -20,6 +20,7 @@ _TEXT = {
     **dict.fromkeys([pa.string(), pa.large_string(), pa.string_view()], str),
     **dict.fromkeys([pa.binary(), pa.large_binary(), pa.binary_view()], bytes),
 }
+_PLAIN = {pa.from_numpy_dtype(dtype).id: dtype for dtype in map(np.dtype, np.typecodes["AllInteger"] + "efd")}
 
 
 def numpy_dtype(kind: Any) -> np.dtype[Any] | None:
@@ -99,7 +100,12 @@ def _scattered(chosen: Array, rows: Sequence[Any], others: Sequence[Any] | None 
 
 def column_of_array(array: Any) -> Column:
     """A null is None. A struct's rows are dicts, which only `values_of` turns into nested columns."""
-    array = _decoded(array)
+    if (dtype := _PLAIN.get(array.type.id)) is not None and len(array) and not array.null_count:
+        values = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+        # A reader's new buffers are nobody else's, so one that Arrow lets be changed needs no copy.
+        return Dense(values if values.flags.writeable else values.copy())
+    if (decoded := _decoded(array)) is not array:
+        return column_of_array(decoded)
     kind = array.type
     if array.null_count == len(array):
         return Objects([None] * len(array))
@@ -116,16 +122,7 @@ def column_of_array(array: Any) -> Column:
     sizes, item = unwrapped(kind)
     if numpy_dtype(item) is None:
         return Objects(array.to_pylist())
-    return _lists(array, len(sizes)) if sizes else Dense(_writable(array))
-
-
-def _writable(array: Any) -> Array:
-    """A reader's new buffers are nobody else's, so one that Arrow lets be changed needs no copy."""
-    values: Array = array.to_numpy(zero_copy_only=False)
-    buffer = array.buffers()[1]
-    if values.dtype.kind in "iuf" and buffer.is_mutable:
-        return np.frombuffer(buffer, values.dtype, len(values), array.offset * values.itemsize)
-    return values if values.flags.writeable else values.copy()
+    return _lists(array, len(sizes)) if sizes else Dense(array.to_numpy(zero_copy_only=False, writable=True))
 
 
 def _lists(array: Any, rank: int) -> Column:

@@ -6,10 +6,9 @@ of records to pass over from there. Offsets count UTF-8 bytes, so a file in anot
 
 import codecs
 import io
-import itertools
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,20 +17,21 @@ import pyarrow as pa
 from infeed.block.arrays import Array, Indices
 from infeed.block.block import Block
 from infeed.block.faults import Fault
+from infeed.block.memory import HOST
 from infeed.block.positions import Positions, State
 from infeed.errors import DataLossError
 from infeed.formats import text
+from infeed.formats.ahead import results_of
 from infeed.formats.arrow_columns import Values
 from infeed.formats.line_kernels import CR, LF, count_lines
 from infeed.formats.opening import compression_of, fill, open_file
+from infeed.formats.paths import is_url
 from infeed.formats.table import UntypedFile
 from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.stream import Stream
-from infeed.runtime.lanes import Lane, Lanes
 
 _FIRST_READ = 1 << 16
-_MOST_THREADS = 8
 _Found = TypeVar("_Found")
 
 
@@ -44,15 +44,21 @@ class Rows(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """`buffer` is Arrow's own memory, so that Arrow never needs the interpreter to let go of it."""
+    """`lines` is the number of line ends in `data`."""
 
-    buffer: Any
-    offset: int
-    line: int
+    data: Array
+    lines: int
+    offset: int = 0
+    line: int = 1
 
 
-def bytes_of(buffer: Any) -> Array:
-    return np.frombuffer(buffer, np.uint8)
+# Gets the bytes at hand, how many of them are whole lines, and whether the file ends with them. Gives the
+# number of bytes in whole records, and what it found out about them.
+Cut = Callable[[Chunk, int, bool], tuple[int, _Found]]
+
+
+def by_lines(chunk: Chunk, whole: int, ended: bool) -> tuple[int, None]:
+    return whole, None
 
 
 def line_ends(data: Array) -> Array:
@@ -65,54 +71,13 @@ def line_ends(data: Array) -> Array:
     return ends
 
 
-def is_utf8(buffer: Any) -> bool:
-    offsets = pa.py_buffer(np.array([0, buffer.size], np.int64))
+def is_utf8(data: Array) -> bool:
+    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
     try:
-        pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, buffer]).validate(full=True)
+        pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, pa.py_buffer(data)]).validate(full=True)
     except pa.ArrowInvalid:
         return False
     return True
-
-
-def one_piece(buffer: Any) -> dict[str, Any]:
-    """Arrow's read options for a chunk, which it must not cut again."""
-    return {"use_threads": False, "block_size": buffer.size + 1}
-
-
-def _parsed(
-    context: Context, chunks: Iterator[tuple[Chunk, _Found]], parse: Callable[[Chunk, _Found], Rows]
-) -> Generator[tuple[Chunk, Rows], None, None]:
-    """The chunks in order, parsed ahead on threads once the file has proved to be long."""
-    budget = 1 if context.probing else context.run.cpu_budget
-    threads = min(budget, _MOST_THREADS) if budget > 1 else 0
-    waiting: deque[tuple[Lane, list[tuple[Chunk, Rows]]]] = deque()
-
-    def task(chunk: Chunk, found: _Found, result: list[tuple[Chunk, Rows]]) -> Stream:
-        result.append((chunk, parse(chunk, found)))
-        yield from ()
-
-    def finish(left: int) -> Iterator[tuple[Chunk, Rows]]:
-        while len(waiting) > left:
-            lane, result = waiting.popleft()
-            lanes.take(lane)
-            yield result.pop()
-
-    with Lanes(context, threads, threads + 2, 1) as lanes:
-        for number in itertools.count():
-            try:
-                chunk, found = next(chunks)
-            except StopIteration:
-                break
-            except Exception:
-                yield from finish(0)
-                raise
-            if not number:
-                yield chunk, parse(chunk, found)
-                continue
-            result: list[tuple[Chunk, Rows]] = []
-            waiting.append((lanes.add(task(chunk, found, result)), result))
-            yield from finish(min(number, 2 * threads))
-        yield from finish(0)
 
 
 class _Recoded(io.RawIOBase):
@@ -152,18 +117,18 @@ class ChunkedFile(UntypedFile):
 
     def chunks(
         self,
-        cut: Callable[[Any, bool], tuple[int, _Found]],
+        cut: Cut[_Found],
         offset: int = 0,
         line: int = 1,
-        first_read: int | None = None,
+        first_read: int = _FIRST_READ,
+        most_read: int | None = None,
     ) -> Generator[tuple[Chunk, _Found], None, None]:
-        """`cut(buffer, ended)` gives the number of bytes in whole records, and what it found out about them."""
         left: Array = np.empty(0, np.uint8)
-        read_size = first_read or min(_FIRST_READ, sizing.READ_BYTES)
+        most_read = most_read or sizing.READ_BYTES
+        read_size = min(first_read, most_read)
         with self._open(offset) as source:
             while True:
-                buffer = pa.allocate_buffer(min(len(left) + max(read_size, len(left)), text.LONGEST_LINE + 2))
-                data = bytes_of(buffer)
+                data = HOST.empty(min(len(left) + max(read_size, len(left)), text.LONGEST_LINE + 2))
                 data[: len(left)] = left
                 count, error = fill(source, data.data[len(left) :])
                 size = len(left) + count
@@ -171,10 +136,13 @@ class ChunkedFile(UntypedFile):
                 start = len(codecs.BOM_UTF8) * (not offset and data[:size][:3].tobytes() == codecs.BOM_UTF8)
                 # An LF may yet follow a CR.
                 stop = size - bool(size and not ended and data[size - 1] == CR)
-                used, found = cut(buffer.slice(start, stop - start), ended)
+                lines, whole = count_lines(data[start:stop])
+                chunk = Chunk(data[start:stop], lines, offset + start, line)
+                used, found = cut(chunk, stop - start if ended else whole, ended)
                 if used:
-                    yield Chunk(buffer.slice(start, used), offset + start, line), found
-                    line += count_lines(data[start : start + used])
+                    lines -= count_lines(chunk.data[used:whole])[0] if used < whole else 0
+                    yield chunk._replace(data=chunk.data[:used], lines=lines), found
+                    line += lines
                 offset, left = offset + start + used, data[start + used : size]
                 if error:
                     raise error
@@ -182,18 +150,26 @@ class ChunkedFile(UntypedFile):
                     return
                 if len(left) > text.LONGEST_LINE + 1:
                     raise DataLossError(f"line {line} is longer than the limit of {text.LONGEST_LINE} bytes")
-                read_size = first_read or min(4 * read_size, 2 * sizing.READ_BYTES)
+                read_size = min(4 * read_size, most_read)
 
     def blocks(
         self,
         context: Context,
-        cut: Callable[[Any, bool], tuple[int, _Found]],
+        cut: Cut[_Found],
         parse: Callable[[Chunk, _Found], Rows],
         state: State,
     ) -> Stream:
         record, offset, line, passed = state
-        chunks = self.chunks(cut, offset, line)
-        parsed = _parsed(context, chunks, parse)
+        # Each chunk costs the threads a dozen turns at the GIL. Its values may be several times its size.
+        most = min((4 if context.siblings <= 4 else 1) * sizing.READ_BYTES, context.block_bytes // 3 + 1)
+        is_long = self.file.size > sizing.READ_BYTES // 4
+        at_hand = is_long and not (context.probing or is_url(self.file.path))
+        chunks = self.chunks(cut, offset, line, most if at_hand else _FIRST_READ, most)
+
+        def task(chunk: Chunk, found: _Found) -> tuple[Chunk, Rows]:
+            return chunk, parse(chunk, found)
+
+        parsed = results_of(context, (partial(task, *each) for each in chunks), is_long)
         try:
             for chunk, rows in parsed:
                 if rows.total > passed:
@@ -208,12 +184,12 @@ class ChunkedFile(UntypedFile):
             chunks.close()
 
     def _block(self, context: Context, chunk: Chunk, rows: Rows, first: int) -> Block:
-        _, offset, line = chunk
+        offset, line = chunk.offset, chunk.line
         origins = self.origins(context, first, rows.total)
         positions = Positions.of(lambda n: [first + n, offset, line, n], rows.total, 1)
         if rows.values and not rows.problems:
             return Block(*rows.values, origins, positions)
-        ends: Indices = line_ends(bytes_of(chunk.buffer)).nonzero()[0]
+        ends: Indices = line_ends(chunk.data).nonzero()[0]
         faults = {
             row: Fault(self.damage(f"line {line + ends.searchsorted(start)} {reason}", first + row), self.label)
             for row, (start, reason) in rows.problems.items()

@@ -1,6 +1,6 @@
 """What the cells of a CSV column mean.
 
-Arrow converts a column whose cells are all plain. Where it refuses, `converted` does, and the two agree.
+`spans.numbers` converts a column of plain cells. Where it refuses, `converted` does, and the two agree.
 """
 
 import re
@@ -17,13 +17,16 @@ from infeed.block.columns import Column, Objects
 from infeed.block.values import column_of
 from infeed.formats.arrow_columns import column_of_array, filled, mask, numpy_dtype
 from infeed.formats.json_values import integer_type
+from infeed.formats.spans import Spelling
 
 # In a column that is not text.
 NULLS = ("", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N")
+_BOOLEANS = ("true", "false", "True", "False", "TRUE", "FALSE")
 # A column is of numbers, or of booleans, if this share of its sampled cells is. The others are bad rows.
 _MOST = 0.95
 _INTEGER = r"[-+]?[0-9]+"
 _NUMBER = r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|(?i:nan|inf|infinity))"
+_BOOLEAN = "(?i:true|false)"
 # Digits that a number would not give back: postcodes, telephone numbers, fingerprints.
 _CODE = r"0[0-9][0-9.]*|\+[0-9]{7,}|[0-9]{41,}"
 _GROUPS = "[0-9]{1,3}(%s[0-9]{3})+"
@@ -87,15 +90,18 @@ def _is_null(cells: Any) -> Any:
     return pc.is_in(cells, pa.array(NULLS))
 
 
+def _present(cells: Any) -> Any:
+    return cells.filter(pc.invert(_is_null(cells))).drop_null()
+
+
 def inferred(cells: Any) -> Any:
     """The type of a column, from plain cells."""
-    cells = cells.drop_null()
-    cells = cells.filter(pc.invert(_is_null(cells)))
+    cells = _present(cells)
     if not len(cells) or pc.any(_matches(cells, _CODE)).as_py():
         return pa.string()
     numbers = cells.filter(_matches(cells, _NUMBER))
     if len(numbers) < _MOST * len(cells):
-        if _matches(cells, "(?i:true|false)").true_count >= _MOST * len(cells):
+        if _matches(cells, _BOOLEAN).true_count >= _MOST * len(cells):
             return pa.bool_()
         if _matches(cells, f"{_NUMBER}|{_FORMATTED}").false_count:
             return pa.string()
@@ -107,25 +113,24 @@ def inferred(cells: Any) -> Any:
     return integer_type(min(large, default=0), max(large, default=0))
 
 
-def conversion(notation: Notation) -> dict[str, Any]:
-    """Options under which Arrow's reader agrees with `converted` on each cell that it takes.
+def doubt(cells: Any, name: str) -> str | None:
+    """A warning for a column that was taken for text, though most of its plain cells are not."""
+    cells = _present(cells)
+    for pattern, what, dtype in (_NUMBER, "numbers", "float"), (_BOOLEAN, "booleans", "bool"):
+        others = cells.filter(pc.invert(_matches(cells, pattern)))
+        if 0 < 2 * len(others) < len(cells):
+            return (
+                f"column {name!r} is read as text, since only {len(cells) - len(others)} of its {len(cells)} "
+                f"sampled cells are {what} ({others[0].as_py()[:60]!r} is not): pass dtypes={{{name!r}: str}} "
+                f"if it is text, or dtypes={{{name!r}: {dtype}}} to make the others bad rows"
+            )
+    return None
 
-    The caller rules out the two exceptions: integers that begin with a zero, and those too large for a float.
-    """
-    return {
-        "null_values": NULLS,
-        "true_values": ["true", "True", "TRUE"],
-        "false_values": ["false", "False", "FALSE"],
-        "check_utf8": False,
-        "decimal_point": notation.decimal,
-    }
 
-
-def may_be_rounded(array: Any, kind: Kind) -> bool:
-    if kind.declared or not types.is_floating(kind.type):
-        return False
-    values = array.to_numpy(zero_copy_only=False)
-    return bool(np.fmax.reduce(values, initial=0) >= 2**53 or np.fmin.reduce(values, initial=0) <= -(2**53))
+def spelling(notation: Notation) -> Spelling:
+    """The words that need not go through `converted`."""
+    floats = ["nan", "NaN", "inf", "-inf", "Inf", "-Inf", "Infinity", "-Infinity"]
+    return Spelling(_BOOLEANS, floats, NULLS, notation.decimal)
 
 
 def finished(array: Any, kind: Kind, name: str, fills: Mapping[str, Any]) -> Column:
@@ -166,7 +171,7 @@ def converted(
 
 def _easy_pattern(kind: Kind) -> str:
     if types.is_boolean(kind.type):
-        return "true|false|True|False|TRUE|FALSE"
+        return "|".join(_BOOLEANS)
     if types.is_integer(kind.type):
         return "-?(0|[1-9][0-9]{0,17})"
     return r"-?([0-9]{1,15}|[0-9]+\.[0-9]+([eE][-+]?[0-9]+)?)"

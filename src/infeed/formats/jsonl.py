@@ -1,4 +1,4 @@
-"""JSON Lines. Arrow reads a chunk whose lines all fit the table's types, and `json` reads any other."""
+"""JSON Lines. Kernels read a chunk whose lines all fit the table's types, and `json` reads any other."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.json
 from pyarrow import types
 
+from infeed.block.arrays import Array
 from infeed.block.positions import State
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import map_leaves
 from infeed.block.values import columns_of
 from infeed.formats.arrow_columns import filler, spec_of, values_of
-from infeed.formats.chunks import Chunk, ChunkedFile, Rows, bytes_of, is_utf8, one_piece
+from infeed.formats.chunks import Chunk, ChunkedFile, Rows, by_lines, is_utf8
+from infeed.formats.json_arrays import batch_of
 from infeed.formats.json_values import ANY, DEEPEST, Shape, is_too_deep, parts_of, type_of
-from infeed.formats.line_kernels import after_last_line, count_objects
+from infeed.formats.spans import Misfit
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf, SpecUnknown
 from infeed.plan.stream import Stream
@@ -26,24 +26,11 @@ from infeed.plan.stream import Stream
 _TOO_DEEP = f"nests deeper than the limit of {DEEPEST} levels"
 
 
-def _cut(buffer: Any, ended: bool) -> tuple[int, None]:
-    return buffer.size if ended else after_last_line(bytes_of(buffer)), None
-
-
-def _lines(buffer: Any) -> list[tuple[int, bytes]]:
+def _lines(data: Array) -> list[tuple[int, bytes]]:
     """Each line that is not blank, and its offset."""
-    lines = buffer.to_pybytes().splitlines(keepends=True)
+    lines = data.tobytes().splitlines(keepends=True)
     starts = accumulate(map(len, lines), initial=0)
     return [(start, line.rstrip()) for start, line in zip(starts, lines, strict=False) if not line.isspace()]
-
-
-def _has_doubtful_floats(array: Any) -> bool:
-    """Arrow rounds a large integer among floats, and takes more spellings of NaN and infinity than `json`."""
-    if types.is_struct(array.type):
-        return any(map(_has_doubtful_floats, array.flatten()))
-    if types.is_list(array.type):
-        return _has_doubtful_floats(array.flatten())
-    return types.is_floating(array.type) and not np.abs(array.drop_null().to_numpy()).max(initial=0) < 2**53
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -74,22 +61,19 @@ class JsonlFile(ChunkedFile):
         return _TOO_DEEP if line.count(b"[") + line.count(b"{") > DEEPEST and is_too_deep(wanted) else value
 
     def samples(self) -> Iterator[tuple[Any, Sequence[int]]]:
-        for chunk, _ in self.chunks(_cut):
-            lines = [line for _, line in _lines(chunk.buffer)]
+        for chunk, _ in self.chunks(by_lines):
+            lines = [line for _, line in _lines(chunk.data)]
             yield lines, list(map(len, lines))
 
     def infer(self, pieces: Sequence[Any]) -> Any:
-        """The types of all the fields, and of the wanted ones."""
+        """The type of the wanted fields."""
         objects = [each for lines in pieces for each in map(self._object, lines) if isinstance(each, dict)]
-        whole = type_of(objects) if objects else pa.struct([])
         if self.columns is None:
-            return whole, whole
-        return whole, pa.struct(
-            [(name, type_of([each.get(name) for each in objects], 1)) for name in self.columns]
-        )
+            return type_of(objects) if objects else pa.struct([])
+        return pa.struct([(name, type_of([each.get(name) for each in objects], 1)) for name in self.columns])
 
     def spec(self, of: SpecOf | None = None) -> Spec:
-        wanted = self.types()[1]
+        wanted = self.types()
         if not wanted.num_fields:
             raise SpecUnknown
         kinds = {field.name: field.type for field in wanted}
@@ -110,46 +94,29 @@ class JsonlFile(ChunkedFile):
         }
 
     def records(self, context: Context, state: State) -> Stream:
-        whole, wanted = self.types(context)
-        options, shape = self._parse_options(whole, wanted), Shape(wanted)
+        wanted = self.types(context)
+        shape, is_typed = Shape(wanted), wanted.num_fields and ANY not in parts_of(wanted)
         fills = {name: value.as_py() for name, value in self._fillers(wanted).items()}
 
         def parse(chunk: Chunk, _: None) -> Rows:
-            rows = self._by_arrow(chunk.buffer, options) if options else None
-            return rows or self._by_line(chunk.buffer, shape, fills)
+            rows = self._by_column(chunk, wanted) if is_typed else None
+            return rows or self._by_line(chunk.data, shape, fills)
 
-        yield from self.blocks(context, _cut, parse, state or (0, 0, 1, 0))
+        yield from self.blocks(context, by_lines, parse, state or (0, 0, 1, 0))
 
-    def _parse_options(self, whole: Any, wanted: Any) -> Any:
-        # Arrow cannot pass over the other columns without passing over a wanted one's unknown fields too.
-        flat = self.columns and not any(map(types.is_struct, parts_of(wanted)[1:]))
-        kind = wanted if flat else whole
-        if ANY in parts_of(kind) or not kind.num_fields:
-            return None
-        fields = {field.name: field.type for each in (kind, wanted) for field in each}
-        return pa.json.ParseOptions(pa.schema(fields), unexpected_field_behavior="ignore" if flat else "error")
-
-    def _by_arrow(self, buffer: Any, options: Any) -> Rows | None:
-        # Arrow would also take an object that spans lines, or two on one line.
-        count = count_objects(bytes_of(buffer))
+    def _by_column(self, chunk: Chunk, wanted: Any) -> Rows | None:
         # Text that is wanted is checked as it is decoded.
-        if not count or (self.columns and not is_utf8(buffer)):
+        if self.columns and not is_utf8(chunk.data):
             return None
         try:
-            table = pa.json.read_json(buffer, pa.json.ReadOptions(**one_piece(buffer)), options)
-            if len(table) != count:
-                return None
-            (batch,) = table.select(list(self.columns or table.schema.names)).to_batches()
-            batch.validate()
-            if any(map(_has_doubtful_floats, batch.columns)):
-                return None
-            return Rows(len(batch), values_of(batch, self.fills))
-        except (pa.ArrowException, UnicodeError):
+            batch = batch_of(chunk.data, chunk.lines + 1, wanted, skips=bool(self.columns))
+            return Rows(len(batch), values_of(batch, self.fills) if len(batch) else None)
+        except (Misfit, pa.ArrowException, UnicodeError):
             return None
 
-    def _by_line(self, buffer: Any, shape: Shape, fills: Mapping[str, Any]) -> Rows:
+    def _by_line(self, data: Array, shape: Shape, fills: Mapping[str, Any]) -> Rows:
         rows, problems = [], {}
-        for index, (start, line) in enumerate(_lines(buffer)):
+        for index, (start, line) in enumerate(_lines(data)):
             value = self._object(line)
             if isinstance(value, str):
                 problems[index] = start, value

@@ -1,5 +1,6 @@
 """What the readers of tables share: their common arguments, and types that hold for a whole list of files."""
 
+import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -53,6 +54,8 @@ class Table:
 
 # For each running iterator, the tables of the files that its interleaves open one at a time.
 _LISTED: WeakKeyDictionary[Any, dict[tuple[int, str], Table]] = WeakKeyDictionary()
+# Files that are opened together sample their table once. A table itself must pickle, and survive a fork.
+_LOCKS: WeakKeyDictionary[Any, WeakKeyDictionary[Table, threading.Lock]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -75,8 +78,10 @@ class UntypedFile(TableFile):
 
     def types(self, context: Context | None = None) -> Any:
         table = self._table(context)
-        if table.types is None:
-            table.types = self.infer(list(self.sample(table.paths or [self.file.path])))
+        locks = _LOCKS.setdefault(context.run, WeakKeyDictionary()) if context else WeakKeyDictionary()
+        with locks.setdefault(table, threading.Lock()):
+            if table.types is None:
+                table.types = self.infer(list(self.sample(table.paths or [self.file.path])))
         return table.types
 
     def _table(self, context: Context | None) -> Table:
