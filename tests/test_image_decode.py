@@ -193,16 +193,18 @@ def test_every_small_size_and_quality_gives_pillows_pixels(subsampling, monkeypa
         assert gap(decode(data), upright(data)).max() == 0
 
 
-@pytest.mark.parametrize("kind", ["jpeg", "jpeg 4:4:4", "jpeg grey", "jpeg restarts"])
-def test_altered_data_is_accepted_only_if_libjpeg_accepts_it(kind, monkeypatch):
+@pytest.mark.parametrize(
+    "file", [JPEG, KINDS["jpeg 4:4:4"], KINDS["jpeg grey"], KINDS["jpeg restarts"]], ids=range(4)
+)
+def test_altered_data_is_accepted_only_if_libjpeg_accepts_it(file, monkeypatch):
     def accepted(data):
         try:
-            return decode(data).shape == (60, 84, 3)
+            return decode(data).size > 0
         except DataLossError:
             return False
 
-    rng, start = np.random.default_rng(0), KINDS[kind].index(b"\xff\xc4")
-    files = [np.frombuffer(KINDS[kind], np.uint8).copy() for _ in range(200)]
+    rng, start = np.random.default_rng(0), file.index(b"\xff\xc4")
+    files = [np.frombuffer(file, np.uint8).copy() for _ in range(200)]
     for data in files:
         data[rng.integers(start, len(data))] ^= 1 << rng.integers(8)
     found = list(map(accepted, files))

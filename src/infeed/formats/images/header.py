@@ -16,6 +16,8 @@ _SEQUENTIAL_FRAMES, _LOSSLESS_FRAME = (0xC0, 0xC1), 0xC3
 _METADATA = frozenset({*range(0xE1, 0xEE), 0xEF, 0xFE})
 # libjpeg does not smooth the colour planes of a narrower picture.
 _NARROWEST = 5
+# Up to here, a table for passing over several codes at once takes longer to build than it saves.
+_FEW_PIXELS = 1 << 14
 
 
 class Header:
@@ -60,7 +62,8 @@ class Header:
         is_rgb = self.channels > 1 and (components[::3] == b"RGB" or contents[_ADOBE][11:] not in (b"", b"\1"))
         if not self.is_single_scan or is_rgb or self.size[1] < _NARROWEST:
             return None
-        return tables_of(components, self._selectors, contents[_HUFFMAN], contents[_QUANTISATION])
+        is_large = self.size[0] * self.size[1] > _FEW_PIXELS
+        return tables_of(components, self._selectors, contents[_HUFFMAN], contents[_QUANTISATION], is_large)
 
 
 _LAST: list[Header] = []

@@ -79,8 +79,8 @@ def _refilled(window: int, held: int, address: int) -> tuple[Any, int, int]:
     )
 
 
-@kernel
-def fill_tables(definition: Array, slot: int, codes: Array, runs: Array) -> bool:
+@inline
+def _fill_slot(definition: Array, slot: int, with_runs: bool, codes: Array, runs: Array) -> bool:
     """Fill a slot (0 to 3 for DC, 4 to 7 for AC) from 16 counts and the symbols, if they are valid.
 
     `codes` has an entry for one code and its value, with the value's mask on top: by `CODE_BITS` bits, or if
@@ -100,7 +100,8 @@ def fill_tables(definition: Array, slot: int, codes: Array, runs: Array) -> bool
     if code < 1 << CODE_BITS:
         return False
     codes[slot, code:] = _INVALID << 8 | 1
-    for index in range(is_ac << RUN_BITS):
+    runs[slot] = _INVALID << 8
+    for index in range((is_ac and with_runs) << RUN_BITS):
         used = passed = 0
         while used < RUN_BITS and passed < 48:
             entry = _entry(table, index << 64 - RUN_BITS << used)
@@ -110,6 +111,27 @@ def fill_tables(definition: Array, slot: int, codes: Array, runs: Array) -> bool
             used, passed = used + (entry & 63), passed + (entry >> 8 & 255)
         runs[slot, index] = passed << 8 | used if used else _INVALID << 8
     return True
+
+
+@kernel
+def fill_tables(definitions: Array, with_runs: bool, codes: Array, runs: Array) -> int:
+    """From the DHT segments' contents. The result has a bit for each slot filled, or none if one is faulty."""
+    place: Any = 0
+    defined: Any = 0
+    while place < len(definitions):
+        name, stop = (
+            np.int64(definitions[place]),
+            place + 17 + np.int64(definitions[place + 1 : place + 17].sum()),
+        )
+        slot = name >> 2 | name & 3
+        if (
+            name & 0xEC
+            or stop > len(definitions)
+            or not _fill_slot(definitions[place + 1 : stop], slot, with_runs, codes, runs)
+        ):
+            return 0
+        place, defined = stop, defined | 1 << slot
+    return defined
 
 
 @kernel
