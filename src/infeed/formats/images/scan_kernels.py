@@ -131,7 +131,7 @@ def fill_tables(definitions: Array, with_runs: bool, codes: Array, runs: Array) 
         ):
             return 0
         place, defined = stop, defined | 1 << slot
-    return defined
+    return int(defined)
 
 
 @kernel
