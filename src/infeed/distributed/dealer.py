@@ -63,9 +63,10 @@ class _Producer:
         )
 
     def _turns(self, context: Context) -> Generator[list[_Turn], None, None]:
-        number, before, count = self.first, fixed(self.state), len(self.devices)
+        number, count = self.first, len(self.devices)
         try:
             with context._replace(replayed=True).open(self.plan, self.state) as reader:
+                before = reader.mark
                 while block := reader.read(count if self.on_device else None):
                     turns = []
                     for index, element in enumerate(block.rows()):

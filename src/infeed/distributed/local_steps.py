@@ -71,7 +71,7 @@ class LocalSteps:
 
     def filler(self, context: Context) -> LocalStep | None:
         """A step with no real rows, made from the worker's first; None if it has no rows at all."""
-        steps = self.read(context._replace(meter=context.meter.input("filler", "filler")), None)
+        steps = self.read(context._replace(meter=context.meter.input("filler", "filler"), tape=None), None)
         try:
             return next((emptied(some[0]) for some in steps), None)
         finally:

@@ -17,6 +17,7 @@ from infeed.plan.context import Context
 from infeed.plan.meter import ACCOUNTED, Meter, delivered
 from infeed.plan.node import Node, SpecUnknown
 from infeed.plan.stream import Cancelled
+from infeed.plan.tape import Tape
 from infeed.rewrite.rules import optimize
 from infeed.runtime.run import Run
 from infeed.runtime.shed import Shed
@@ -48,7 +49,9 @@ class Execution(Generic[T]):
         self._meter, self._pid = Meter("consumer"), os.getpid()
         seed_of = dict(zip(pipeline.entropies(), seeds, strict=True))
         deterministic = pipeline.options.deterministic is not False
-        self._items = produce(Context(self._run, optimize, self._meter, epoch, seed_of, deterministic))
+        self._items = produce(
+            Context(self._run, optimize, self._meter, epoch, seed_of, deterministic, tape=Tape())
+        )
         self._lock = threading.Lock()
         # Apart from this object, so that whoever keeps `stats` does not keep the threads running.
         self._span = span = _Span()

@@ -8,7 +8,7 @@ import numpy as np
 from infeed.block.arrays import Indices, inverse
 from infeed.block.block import Block
 from infeed.block.origins import rekeyed
-from infeed.block.positions import Positions, State
+from infeed.block.positions import State
 from infeed.block.spec import Spec, common_spec
 from infeed.plan.context import Context
 from infeed.plan.node import INFINITE_CARDINALITY, Fetch, Node, SpecOf
@@ -16,9 +16,7 @@ from infeed.plan.stream import Stream
 
 
 def _from_input(number: int, block: Block) -> Block:
-    inner = block.positions
-    positions = Positions.of(lambda row: [number, inner.after(row)], len(block))
-    return Block(*block.values, rekeyed(block.origins, number), positions, block.faults)
+    return block.with_origins(rekeyed(block.origins, number))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,4 +58,4 @@ class Concatenate(Node):
         first, input_state = state or (0, None)
         for number in range(first, len(self.inputs)):
             with context.open(self.inputs[number], input_state if number == first else None, number) as reader:
-                yield from (_from_input(number, block) for block in reader)
+                yield from (context.in_turn(number, _from_input(number, block)) for block in reader)

@@ -55,6 +55,7 @@ class Grouping:
     def stream(self, source: Node) -> Stream:
         context, size = self._context._replace(replayed=True), self._smallest * (len(self._sizes) == 1)
         with context.open(source, self._input_state, group_rows=size) as reader:
+            self._mark = reader.mark
             while True:
                 poison = self._gather(reader)
                 if poison is None:

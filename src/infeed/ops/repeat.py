@@ -10,7 +10,7 @@ from infeed.block.arrays import Indices, inverse
 from infeed.block.block import Block
 from infeed.block.hashing import hash_counters
 from infeed.block.origins import KEY
-from infeed.block.positions import Positions, State
+from infeed.block.positions import State
 from infeed.ops.range import Range, by_index
 from infeed.plan.context import Context
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Fetch, Node
@@ -18,10 +18,6 @@ from infeed.plan.stream import Stream
 
 # An endless repeat of a random input gives up after this many passes in a row without a row.
 _EMPTY_PASSES = 8
-
-
-def _in_pass(number: int, inner: Positions, count: int) -> Positions:
-    return Positions.of(lambda row: [number, inner.after(row)], count)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -104,5 +100,5 @@ class Repeat(Node):
             with self._in(context, number).open(self.input, input_state) as reader:
                 for block in reader:
                     empty_passes = 0
-                    yield block.at(_in_pass(number, block.positions, len(block)))
+                    yield context.in_turn(number, block)
             number, input_state = number + 1, None

@@ -12,7 +12,7 @@ import numpy as np
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.hashing import hash_counters
-from infeed.block.positions import Positions, State
+from infeed.block.positions import Positions, State, fixed
 from infeed.block.store import RowStore
 from infeed.plan import sizing
 from infeed.plan.context import Context
@@ -34,13 +34,14 @@ class SlidingShuffle:
         # `drained` counts the rows given since the input ended.
         saved: list[Any] = state or [None, 0, 0, 0]
         self._input_state, self._oldest, self._step, self._drained = saved
-        self._trail = Trail(self._oldest, self._input_state)
+        self._trail = Trail(self._oldest, fixed(self._input_state))
         self._store = RowStore()
         self._numbers: Indices = np.empty(0, np.int64)
         self._row_bytes = 0
 
     def stream(self, context: Context, source: Node) -> Stream:
         with context._replace(replayed=True).open(source, self._input_state) as reader:
+            self._trail = Trail(self._oldest, reader.mark)
             if self._step:
                 self._refill(reader)
             else:

@@ -114,6 +114,8 @@ class Transform(RowForRow):
 def _tasks(context: Context, source: Node, progress: Progress, tracked: bool) -> Generator[Task, None, None]:
     start = 0
     with context.open(source, progress.input_state, group_rows=context.group_rows) as reader:
+        if tracked:
+            progress.begin(reader.mark)
         for block in reader:
             if tracked:
                 yield from (Task(part, first) for first, part in progress.undelivered(block))

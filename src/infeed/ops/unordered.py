@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from infeed.block.block import Block
-from infeed.block.positions import Positions, State
+from infeed.block.positions import Mark, Positions, State, fixed
 from infeed.plan.trail import Trail
 
 Runs = list[tuple[int, int]]
@@ -32,7 +32,10 @@ class Progress:
         self._skipped: Runs = [(a, b) for a, b in state["delivered"]] if self.has_gaps else []
         # The first run ends at the watermark.
         self._delivered: Runs = _with_run(self._skipped, -1, 0)
-        self._trail = Trail(0, self.input_state)
+        self._trail = Trail(0, fixed(self.input_state))
+
+    def begin(self, before: Mark) -> None:
+        self._trail = Trail(0, before)
 
     def undelivered(self, block: Block) -> Iterator[tuple[int, Block]]:
         """The parts of the input's next block that are still to do, each with its first row's number."""

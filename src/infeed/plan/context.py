@@ -2,15 +2,18 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+from infeed.block.block import Block
 from infeed.block.hashing import hash_ints, hash_text, signed
 from infeed.block.memory import Memory
-from infeed.block.positions import State
+from infeed.block.positions import Positions, State
 from infeed.plan import sizing
 from infeed.plan.meter import Meter
 from infeed.plan.node import Entropy, Node
 from infeed.plan.stream import Reader
+from infeed.plan.tape import Tape
 
 
 class Executor(Protocol):
@@ -84,10 +87,13 @@ class Context(NamedTuple):
     group_rows: int = 0
     # How many streams like this one share the memory budget.
     siblings: int = 1
+    # None inside an interleave's inner datasets, which keep their order if they may be read again.
+    tape: Tape | None = None
 
     @property
     def block_bytes(self) -> int:
-        return min(sizing.BLOCK_BYTES, self.run.ram_budget // (sizing.BLOCKS_IN_BUDGET * self.siblings))
+        share = self.run.ram_budget // (sizing.BLOCKS_IN_BUDGET * self.siblings)
+        return min(sizing.BLOCK_BYTES, max(share, sizing.LEAST_BLOCK_BYTES))
 
     @property
     def slab_bytes(self) -> int:
@@ -97,12 +103,24 @@ class Context(NamedTuple):
     def sizer(self) -> sizing.Sizer:
         return sizing.Sizer(self.block_bytes)
 
-    def open(self, node: Node, state: State = None, slot: object = 0, group_rows: int = 0) -> Reader:
-        """Start reading `node`. `slot` tells apart the inputs of one stage in the statistics."""
-        meter = self.meter.input((slot, node.label), node.label)
-        return Reader(
-            node.stream(self._replace(meter=meter, group_rows=group_rows), state), state, meter, self.run
-        )
+    def open(self, node: Node, state: State = None, slot: int | str = "", group_rows: int = 0) -> Reader:
+        """Start reading `node`. `slot` tells apart a stage's inputs; a number also starts a branch of tape."""
+        meter, tape = self.meter.input((slot, node.label), node.label), self.tape
+        if tape:
+            tape = Tape(tape, slot) if isinstance(slot, int) else tape
+            state = tape.load(state)
+        context = self._replace(meter=meter, group_rows=group_rows, tape=tape)
+        start = partial(context.bookmark(), state)
+        return Reader(node.stream(context, state), start, meter, self.run)
+
+    def bookmark(self) -> Callable[[State], State]:
+        """What makes a state from before now good for the unordered streams that are opened later."""
+        return self.tape.bookmark() if self.tape and self.replayed else lambda state: state
+
+    def in_turn(self, number: int, block: Block) -> Block:
+        """A block of stream `number` of several that follow one another, with that number in its states."""
+        inner, completed = block.positions, self.bookmark()
+        return block.at(Positions.of(lambda row: [number, completed(inner.after(row))], len(block)))
 
     def salted(self, salt: int) -> "Context":
         return self._replace(salt=signed(self.salt + salt))

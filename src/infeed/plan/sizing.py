@@ -4,6 +4,7 @@ BLOCK_ROWS = 14 << 10
 BLOCK_BYTES = 12 << 20
 # Blocks are smaller where the memory budget would not hold this many for each open stream.
 BLOCKS_IN_BUDGET = 8
+LEAST_BLOCK_BYTES = 1 << 12
 BLOCK_SECONDS = 0.01
 # How much a reader takes from a file at a time.
 READ_BYTES = 1 << 20

@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Protocol, Self
 
 from infeed.block.block import Block
-from infeed.block.positions import Mark, State, fixed
+from infeed.block.positions import Mark
 from infeed.plan.meter import ACCOUNTED, RECORDERS, Meter, Span, record
 
 Stream = Generator[Block, None, None]
@@ -32,11 +32,11 @@ class Reader:
 
     __slots__ = ("_block", "_offset", "_run", "_stream", "mark", "meter")
 
-    def __init__(self, stream: Stream, state: State, meter: Meter, run: Closable) -> None:
+    def __init__(self, stream: Stream, start: Mark, meter: Meter, run: Closable) -> None:
         self._stream, self._run = stream, run
         self._block: Block | None = None
         self._offset = 0
-        self.mark: Mark = fixed(state)
+        self.mark = start
         self.meter = meter
 
     def __enter__(self) -> Self:

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 
 from infeed.block.block import Block
-from infeed.block.positions import Positions, State
+from infeed.block.positions import Mark, Positions, State, fixed
 
 
 class Trail:
@@ -12,9 +12,9 @@ class Trail:
     It only grows. `since` gives a shorter one and leaves this one whole, so a position may keep a trail.
     """
 
-    def __init__(self, start: int, state: State) -> None:
+    def __init__(self, start: int, before: Mark) -> None:
         self._starts = [start - 1]
-        self._positions = [Positions.of(lambda _: state, 1)]
+        self._positions = [Positions.of(lambda _: before(), 1)]
         self.end = start
 
     def append(self, block: Block) -> None:
@@ -31,6 +31,6 @@ class Trail:
         index = bisect_right(self._starts, row - 1) - 1
         if 2 * index < len(self._starts):
             return self
-        shorter = Trail(self.end, None)
+        shorter = Trail(self.end, fixed(None))
         shorter._starts, shorter._positions = self._starts[index:], self._positions[index:]
         return shorter

@@ -21,6 +21,7 @@ from infeed.ops.stateful_map import StatefulMap
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.plan.stream import Reader
+from infeed.plan.tape import Tape
 
 _LONG_GAP = 1 << 16
 _MOST_STRETCHES = 16
@@ -58,6 +59,7 @@ class WaitingRows:
         self.numbers: Indices = np.empty(0, np.int64)
         self.buckets: Indices = np.empty(0, np.int64)
         self.read = 0
+        self._tape: Tape | None = None
         self.mark: Mark = lambda: None
         # By the number of their block's first row.
         self._chunks: dict[int, _Chunk] = {}
@@ -65,6 +67,7 @@ class WaitingRows:
     @contextmanager
     def opened(self, context: Context, state: State) -> Iterator[Reader]:
         """The input at its first unread row, once the waiting rows are back."""
+        self._tape = context.tape
         stretches, buckets = state or ([(None, 0, [])], [])
         for index, (input_state, first, distances) in enumerate(stretches, 1):
             numbers, last = np.cumsum([first, *distances]), index == len(stretches)
@@ -130,7 +133,8 @@ class WaitingRows:
 
     def describer(self) -> Describe:
         """What makes states about the rows that wait now. It holds none of them."""
-        starts, long_gap = list(self._chunks), self._long_gap
+        # An unordered stream's script cannot be followed with gaps.
+        starts, long_gap = list(self._chunks), np.inf if self._tape and self._tape.used else self._long_gap
         befores = [chunk.before for chunk in self._chunks.values()]
 
         def describe(numbers: Indices, buckets: Indices, read: int, mark: Mark) -> State:

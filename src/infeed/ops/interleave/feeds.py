@@ -93,7 +93,7 @@ class Feeds:
         self.lanes, self._open_inner, self._ahead = lanes, open_inner, ahead
         self.block_bytes = context.block_bytes
         self._count: int = state["first"] if state else 0
-        reader = context._replace(replayed=True).open(source, state["input"] if state else None)
+        reader = context._replace(replayed=True).open(source, state["input"] if state else None, slot=0)
         self._mark = reader.mark
         self._rows: deque[tuple[Input, Mark]] = deque()
         self._opened: deque[Feed] = deque()

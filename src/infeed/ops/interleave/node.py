@@ -70,8 +70,7 @@ class Interleave(Node):
 
     def stream(self, context: Context, state: State) -> Stream:
         parallel = self.parallelism is not None and not context.probing
-        # A state goes on in the manner in which it was made.
-        unordered = "script" in state if state else parallel and context.may_reorder(self.deterministic)
+        unordered = _is_unordered(context, parallel and context.may_reorder(self.deterministic), state)
         ahead = max(self.cycle_length, self.least_ahead) if parallel or unordered else 0
         tuned = self.parallelism in (None, AUTOTUNE)
         threads = min(2 * ahead, _MOST_AUTOTUNE_THREADS) if tuned or not ahead else self.parallelism or 0
@@ -82,7 +81,7 @@ class Interleave(Node):
         context.meter.executor = self.executor or "threads" * bool(threads)
         with ExitStack() as stack:
             most_lanes, least_rows = self.cycle_length + ahead + 1, 2 * self.block_length + 1
-            inside = context._replace(siblings=context.siblings * (most_lanes - 1))
+            inside = context._replace(siblings=context.siblings * (most_lanes - 1), tape=None)
             open_inner = inner.opener(inside._replace(nested=context.nested or bool(threads)))
             # Reads of a URL look quick while its read-ahead lasts, but each opening waits.
             remote_files = self.least_ahead or (len(self.listed) and is_url(os.fsdecode(self.listed[0])))
@@ -94,8 +93,18 @@ class Interleave(Node):
             feeds = Feeds(context, self.input, lanes, open_inner, ahead, state)
             # With one open input, the block length decides nothing.
             block_length = self.block_length if self.cycle_length > 1 else 1 << 62
-            merge = merge_as_ready if unordered else merge_in_order
-            yield from merge(feeds, self.cycle_length, block_length, state)
+            if unordered:
+                yield from merge_as_ready(context, feeds, self.cycle_length, block_length, state)
+            else:
+                yield from merge_in_order(feeds, self.cycle_length, block_length, state)
+
+
+def _is_unordered(context: Context, wanted: bool, state: State) -> bool:
+    """A state goes on in the manner in which it was made."""
+    saved = "script" in state if state else None
+    if context.tape and context.replayed:
+        return context.tape.is_unordered(wanted, saved)
+    return wanted and not context.replayed if saved is None else saved
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,8 +1,12 @@
 """Rows from whichever open inner datasets have some ready.
 
-A later stage, such as a shuffle, may resume by reading these rows again, and must then meet them in the
+A later such as a shuffle, may resume by reading these rows again, and must then meet them in the
 same order. So a state also holds the script of the choices made after it, and a restore follows that first.
+The tape has that script for the states from before this stream.
 """
+
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -11,7 +15,11 @@ from infeed.block.block import Block
 from infeed.block.positions import State
 from infeed.ops.interleave.feeds import Feed, Feeds, Merged
 from infeed.plan import sizing
+from infeed.plan.context import Context
 from infeed.plan.stream import Stream
+from infeed.plan.tape import Script
+
+_FIXED_SHARE = 32
 
 
 class _Choice:
@@ -24,26 +32,54 @@ class _Choice:
         self.next: _Choice | None = None
 
 
-def merge_as_ready(feeds: Feeds, cycle_length: int, block_length: int, state: State) -> Stream:
+def _script_after(choice: _Choice) -> Script:
+    script, later = [], choice.next
+    while later:
+        script.append(later.shares)
+        later = later.next
+    return script
+
+
+def _first_choice(context: Context, state: State) -> _Choice:
+    """An empty choice, followed by those that a saved state dictates."""
+    first = _Choice([])
+
+    def begin(script: Script | None) -> Callable[[], Script]:
+        last = first
+        for shares in script or (state["script"] if state else ()):
+            last.next = _Choice(shares)
+            last = last.next
+        return partial(_script_after, first)
+
+    if context.tape and context.replayed:
+        context.tape.record(context.salt, begin)
+    else:
+        begin(None)
+    return first
+
+
+def merge_as_ready(
+    context: Context, feeds: Feeds, cycle_length: int, block_length: int, state: State
+) -> Stream:
     opened, feeds.restored = feeds.restored, {}
-    last = _Choice([])
-    scripted = last
-    for shares in state["script"] if state else ():
-        scripted.next = _Choice(shares)
-        scripted = scripted.next
-    del scripted
+    last = _first_choice(context, state)
+    # One worker's state may go on as several, which must then choose alike: they wait for every input.
+    waits = context.partitioned
     input_ended = False
     while True:
         for feed in list(opened.values()):
-            if not feed.available and feed.lane.ready and not feeds.refill(feed):
+            if not feed.available and (waits or feed.lane.ready) and not feeds.refill(feed):
                 del opened[feed.number]
         if last.next:
             _wait_for(last.next, feeds, opened)
         else:
-            while not input_ended and len(opened) < cycle_length and feeds.ready:
+            while not input_ended and len(opened) < cycle_length and (waits or feeds.ready):
                 new = feeds.open()
                 input_ended = new is None
                 opened |= {new.number: new} if new else {}
+            if waits and (shares := _fixed_shares(feeds, opened)):
+                last.next = _Choice(shares)
+                continue
             ready = [feed for feed in opened.values() if feed.available]
             if not ready:
                 wants_input = not input_ended and len(opened) < cycle_length
@@ -61,6 +97,17 @@ def _equal_shares(ready: list[Feed], block_length: int, block_bytes: int) -> lis
     share = min(min(feed.available for feed in ready), sizing.BLOCK_ROWS // len(ready), by_bytes)
     share = max(share - share % block_length, min(block_length, sizing.BLOCK_ROWS))
     return [[feed.number, 0, min(share, feed.available)] for feed in ready]
+
+
+def _fixed_shares(feeds: Feeds, opened: dict[int, Feed]) -> list[list[int]]:
+    for feed in opened.values():
+        while feed.available < _FIXED_SHARE and feeds.refill(feed):
+            pass
+    return [
+        [number, 0, min(_FIXED_SHARE, feed.available)]
+        for number, feed in sorted(opened.items())
+        if feed.available
+    ]
 
 
 def _wait_for(choice: _Choice, feeds: Feeds, opened: dict[int, Feed]) -> None:
@@ -87,10 +134,7 @@ def _block(choice: _Choice, opened: dict[int, Feed], following: int, block_lengt
     def state_after(row: int) -> State:
         given = merged.given(row)
         rest = [[n, start + given[n], stop] for n, start, stop in choice.shares if start + given[n] < stop]
-        script, later = [rest] if rest else [], choice.next
-        while later:
-            script.append(later.shares)
-            later = later.next
+        script = ([rest] if rest else []) + _script_after(choice)
         return {**merged.state(given, snapshots, following), "script": script}
 
     return merged.block(state_after)

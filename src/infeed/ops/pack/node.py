@@ -80,8 +80,8 @@ class _Packing:
 
     def stream(self, state: State) -> Stream:
         input_state, taken, self._already_raised = state or (None, [], 0)
-        self._start = fixed([input_state, taken])
         with self._context._replace(replayed=True).open(self._node.input, input_state) as reader:
+            self._start = partial(_start_state, reader.mark, taken)
             for rows, parts, before, _ in split_rows(self._context, reader, self._checked):
                 if parts is not None:
                     yield from self._add(rows, parts, before, taken)
@@ -188,6 +188,10 @@ def _start_at(befores: Positions, held: int, cursors: Indices, row: int) -> Stat
 
 def _positions(start_of: StateAfter, count: int) -> Positions:
     return Positions.of(lambda row: [*start_of(row), 0], count)
+
+
+def _start_state(mark: Mark, taken: list[int]) -> State:
+    return [mark(), taken]
 
 
 def _poison_position(start: Mark, raised: int) -> Positions:

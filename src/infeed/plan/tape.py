@@ -1,0 +1,87 @@
+"""The choices of unordered streams, for the positions that lie before those streams.
+
+A stage such as a shuffle resumes by reading rows again, and must meet them in the same order. A position
+inside an unordered stream has the script of that stream's later choices. One from before the stream was
+opened, such as the start or a row of an earlier `repeat` pass, gets the whole script from here.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from infeed.block.positions import State
+
+# Plain JSON data, which only the stream that made it understands.
+Script = list[Any]
+_INNER, _SCRIPTS = "before", "scripts"
+
+
+class _Link:
+    """The last link is empty, so that only bookmarks keep scripts alive."""
+
+    entry: "tuple[str, Callable[[], Script], _Link] | None" = None
+
+
+class _Shared:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        # Scripts from a saved state, for streams that have not been opened yet.
+        self.waiting: dict[str, Script] = {}
+        self.unordered: dict[str, bool] = {}
+        self.restored = False
+
+
+class Tape:
+    """The streams opened in one branch of a plan. Each input of an interleave or a zip, say, has a branch."""
+
+    def __init__(self, parent: "Tape | None" = None, slot: int = 0) -> None:
+        self._shared: _Shared = parent._shared if parent else _Shared()
+        self._path: str = f"{parent._path}{slot}/" if parent else "/"
+        self._parent, self._last = parent, _Link()
+        self.used = False
+
+    def load(self, state: State) -> State:
+        """Take over the scripts that a bookmark has added to a state, and return the state without them."""
+        self._shared.restored |= state is not None
+        while isinstance(state, dict) and _SCRIPTS in state:
+            with self._shared.lock:
+                self._shared.waiting |= state[_SCRIPTS]
+                self._shared.unordered |= {key.rpartition(" ")[0]: True for key in state[_SCRIPTS]}
+            state = state[_INNER]
+        return state
+
+    def is_unordered(self, wanted: bool, saved: bool | None) -> bool:
+        """Whether this branch's streams reorder in this run. `saved` says what this stream's own state tells.
+
+        Rows that are read again must come as they did, so a restored stage reorders only if it did before.
+        """
+        with self._shared.lock:
+            fresh = wanted and not self._shared.restored
+            known = self._shared.unordered.setdefault(self._path, fresh if saved is None else saved)
+        return known if saved is None else saved
+
+    def record(self, salt: int, begin: Callable[[Script | None], Callable[[], Script]]) -> None:
+        """`begin` gets a stream's saved script, if there is one, and returns what tells its script later."""
+        key, tape = f"{self._path} {salt}", self
+        with self._shared.lock:
+            script = begin(self._shared.waiting.pop(key, None))
+            while True:
+                tape._last.entry = key, script, (last := _Link())
+                tape._last, tape.used = last, True
+                if tape._parent is None:
+                    return
+                tape = tape._parent
+
+    def bookmark(self) -> Callable[[State], State]:
+        """What adds to a state the scripts of the streams that are opened from now on."""
+        first, shared, path = self._last, self._shared, self._path
+
+        def with_scripts(state: State) -> State:
+            with shared.lock:
+                link, scripts = first, {k: v for k, v in shared.waiting.items() if k.startswith(path)}
+                while link.entry:
+                    key, script, link = link.entry
+                    scripts[key] = script()
+            return {_INNER: state, _SCRIPTS: scripts} if scripts else state
+
+        return with_scripts

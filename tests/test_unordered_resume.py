@@ -1,0 +1,103 @@
+"""A stage that reads an unordered interleave again must meet the same order, however the timing has changed."""
+
+import itertools
+import time
+from collections import Counter
+
+import numpy as np
+import pytest
+from helpers import restored
+
+import infeed
+from infeed import Dataset, MultiDeviceIterator
+
+INPUTS, ROWS = 4, 30
+ALL = list(range(INPUTS * ROWS))
+
+
+def merged(slow, calls=INPUTS, deterministic=False):
+    """Input `slow` starts late. No test depends on that: it only makes the orders differ."""
+
+    def rows(index):
+        time.sleep(0.02 * (index == slow % INPUTS))
+        yield from range(ROWS * index, ROWS * (index + 1))
+
+    def inner(index):
+        return Dataset.from_generator(rows, args=[index])
+
+    return Dataset.range(INPUTS).interleave(inner, INPUTS, 1, calls, deterministic)
+
+
+# What is built on the interleave, and how often that holds each row.
+PIPELINES = {
+    "shuffle": (lambda d: d.shuffle(60, 0), 1),
+    "two shuffles": (lambda d: d.shuffle(20, 0).prefetch(3).shuffle(40, 1), 1),
+    "shuffle, repeat, batch": (lambda d: d.shuffle(50, 0).repeat(2).batch(3), 2),
+    "repeat, shuffle": (lambda d: d.repeat(3).prefetch(200).shuffle(15, 0), 3),
+    "repeats, shuffle": (lambda d: d.repeat(2).repeat(2).shuffle(90, 0), 4),
+    "concatenate": (lambda d: d.concatenate(d).shuffle(20, 0), 2),
+    "zip": (lambda d: Dataset.zip(d, d).shuffle(20, 0), 2),
+    "sample": (lambda d: Dataset.sample_from_datasets([d, d], seed=0).shuffle(20, 0), 2),
+    "inner": (lambda d: Dataset.range(2).flat_map(lambda _: d).shuffle(20, 0), 2),
+    "inner shuffle": (lambda d: Dataset.range(2).interleave(lambda _: d.shuffle(40, 0), 2, 1, 2), 2),
+    "outer": (lambda d: d.interleave(lambda i: Dataset.range(i, i + 1), 40, 1, 2, False), 1),
+    "unordered map": (lambda d: d.map(int, 3, False), 1),
+    "unbatch": (lambda d: d.batch(50).unbatch(), 1),
+    "bucket": (lambda d: d.bucket_by_sequence_length(lambda i: i % 3, [1, 2], [25, 2, 3]), 1),
+}
+
+
+def flat(element):
+    return np.ravel(element).tolist()
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize("steps", [(1, 1, 5), (25, 3, 70, 10)], ids=str)
+def test_each_row_comes_once(name, steps):
+    build, times = PIPELINES[name]
+    iterator, seen = iter(build(merged(0))), []
+    for turn, count in enumerate(steps, 1):
+        seen += itertools.islice(iterator, count)
+        state = iterator.state_dict()
+        iterator.close()
+        iterator = restored(build(merged(turn)), state)
+    assert Counter(row for element in [*seen, *iterator] for row in flat(element)) == Counter(ALL * times)
+
+
+@pytest.mark.parametrize("first", range(3))
+def test_the_settings_may_change(first):
+    settings = [{}, {"calls": None}, {"deterministic": True}]
+    iterator, seen = iter(merged(0, **settings[first]).repeat(3).shuffle(60, 0)), []
+    for turn in range(1, 7):
+        seen += itertools.islice(iterator, 35)
+        dataset = merged(turn, **settings[(first + turn) % 3]).repeat(3).shuffle(60, 0)
+        iterator = restored(dataset, iterator.state_dict())
+    assert sorted([*seen, *iterator]) == sorted(ALL * 3)
+
+
+def test_a_neglected_device_gets_its_own_rows():
+    with MultiDeviceIterator(merged(0), ["numpy"] * 2) as first:
+        seen, state = [first.get_next(1) for _ in range(40)], first.state_dict()
+    with MultiDeviceIterator(merged(2), ["numpy"] * 2) as second:
+        second.load_state_dict(state)
+        assert sorted(seen + [row for rows in second for row in rows if row is not None]) == ALL
+
+
+def test_one_workers_state_goes_on_as_several():
+    def loader(slow, workers, worker):
+        return infeed.distribute(merged(slow).shuffle(10, 0).batch(6), num_workers=workers, worker_index=worker)
+
+    with loader(0, 1, 0) as first:
+        steps, state = list(itertools.islice(first, 3)), first.state_dict()
+    for worker in range(3):
+        with loader(worker + 1, 3, worker) as second:
+            second.load_state_dict(state)
+            steps += second
+    assert sorted(row for step in steps for row in step.batch[step.mask]) == ALL
+
+
+def test_the_script_does_not_grow_with_the_position():
+    rows = Dataset.range(3).interleave(lambda i: Dataset.range(5), 3, 1, 3, False).repeat().shuffle(10, 0)
+    with iter(rows) as iterator:
+        assert len(list(itertools.islice(iterator, 6000))) == 6000
+        assert iterator.state_dict()["infeed"].count('"/ ') < 40
