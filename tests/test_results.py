@@ -6,6 +6,10 @@ from helpers import block_sizes, outcomes, plain
 
 import infeed
 from infeed import AUTOTUNE, Dataset
+from infeed.block.arrays import object_array
+from infeed.block.columns import Objects
+from infeed.block.detaching import detached
+from infeed.plan import sizing
 
 LARGE = 1 << 14
 SOURCES = {
@@ -116,3 +120,20 @@ def test_a_function_may_change_a_large_row_of_a_source():
 
     assert all((batch == 1).all() for batch in Dataset.from_tensor_slices(data).map(changed).batch(3))
     assert not data.any()
+
+
+@pytest.mark.parametrize("size", [2, 64])
+def test_a_kept_batch_of_large_rows_holds_few_others(size):
+    batches = Dataset.range(20 * 64).map(lambda i: np.full(LARGE // 4, i)).batch(size)
+    assert max(batch.base.nbytes // batch.nbytes for batch in batches) <= sizing.BATCHES_IN_SLAB
+
+
+def test_a_buffer_frees_its_rows_from_their_slab():
+    slab = np.zeros((10, LARGE))
+    column = detached(Objects([slab[0], object_array([slab[1], None]), None]))
+    assert not any(np.shares_memory(row, slab) for row in (column.array[0], column.array[1][0]))
+
+
+def test_no_budget_is_too_small_to_give_every_row():
+    dataset = Dataset.range(3).interleave(lambda _: Dataset.range(2).flat_map(Dataset.range), 100_000)
+    assert list(dataset.with_options(infeed.Options(ram_budget=4))) == [0, 0, 0]

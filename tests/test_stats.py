@@ -243,3 +243,8 @@ def test_a_name_stays_text(clock):
     assert captured.get() == f"{stats}\n" and "\x1b" not in str(stats)
     (marked,) = [line for line in str(stats).splitlines() if line.endswith("<- bottleneck")]
     assert marked.startswith(f"map {name!r}")
+
+
+def test_a_stage_that_never_rests_is_the_bottleneck_though_a_later_one_overlaps_it(clock):
+    rows = Dataset.range(200).map(pausing(clock, 0.012), name="fetch").prefetch(4)
+    assert finished(iter(rows.map(pausing(clock, 0.009), name="post"))).bottleneck == "fetch"

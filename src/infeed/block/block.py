@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from infeed.block import columns as storage
+from infeed.block import detaching
 from infeed.block.arrays import Array, Indices
 from infeed.block.columns import Column, Objects
 from infeed.block.faults import Fault
@@ -107,7 +108,7 @@ class Block:
 
     def separate_rows(self) -> list[Any]:
         """As `rows`, but a small row that someone keeps does not keep the whole block."""
-        return self._elements([storage.separate_rows(column) for column in self.columns])
+        return self._elements([detaching.separate_rows(column) for column in self.columns])
 
     def _elements(self, leaves: Sequence[Sequence[Any]]) -> list[Any]:
         rows = list(self.structure.build_many(leaves, len(self)))
@@ -181,7 +182,7 @@ class Block:
 
     def detached(self) -> "Block":
         """The same rows without positions, holding on to no memory but their own."""
-        columns = [storage.detached(column) for column in self.columns]
+        columns = [detaching.detached(column) for column in self.columns]
         return Block(self.structure, columns, self.origins.copy(), NO_POSITIONS, self.faults)
 
     def uniform(self) -> "Block":

@@ -19,8 +19,6 @@ from infeed.block.memory import HOST, Memory
 LARGE_ROW_BYTES = 1 << 15
 # From this size on, an address is cheaper to move than the row.
 BORROWED_ROW_BYTES = 1 << 8
-# A row of this size is a fair part of its block.
-_KEPT_WHOLE = 1 << 18
 _BYTE = np.dtype(np.uint8)
 
 
@@ -284,28 +282,6 @@ def lent(column: Column, indices: Indices) -> Column:
         return Ragged.borrowing(array, indices)
     # `take` would first copy the whole of an array that is not contiguous.
     return column.take(indices) if array.flags.c_contiguous else Dense(np.ascontiguousarray(array[indices]))
-
-
-def separate_rows(column: Column) -> Sequence[Any]:
-    rows = column.rows()
-    if (
-        isinstance(column, Objects)
-        or not isinstance(rows[0], np.ndarray)
-        or column.nbytes > _KEPT_WHOLE * len(rows)
-    ):
-        return rows
-    return [row.copy() for row in rows]
-
-
-def detached(column: Column) -> Column:
-    """The same values, holding on to no memory but their own: for buffers that keep rows for long."""
-    if isinstance(column, Objects):
-        return column
-    if is_large(column):
-        is_bytes = isinstance(column, Ragged) and column.is_bytes
-        rows = each_row(column)
-        return Objects(list(rows) if is_bytes else [row.copy() for row in rows], text=is_bytes)
-    return column.copied()
 
 
 def join(columns: Sequence[Column]) -> Column:

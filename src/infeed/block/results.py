@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,16 @@ from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Ragged
 from infeed.block.faults import Fault
 from infeed.block.memory import HOST
 from infeed.block.structure import LEAF
-from infeed.block.values import IMMUTABLE, PLAIN_DTYPES, capture, new_like
+from infeed.block.values import IMMUTABLE, capture, is_small_array, new_like
 
 Take = Callable[[Any], Any]
+
+
+class Room(NamedTuple):
+    """The most that may be set aside in one piece for rows that are going to be stacked."""
+
+    rows: int = 0
+    nbytes: int = 0
 
 
 class _Slabs:
@@ -58,10 +65,10 @@ class Results:
     def __len__(self) -> int:
         return len(self.rows) + len(self._bytes)
 
-    def for_batches(self, rows: int, most_bytes: int) -> None:
-        """There will be no more rows than this, and they are to be stacked."""
-        if self._captures and rows * LARGE_ROW_BYTES <= most_bytes:
-            self._take = _Slabs(rows, most_bytes).capture
+    def expect(self, rows: int, room: Room) -> None:
+        """There will be no more rows than this."""
+        if self._captures and rows <= room.rows and rows * LARGE_ROW_BYTES <= room.nbytes:
+            self._take = _Slabs(rows, room.nbytes).capture
 
     def extend(self, values: Iterator[Any], deadline: float) -> bool:
         """Take values until the deadline, and say whether they ended first. Their exception passes through."""
@@ -87,7 +94,7 @@ class Results:
                 and value.dtype is dtype
                 and (value.shape == shape if shape else value.ndim == 1)
             ):
-                if self._bytes or not _is_small_array(value):
+                if self._bytes or not is_small_array(value):
                     self.append(self._row(value))
                     return None if now() <= deadline else False
                 self._like, dtype, shape = value.copy(), value.dtype, value.shape if value.ndim > 1 else None
@@ -122,8 +129,3 @@ class Results:
         block = Block(LEAF, [self._column()], origins) if self._bytes else Block.of_rows(self.rows, origins)
         self.rows, self._bytes = [], []
         return block
-
-
-def _is_small_array(value: Any) -> bool:
-    plain = type(value) is np.ndarray and value.dtype in PLAIN_DTYPES and value.ndim > 0
-    return plain and value.nbytes < LARGE_ROW_BYTES

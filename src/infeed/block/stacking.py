@@ -153,18 +153,25 @@ class Stacker:
         """One batch, of rows that may differ in type."""
         if self.padding:
             values = [_nested_array(value) if isinstance(value, list) else value for value in values]
-        ranks = [value.ndim if isinstance(value, np.ndarray) else 0 for value in values]
-        is_numpy = [type(value) is np.ndarray or isinstance(value, np.generic) for value in values]
-        if not self.padding and not all(is_numpy):
+        kinds = set(map(type, values))
+        all_numpy = all(kind is np.ndarray or issubclass(kind, np.generic) for kind in kinds)
+        if not self.padding and not all_numpy:
             # An empty list has become an empty array, which does not suit its list neighbours.
-            lists = any(isinstance(value, list) for value in values)
-            values = [[] if lists and getattr(value, "shape", None) == (0,) else value for value in values]
+            if any(issubclass(kind, list) for kind in kinds):
+                values = [[] if getattr(value, "shape", None) == (0,) else value for value in values]
             return Objects([object_array(values)])
+        ranks = [value.ndim if isinstance(value, np.ndarray) else 0 for value in values]
         for row, rank in enumerate(ranks):
             self._check_rank(row, rank, ranks[0])
-        if not all(is_numpy):
+        if not all_numpy:
             return Objects([object_array(values)])
         sizes = np.array([len(values)])
+        if (
+            len(kinds) == 1
+            and issubclass(kind := kinds.pop(), np.number | np.bool_)
+            and kind is not np.timedelta64
+        ):
+            return self(Dense(np.array(values, kind)), sizes)
         if not any(value.dtype.hasobject for value in values):
             return self(Ragged.of_arrays(self._promoted(values)), sizes)
         shape = self._measure(np.array([value.shape for value in values]), sizes)[0][0, 1:].tolist()

@@ -21,9 +21,14 @@ from infeed.errors import import_extra
 
 _PYTHON_NUMBERS = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
 _NUMPY_NUMBERS = {np.dtype(code).type for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?"}
-PLAIN_DTYPES = frozenset(map(np.dtype, _NUMPY_NUMBERS))
+_PLAIN_DTYPES = frozenset(map(np.dtype, _NUMPY_NUMBERS))
 _DTYPE_AND_SHAPE = attrgetter("dtype", "shape")
 IMMUTABLE = frozenset({str, bytes, type(None), *_PYTHON_NUMBERS, *_NUMPY_NUMBERS})
+
+
+def is_small_array(value: Any) -> bool:
+    plain = type(value) is np.ndarray and value.dtype in _PLAIN_DTYPES and value.ndim > 0
+    return plain and value.nbytes < LARGE_ROW_BYTES
 
 
 def new_like(array: Array) -> Array:
@@ -39,8 +44,7 @@ def capture(value: Any, room: Callable[[Array], Array] = new_like) -> Any:
     if kind in IMMUTABLE:
         return value
     if kind is np.ndarray:
-        small = value.dtype in PLAIN_DTYPES and value.ndim and value.nbytes < LARGE_ROW_BYTES
-        return value.copy() if small else _capture_array(value, room)
+        return value.copy() if is_small_array(value) else _capture_array(value, room)
     if kind is dict:
         return {key: item if type(item) in IMMUTABLE else capture(item, room) for key, item in value.items()}
     if kind is tuple:

@@ -107,7 +107,7 @@ def _after_nested(at: int, end: int) -> int:
         while peek(after_blanks(at, end), end) == (_OBJECT if opened & 1 else _ARRAY) + _CLOSING:
             at, opened = after_blanks(at, end) + 1, opened >> 1
             if opened == 1:
-                return at
+                return int(at)
         at = _after_mark(at, end, _COMMA)
     return _BAD
 
@@ -140,6 +140,7 @@ def _unescape(at: int, end: int, copied: Any, out: int) -> int:
             at, out = mark, out + mark - at
             continue
         mark = at
+        code: Any
         code, at = np.int64(_ESCAPES[load_8(mark + 1, end)]), mark + 2
         if not code:
             code, at = _code_unit(mark, end), mark + 6

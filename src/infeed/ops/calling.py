@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from infeed.block.block import Block
 from infeed.block.faults import Fault
-from infeed.block.results import Results, Take
+from infeed.block.results import Results, Room, Take
 from infeed.block.structure import MIXED
 from infeed.plan import sizing
 from infeed.plan.context import Context
@@ -59,22 +59,22 @@ def call_each(function: Callable[..., Any], arguments: Arguments, take: Take, st
 
 @dataclass(frozen=True)
 class EachRow:
-    """A step that calls a function on each row. `slab_bytes` is the room for results that will be stacked."""
+    """A step that calls a function on each row."""
 
     function: Callable[..., Any]
     take: Take | None
     stage: str
-    slab_bytes: int = 0
+    room: Room
 
     @classmethod
     def within(cls, context: Context, function: Any, take: Take | None, stage: str, **more: Any) -> Self:
-        return cls(function, take, stage, context.slab_bytes, **more)
+        return cls(function, take, stage, context.room, **more)
 
     def __call__(self, block: Block) -> Block:
         return self.on(arguments_of(block), block)
 
     def on(self, arguments: Arguments, block: Block) -> Block:
         results = Results(self.take, self.stage)
-        results.for_batches(len(block), self.slab_bytes)
+        results.expect(len(block), self.room)
         _call(self.function, arguments, results, self.stage)
         return results.block(block.origins)

@@ -67,7 +67,7 @@ class Generated(Node):
                     saved, since = foreign_state.snapshot(stateful), 0
                 start, wanted = perf_counter(), sizer.whole_groups(number - first, context.group_rows)
                 results = Results(self.signature, self.label, fields_as_tuple)
-                results.for_batches(wanted, context.slab_bytes)
+                results.expect(wanted, context.room)
                 ended, failed = self._pull(iterator, results, wanted, start + 2 * sizing.BLOCK_SECONDS)
                 seconds, count = perf_counter() - start, len(results)
                 if count:

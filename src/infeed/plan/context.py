@@ -9,6 +9,7 @@ from infeed.block.block import Block
 from infeed.block.hashing import hash_ints, hash_text, signed
 from infeed.block.memory import Memory
 from infeed.block.positions import Positions, State
+from infeed.block.results import Room
 from infeed.plan import sizing
 from infeed.plan.meter import Meter
 from infeed.plan.node import Entropy, Node
@@ -96,9 +97,8 @@ class Context(NamedTuple):
         return min(sizing.BLOCK_BYTES, max(share, sizing.LEAST_BLOCK_BYTES))
 
     @property
-    def slab_bytes(self) -> int:
-        """How much to set aside for a block of rows that will be stacked."""
-        return sizing.STRETCH * self.block_bytes if self.group_rows else 0
+    def room(self) -> Room:
+        return Room(sizing.BATCHES_IN_SLAB * self.group_rows, sizing.STRETCH * self.block_bytes)
 
     def sizer(self) -> sizing.Sizer:
         return sizing.Sizer(self.block_bytes)

@@ -10,6 +10,8 @@ BLOCK_SECONDS = 0.01
 READ_BYTES = 1 << 20
 # A block may be this many times too large, so as to hold a whole batch.
 STRETCH = 3
+# A batch that someone keeps holds on to the slab that it is a view of.
+BATCHES_IN_SLAB = 8
 _GROWTH = 8
 
 

@@ -109,15 +109,16 @@ def _holds_gil(place: Place, elapsed: float) -> bool:
 def slowest(root: Meter, elapsed: float, waited_for: bool) -> Place | None:
     """The stage that the loop has waited for most; if it has hardly waited, the one with the least headroom."""
     places = {place.meter: place for place in in_order(root)}
+    times = [
+        ((meter.busy + meter.load) / (1 if place.host is meter else workers(place.host)), meter)
+        for meter, place in places.items()
+    ]
     if waited_for:
-        times = [(seconds, meter) for seconds, meter in _blame(root, root.waiting) if meter is not root]
+        # A stage that never rests sets the rate, even if a later one overlaps most of its time.
+        times = [(seconds, meter) for seconds, meter in times if seconds > 0.85 * elapsed]
+        times += [(seconds, meter) for seconds, meter in _blame(root, root.waiting) if meter is not root]
         # Beside such a function, every stage's clock runs on while it waits for the GIL.
         times += [(meter.cpu / 0.75, meter) for meter, place in places.items() if _holds_gil(place, elapsed)]
-    else:
-        times = [
-            ((meter.busy + meter.load) / (1 if place.host is meter else workers(place.host)), meter)
-            for meter, place in places.items()
-        ]
     seconds, meter = max(times, key=lambda pair: pair[0], default=(0.0, root))
     return places[meter] if seconds > 0 else None
 

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from time import perf_counter, thread_time
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -78,7 +79,7 @@ class Pump:
         self._unclaimed: set[Task] = set()
         self._working = self._done_rows = self._done_bytes = 0
         self._threads = self._idle = 0
-        self._pulling = self._exhausted = self._stopped = False
+        self._pulling = self._pull_waits = self._exhausted = self._stopped = False
         self._source_error: BaseException | None = None
 
     def __enter__(self) -> Self:
@@ -174,8 +175,8 @@ class Pump:
 
     @property
     def _most_threads(self) -> int:
-        """Unless it is helped, one more than the workers, so that pulling goes on while they all work."""
-        return self._workers - 1 if self._helped else self._workers + bool(self._work)
+        """One more than the workers, so that pulling goes on while they work, unless it takes a core too."""
+        return self._workers - 1 + self._pull_waits if self._helped else self._workers + bool(self._work)
 
     def _wake_worker(self) -> None:
         """Wake one; it wakes the next if there is still something to do."""
@@ -239,12 +240,14 @@ class Pump:
             self._unclaimed.update(rest)
 
     def _pull(self) -> None:
-        task = None
+        task, start, cpu = None, perf_counter(), thread_time() if self._helped else 0.0
         try:
             task = next(self._source, None)
         except BaseException as error:
             self._source_error = error
+        waited = self._helped and thread_time() - cpu < (perf_counter() - start) / 4
         with self._work_available:
+            self._pull_waits = waited
             self._pulling = False
             if task is None:
                 self._exhausted = True
