@@ -1,12 +1,13 @@
 """A stage that reads an unordered interleave again must meet the same order, however the timing has changed."""
 
 import itertools
+import threading
 import time
 from collections import Counter
 
 import numpy as np
 import pytest
-from helpers import restored
+from helpers import EVENT_SECONDS, restored
 
 import infeed
 from infeed import Dataset, MultiDeviceIterator
@@ -101,3 +102,39 @@ def test_the_script_does_not_grow_with_the_position():
     with iter(rows) as iterator:
         assert len(list(itertools.islice(iterator, 6000))) == 6000
         assert iterator.state_dict()["infeed"].count('"/ ') < 40
+
+
+def test_a_stalled_call_holds_up_no_batch():
+    released = threading.Event()
+
+    def function(number):
+        return number if number or released.wait(EVENT_SECONDS) else None
+
+    with iter(Dataset.range(100).map(function, 4, False, executor="threads").batch(2)) as iterator:
+        first = next(iterator).tolist()
+        released.set()
+        assert 0 not in first
+        assert sorted(itertools.chain(first, *iterator)) == list(range(100))
+
+
+@pytest.mark.parametrize("calls", [(3, 3, 3), (None, 3, None), (3, None, 3)], ids=str)
+@pytest.mark.parametrize("count", range(1, 9))
+def test_each_error_ahead_of_a_batch_comes_once(calls, count):
+    def build(turn):
+        def function(number):
+            time.sleep(0.002 * (number % 3 == turn))
+            if number % 4 < 2:
+                raise KeyError(int(number))
+            return number
+
+        return Dataset.range(30).map(function, calls[turn], False, executor="threads").batch(5)
+
+    iterator, seen = iter(build(0)), []
+    for turn in range(3):
+        iterator = restored(build(turn), iterator.state_dict())
+        for _ in range(count if turn < 2 else 30):
+            try:
+                seen += next(iterator, np.arange(0)).tolist()
+            except KeyError as error:
+                seen += error.args
+    assert sorted(seen) == list(range(30))

@@ -2,7 +2,7 @@
 
 A poison row takes no place in a group: it goes out alone, ahead of the group that it would have been in,
 so that no good row is lost with it. The state is the input's state before the next group, that group's
-turn in the cycle of sizes, and the number of poison rows that have gone ahead of it.
+turn in the cycle of sizes, and the poison rows that have gone ahead of it.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,6 +17,7 @@ from infeed.block.positions import Mark, Positions, State, fixed
 from infeed.block.stacking import BadRow
 from infeed.ops.calling import IN_FUNCTIONS
 from infeed.ops.collate import affordable, worth_a_view
+from infeed.ops.raised import Raised
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.plan.stream import Reader, Stream
@@ -44,16 +45,18 @@ class Grouping:
             emit,
         )
         saved: list[Any] = state or [None, 0, 0]
-        self._input_state, self._turn, self._already_raised = saved
+        self._input_state, self._turn, self._saved_raised = saved
         self._mark: Mark = fixed(self._input_state)
-        self._raised, self._smallest = 0, min(sizes)
+        self._raised, self._smallest = Raised(0, ordered=True), min(sizes)
         self._held: list[Block] = []
         self._count = 0
         # Counts groups, not rows.
         self._sizer = context.sizer()
 
     def stream(self, source: Node) -> Stream:
-        context, size = self._context._replace(replayed=True), self._smallest * (len(self._sizes) == 1)
+        context, size = self._context, self._smallest * (len(self._sizes) == 1)
+        self._raised = Raised(self._saved_raised, context.replayed or not _may_reorder(context, source))
+        context = context._replace(replayed=context.replayed or self._raised.counts)
         with context.open(source, self._input_state, group_rows=size) as reader:
             self._mark = reader.mark
             while True:
@@ -67,9 +70,8 @@ class Grouping:
                         yield block
                         continue
                     poison = block
-                self._raised += 1
-                if self._raised > self._already_raised:
-                    yield poison.at(_poison_position(self._mark, self._turn, self._raised))
+                if self._raised.is_new(poison):
+                    yield poison.at(_poison_position(self._mark, self._turn, self._raised.mark()))
 
     def _next_sizes(self, count: int) -> Indices:
         if len(self._sizes) == 1:
@@ -103,7 +105,7 @@ class Grouping:
         while True:
             ends = sizes.cumsum()
             inner = Positions.of(lambda _: read_so_far(), 1) if short else rows.positions.take(ends - 1)
-            positions = _group_positions(inner, len(sizes), self._turn, len(self._sizes))
+            positions = _group_positions(inner, len(sizes), self._turn, len(self._sizes), self._raised.later())
             seconds = IN_FUNCTIONS.seconds
             try:
                 block = self._emit(rows.slice(0, int(ends[-1])), sizes, positions)
@@ -117,7 +119,7 @@ class Grouping:
         self._sizer.update(len(sizes), block.nbytes, IN_FUNCTIONS.seconds - seconds)
         self._hold(*rows_from(self._held, int(ends[-1])))
         self._mark, self._turn = inner.mark(len(sizes) - 1), (self._turn + len(sizes)) % len(self._sizes)
-        self._raised = self._already_raised = 0
+        self._raised.begin_group()
         return block, False
 
     def _hold(self, *blocks: Block) -> None:
@@ -125,9 +127,14 @@ class Grouping:
         self._count = sum(map(len, blocks))
 
 
-def _group_positions(inner: Positions, count: int, turn: int, cycle: int) -> Positions:
-    return Positions.of(lambda group: [inner.after(group), (turn + group + 1) % cycle, 0], count)
+def _may_reorder(context: Context, source: Node) -> bool:
+    parallel = [node for node in source.walk() if getattr(node, "parallelism", None)]
+    return any(context.may_reorder(getattr(node, "deterministic", None)) for node in parallel)
 
 
-def _poison_position(mark: Mark, turn: int, raised: int) -> Positions:
-    return Positions.of(lambda _: [mark(), turn, raised], 1)
+def _group_positions(inner: Positions, count: int, turn: int, cycle: int, raised: State) -> Positions:
+    return Positions.of(lambda group: [inner.after(group), (turn + group + 1) % cycle, raised], count)
+
+
+def _poison_position(mark: Mark, turn: int, raised: Mark) -> Positions:
+    return Positions.of(lambda _: [mark(), turn, raised()], 1)

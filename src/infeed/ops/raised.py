@@ -1,0 +1,31 @@
+"""The poison rows that have gone out ahead of an unfinished group, and that a restore must not give again."""
+
+from infeed.block.block import Block
+from infeed.block.origins import KEY
+from infeed.block.positions import Mark, State
+
+
+class Raised:
+    """The state is their number if the input keeps its order, and otherwise the keys of their origins."""
+
+    def __init__(self, state: State, ordered: bool) -> None:
+        self.counts = isinstance(state, int) and (ordered or state > 0)
+        self._saved_count: int = state if self.counts else 0
+        self._saved_keys = frozenset(() if isinstance(state, int) else state)
+        self._keys: list[int] = []
+
+    def is_new(self, poison: Block) -> bool:
+        """Note the input's next poison row, and say whether it is still to be given."""
+        self._keys.append(key := int(poison.origins[0, KEY]))
+        return len(self._keys) > self._saved_count and key not in self._saved_keys
+
+    def later(self) -> State:
+        """The state once this group is complete: in another order, some of the saved rows come after it."""
+        return sorted(self._saved_keys.difference(self._keys)) or 0
+
+    def begin_group(self) -> None:
+        self._saved_count, self._saved_keys, self._keys = 0, frozenset(self.later() or ()), []
+
+    def mark(self) -> Mark:
+        keys, count, saved, counts = self._keys, len(self._keys), self._saved_keys, self.counts
+        return lambda: count if counts else sorted(saved.union(keys[:count])) or 0
