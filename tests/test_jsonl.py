@@ -24,7 +24,7 @@ def read(*arguments, **options):
     with block_sizes(1, read_bytes=4):
         assert outcomes(iter(JsonlDataset(*arguments, **options))) == rows
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(JsonlFile, "_by_column", lambda *_: None)
+        patch.setattr(JsonlFile, "_by_arrow", lambda *_: None)
         assert outcomes(iter(JsonlDataset(*arguments, **options))) == rows
     return rows
 
@@ -99,7 +99,7 @@ def test_random_values_come_back_exactly(tmp_path, monkeypatch, seed):
 
 USUAL = {
     "n": -(2**63),
-    "x": [0.1 + 0.2, -1e-7, 3, float("inf")],
+    "x": [0.1 + 0.2, -1e-7, 3],
     'é "key"': {"b": True, "none": None, "turns": [{"say": 'a\0\n\\/"é日😀' + "long " * 9}, {"say": ""}]},
 }
 
@@ -120,8 +120,9 @@ def test_altered_lines_are_read_as_json_reads_them(tmp_path, monkeypatch, column
     monkeypatch.setattr(table, "SAMPLE_ROWS", 1)
     rng, line = random.Random(0), json.dumps(USUAL).encode()
     pieces = [b"", b"\\ud800", b'"n": 1,', *(bytes([byte]) for byte in b'{}[],:"\\0-.en \x01\xff')]
+    odd = [b'{"x": [%s]}' % word for word in (b"-0", b"Infinity", b"-NaN", b"nul")]
     altered = [line[:at] + rng.choice(pieces) + line[at + gone :] for at in range(len(line)) for gone in (0, 1)]
-    read(write(tmp_path / "a.jsonl", line, *altered, b'{"x": [-0]}'), columns)
+    read(write(tmp_path / "a.jsonl", line, *altered, *odd), columns)
 
 
 def test_fields_that_only_some_lines_have(tmp_path, monkeypatch):

@@ -17,7 +17,6 @@ import pyarrow as pa
 from infeed.block.arrays import Array, Indices
 from infeed.block.block import Block
 from infeed.block.faults import Fault
-from infeed.block.memory import HOST
 from infeed.block.positions import Positions, State
 from infeed.errors import DataLossError
 from infeed.formats import text
@@ -44,21 +43,20 @@ class Rows(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """`lines` is the number of line ends in `data`."""
+    """`buffer` is Arrow's own memory, so that Arrow never needs the interpreter to let go of it."""
 
-    data: Array
-    lines: int
-    offset: int = 0
-    line: int = 1
-
-
-# Gets the bytes at hand, how many of them are whole lines, and whether the file ends with them. Gives the
-# number of bytes in whole records, and what it found out about them.
-Cut = Callable[[Chunk, int, bool], tuple[int, _Found]]
+    buffer: Any
+    offset: int
+    line: int
 
 
-def by_lines(chunk: Chunk, whole: int, ended: bool) -> tuple[int, None]:
-    return whole, None
+# Gets the bytes at hand, and whether the file ends with them. Gives the number of bytes in whole records, and
+# what it found out about them.
+Cut = Callable[[Chunk, bool], tuple[int, _Found]]
+
+
+def bytes_of(buffer: Any) -> Array:
+    return np.frombuffer(buffer, np.uint8)
 
 
 def line_ends(data: Array) -> Array:
@@ -71,13 +69,22 @@ def line_ends(data: Array) -> Array:
     return ends
 
 
-def is_utf8(data: Array) -> bool:
-    offsets = pa.py_buffer(np.array([0, len(data)], np.int64))
+def as_cell(buffer: Any, kind: Any) -> Any:
+    """An array whose one value is the buffer. `kind` is a large type of text or bytes."""
+    return pa.Array.from_buffers(kind, 1, [None, pa.py_buffer(np.array([0, buffer.size], np.int64)), buffer])
+
+
+def is_utf8(buffer: Any) -> bool:
     try:
-        pa.Array.from_buffers(pa.large_string(), 1, [None, offsets, pa.py_buffer(data)]).validate(full=True)
+        as_cell(buffer, pa.large_string()).validate(full=True)
     except pa.ArrowInvalid:
         return False
     return True
+
+
+def one_piece(buffer: Any) -> dict[str, Any]:
+    """Arrow's read options for a chunk, which it must not cut again."""
+    return {"use_threads": False, "block_size": buffer.size + 1}
 
 
 class _Recoded(io.RawIOBase):
@@ -128,7 +135,8 @@ class ChunkedFile(UntypedFile):
         read_size = min(first_read, most_read)
         with self._open(offset) as source:
             while True:
-                data = HOST.empty(min(len(left) + max(read_size, len(left)), text.LONGEST_LINE + 2))
+                buffer = pa.allocate_buffer(min(len(left) + max(read_size, len(left)), text.LONGEST_LINE + 2))
+                data = bytes_of(buffer)
                 data[: len(left)] = left
                 count, error = fill(source, data.data[len(left) :])
                 size = len(left) + count
@@ -136,13 +144,10 @@ class ChunkedFile(UntypedFile):
                 start = len(codecs.BOM_UTF8) * (not offset and data[:size][:3].tobytes() == codecs.BOM_UTF8)
                 # An LF may yet follow a CR.
                 stop = size - bool(size and not ended and data[size - 1] == CR)
-                lines, whole = count_lines(data[start:stop])
-                chunk = Chunk(data[start:stop], lines, offset + start, line)
-                used, found = cut(chunk, stop - start if ended else whole, ended)
+                used, found = cut(Chunk(buffer.slice(start, stop - start), offset + start, line), ended)
                 if used:
-                    lines -= count_lines(chunk.data[used:whole])[0] if used < whole else 0
-                    yield chunk._replace(data=chunk.data[:used], lines=lines), found
-                    line += lines
+                    yield Chunk(buffer.slice(start, used), offset + start, line), found
+                    line += count_lines(data[start : start + used])
                 offset, left = offset + start + used, data[start + used : size]
                 if error:
                     raise error
@@ -189,7 +194,7 @@ class ChunkedFile(UntypedFile):
         positions = Positions.of(lambda n: [first + n, offset, line, n], rows.total, 1)
         if rows.values and not rows.problems:
             return Block(*rows.values, origins, positions)
-        ends: Indices = line_ends(chunk.data).nonzero()[0]
+        ends: Indices = line_ends(bytes_of(chunk.buffer)).nonzero()[0]
         faults = {
             row: Fault(self.damage(f"line {line + ends.searchsorted(start)} {reason}", first + row), self.label)
             for row, (start, reason) in rows.problems.items()

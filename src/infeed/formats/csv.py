@@ -3,9 +3,8 @@
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -21,13 +20,13 @@ from infeed.block.structure import dict_of
 from infeed.errors import DataLossError
 from infeed.formats import csv_cells
 from infeed.formats.arrow_columns import spec_of
-from infeed.formats.chunks import Chunk, ChunkedFile, Rows, line_ends
+from infeed.formats.chunks import Chunk, ChunkedFile, Rows, bytes_of, line_ends
 from infeed.formats.csv_cells import Kind, Notation
-from infeed.formats.csv_kernels import BROKEN, CELLS, START, has_quote
+from infeed.formats.csv_kernels import BROKEN, CELLS, START, survey
 from infeed.formats.csv_layout import HEAD_LINES, Ambiguous, layout_of
 from infeed.formats.csv_syntax import Records, Syntax
+from infeed.formats.line_kernels import after_last_line
 from infeed.formats.paths import shown
-from infeed.formats.spans import numbers, want_of
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf, SpecUnknown
 from infeed.plan.stream import Stream
@@ -47,15 +46,21 @@ class _Plan(NamedTuple):
     offset: int
     line: int
 
-    def records(self, chunk: Chunk, ended: bool = True) -> Records:
-        return self.syntax.records(chunk.data, ended, chunk.lines + 1, self.width, list(self.wanted.values()))
 
-    def cut(self, chunk: Chunk, whole: int, ended: bool) -> tuple[int, Records | None]:
-        """Without quotes, each line is a record, and finding the cells can be left to another thread."""
-        if ended or not (self.syntax.quotes and has_quote(chunk.data)):
-            return whole, None
-        records = self.records(chunk, ended)
-        return records.used, records
+class _Found(NamedTuple):
+    """`records` is None if each line is one plain record. `padded` if a cell may begin with a zero."""
+
+    records: Records | None
+    padded: bool
+
+
+def _cut(plan: _Plan, chunk: Chunk, ended: bool) -> tuple[int, _Found]:
+    buffer = chunk.buffer
+    plain, padded = survey(bytes_of(buffer), ord(plan.syntax.delimiter))
+    if plain and not plan.syntax.spaced:
+        return buffer.size if ended else after_last_line(bytes_of(buffer)), _Found(None, padded)
+    records = plan.syntax.records(buffer, plan.width, ended)
+    return records.used, _Found(records, padded)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -87,23 +92,23 @@ class CsvFile(ChunkedFile):
 
     def _head(self) -> tuple[bytes, bool, int, int]:
         """The first lines after those to skip, whether they are all, and their offset and line."""
-        skip, seen = self.skip_rows or 0, Chunk(np.empty(0, np.uint8), 0)
+        skip, seen = self.skip_rows or 0, Chunk(pa.py_buffer(b""), 0, 1)
 
-        def cut(chunk: Chunk, _: int, ended: bool) -> tuple[int, bool]:
+        def cut(chunk: Chunk, ended: bool) -> tuple[int, bool]:
             nonlocal seen
-            seen, size = chunk, len(chunk.data)
-            visible = np.count_nonzero(np.diff(line_ends(chunk.data).nonzero()[0][skip:]) > 2)
-            enough = visible > (HEAD_LINES if size < _LARGEST_HEAD else 1)
-            return (size if ended or enough else 0), ended
+            seen, buffer = chunk, chunk.buffer
+            visible = np.count_nonzero(np.diff(line_ends(bytes_of(buffer)).nonzero()[0][skip:]) > 2)
+            enough = visible > (HEAD_LINES if buffer.size < _LARGEST_HEAD else 1)
+            return (buffer.size if ended or enough else 0), ended
 
         try:
             chunk, ended = next(self.chunks(cut, first_read=_FIRST_HEAD, most_read=_FIRST_HEAD), (seen, True))
         except DataLossError:
-            if not seen.lines:
+            if not line_ends(bytes_of(seen.buffer)).any():
                 raise
             # The rows before the damage are still wanted, and reading them meets it again.
             chunk, ended = seen, False
-        data = chunk.data.tobytes()
+        data = chunk.buffer.to_pybytes()
         ends = [match.end() for match in islice(_LINE_END.finditer(data), skip)]
         start = len(data) if len(ends) < skip else max(ends, default=0)
         return data[start:], ended, chunk.offset + start, 1 + skip
@@ -144,10 +149,11 @@ class CsvFile(ChunkedFile):
     def samples(self) -> Iterator[tuple[Any, Sequence[int]]]:
         if (plan := self._plan()) is None:
             return
+        kinds = dict.fromkeys(plan.wanted.values(), pa.binary())
         yield pa.table({name: pa.nulls(0, pa.string()) for name in plan.wanted}), []
-        for chunk, found in self.chunks(plan.cut, plan.offset, plan.line):
-            records = found or plan.records(chunk)
-            cells = [plan.syntax.cells(chunk.data, records, column) for column in range(len(plan.wanted))]
+        for chunk, found in self.chunks(partial(_cut, plan), plan.offset, plan.line):
+            records = found.records or plan.syntax.records(chunk.buffer, plan.width, True)
+            cells = plan.syntax.cells(records.clean, plan.width, kinds)
             texts = [plan.notation.plain(csv_cells.as_text(each)) for each in cells]
             sizes = np.sum([pc.binary_length(each).to_numpy() for each in cells], axis=0)
             yield pa.table(texts, list(plan.wanted)), sizes.tolist()
@@ -200,7 +206,9 @@ class CsvFile(ChunkedFile):
         if plan is None:
             return
         parser = _Parser(self, plan, self._kinds(context, plan))
-        yield from self.blocks(context, plan.cut, parser.rows, state or (0, plan.offset, plan.line, 0))
+        yield from self.blocks(
+            context, partial(_cut, plan), parser.rows, state or (0, plan.offset, plan.line, 0)
+        )
 
 
 @dataclass(frozen=True)
@@ -209,28 +217,49 @@ class _Parser:
     plan: _Plan
     kinds: Mapping[str, Kind]
 
-    @cached_property
-    def _wants(self) -> list[int | None]:
-        return [want_of(kind.type, rounds=kind.declared) for kind in self.kinds.values()]
+    def _cells(self, buffer: Any, typed: Mapping[str, Any]) -> dict[str, Any]:
+        """The columns in `typed` as those types, and the others as bytes."""
+        plan = self.plan
+        kinds = {place: typed.get(name, pa.binary()) for name, place in plan.wanted.items()}
+        arrays = plan.syntax.cells(buffer, plan.width, kinds, **csv_cells.conversion(plan.notation))
+        return dict(zip(plan.wanted, arrays, strict=True))
 
-    def rows(self, chunk: Chunk, found: Records | None) -> Rows:
-        plan, fills = self.plan, self.source.fills
-        _, table, spans, count = records = found or plan.records(chunk)
-        arrays = numbers(chunk.data, spans, count, self._wants, csv_cells.spelling(plan.notation))
-        columns: list[Column] = []
+    def _by_arrow(self, buffer: Any, padded: bool) -> tuple[dict[str, Column], dict[str, Any]] | None:
+        """The columns that Arrow converts as `csv_cells.converted` would, and the others' cells as bytes."""
+        typed = {
+            name: kind.parsed_as
+            for name, kind in self.kinds.items()
+            if not (types.is_temporal(kind.type) or (padded and types.is_integer(kind.type)))
+        }
+        try:
+            cells = self._cells(buffer, typed)
+            done = {
+                name: csv_cells.finished(cells[name], self.kinds[name], name, self.source.fills)
+                for name in typed
+                if not csv_cells.may_be_rounded(cells[name], self.kinds[name])
+            }
+        except (pa.ArrowException, UnicodeError):
+            return None
+        return done, cells if len(done) == len(typed) else self._cells(buffer, {})
+
+    def rows(self, chunk: Chunk, found: _Found) -> Rows:
+        buffer, plan, records = chunk.buffer, self.plan, found.records
+        if parsed := self._by_arrow(records.clean if records else buffer, found.padded):
+            done, cells = parsed
+        else:
+            records = records or plan.syntax.records(buffer, plan.width, True)
+            done, cells = {}, self._cells(records.clean, {})
         bad: dict[int, str] = {}
-        for index, (name, kind) in enumerate(self.kinds.items()):
-            cells = partial(plan.syntax.cells, chunk.data, records, index)
-            if (array := cells(kind.type) if types.is_string(kind.type) else arrays.get(index)) is not None:
-                with suppress(pa.ArrowException, UnicodeError):
-                    columns.append(csv_cells.finished(array, kind, name, fills))
-                    continue
-            column, problems = csv_cells.converted(cells(), kind, plan.notation, name, fills)
-            columns.append(column)
+        for name in [name for name in plan.wanted if name not in done]:
+            done[name], problems = csv_cells.converted(
+                cells[name], self.kinds[name], plan.notation, name, self.source.fills
+            )
             bad = {row: text or self.source.undecodable for row, text in problems.items()} | bad
-        structure = dict_of(list(plan.wanted))
-        if not bad and len(table) == count:
+        columns = [done[name] for name in plan.wanted]
+        structure, count = dict_of(list(plan.wanted)), len(columns[0])
+        if not bad and (records is None or len(records.table) == count):
             return Rows(count, (structure, columns))
+        table = (records or plan.syntax.records(buffer, plan.width, True)).table
         fits = table[:, CELLS] == plan.width
         reasons = dict(zip(fits.nonzero()[0][list(bad)].tolist(), bad.values(), strict=True))
         if 0 in reasons and chunk.offset == plan.offset:

@@ -1,6 +1,6 @@
 """What the cells of a CSV column mean.
 
-`spans.numbers` converts a column of plain cells. Where it refuses, `converted` does, and the two agree.
+Arrow converts a column whose cells are all plain. Where it refuses, `converted` does, and the two agree.
 """
 
 import re
@@ -17,7 +17,6 @@ from infeed.block.columns import Column, Objects
 from infeed.block.values import column_of
 from infeed.formats.arrow_columns import column_of_array, filled, mask, numpy_dtype
 from infeed.formats.json_values import integer_type
-from infeed.formats.spans import Spelling
 
 # In a column that is not text.
 NULLS = ("", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None", "\\N")
@@ -127,10 +126,25 @@ def doubt(cells: Any, name: str) -> str | None:
     return None
 
 
-def spelling(notation: Notation) -> Spelling:
-    """The words that need not go through `converted`."""
-    floats = ["nan", "NaN", "inf", "-inf", "Inf", "-Inf", "Infinity", "-Infinity"]
-    return Spelling(_BOOLEANS, floats, NULLS, notation.decimal)
+def conversion(notation: Notation) -> dict[str, Any]:
+    """Options under which Arrow's reader agrees with `converted` on each cell that it takes.
+
+    The caller rules out the two exceptions: integers that begin with a zero, and those too large for a float.
+    """
+    return {
+        "null_values": NULLS,
+        "true_values": _BOOLEANS[::2],
+        "false_values": _BOOLEANS[1::2],
+        "check_utf8": False,
+        "decimal_point": notation.decimal,
+    }
+
+
+def may_be_rounded(array: Any, kind: Kind) -> bool:
+    if kind.declared or not types.is_floating(kind.type):
+        return False
+    values = array.to_numpy(zero_copy_only=False)
+    return bool(np.fmax.reduce(values, initial=0) >= 2**53 or np.fmin.reduce(values, initial=0) <= -(2**53))
 
 
 def finished(array: Any, kind: Kind, name: str, fills: Mapping[str, Any]) -> Column:

@@ -1,111 +1,119 @@
-"""Finding the records and cells of CSV text."""
+"""Finding the records of CSV text. Arrow splits and converts cells, but cannot say where a record begins."""
 
 from typing import Any
 
-from infeed.block.jit import inline, kernel, memcpy
-from infeed.formats.line_kernels import (
-    BACKSLASH,
-    CR,
-    LF,
-    QUOTE,
-    SPACE,
-    after_blanks,
-    bounds,
-    find,
-    line_end,
-    next_line,
-    peek,
-)
+import numpy as np
+
+from infeed.block.jit import kernel, memcpy
+from infeed.formats.line_kernels import find
 
 # The columns of the table that `scan` fills. A record whose quotes are broken has BROKEN cells.
 START, CELLS, FILLED = range(3)
 BROKEN = -1
+QUOTE, BACKSLASH = b'"\\'
+_LF, _CR, _SPACE, _TAB, _ZERO = b"\n\r \t0"
 
 
 @kernel
-def has_quote(data: Any) -> bool:
-    start, end = bounds(data)
-    return bool(find(start, end, QUOTE, QUOTE, QUOTE, 0) < end)
+def survey(data: Any, delimiter: int) -> tuple[bool, bool]:
+    """Whether each line is one plain record, and whether a cell may begin with a zero that matters."""
+    separator = np.uint8(delimiter)
+    odd = padded = False
+    # Three views and no branch, so that the loop is vectorised.
+    first, second, third = data[:-2], data[1:-1], data[2:]
+    for index in range(len(third)):
+        a, b, c = first[index], second[index], third[index]
+        newline = (a == _LF) | (a == _CR)
+        blank = (b == _SPACE) | (b == _TAB)
+        odd |= (a == QUOTE) | (newline & (blank | (b == separator)))
+        zero = (b == _ZERO) & (c >= _ZERO) & (c != separator)
+        padded |= (newline | (a == separator) | (a == QUOTE)) & (zero | (blank & (b != separator)))
+    if len(data) < 3:
+        return False, True
+    for edge in (data[0], data[-1]):
+        odd |= (edge == separator) | (edge == _SPACE) | (edge == _TAB) | (edge == QUOTE)
+    odd |= data[-2] == QUOTE
+    padded |= data[0] <= _SPACE or (data[0] == _ZERO and data[1] >= _ZERO and data[1] != separator)
+    return not odd, padded
 
 
-@inline
-def _next_mark(at: int, end: int, escapes: bool) -> tuple[int, bool]:
-    """In quoted text, the next quote or escape, and whether it only says that the byte after it is text."""
-    while True:
-        at = find(at, end, QUOTE, QUOTE, BACKSLASH if escapes else QUOTE, 0)
-        following = peek(at + 1, end)
-        if peek(at, end) != BACKSLASH:
-            return at, following == QUOTE
-        if (following == QUOTE) | (following == BACKSLASH):
-            return at, True
-        at += 1
+@kernel
+def _quoted(data: Any, at: int, escapes: bool, clean: Any, out: int) -> tuple[int, int]:
+    """Copy the quoted text that opens at `at`, with quotes doubled. Gives -1 first if it is not closed."""
+    clean[out] = QUOTE
+    at, out = at + 1, out + 1
+    while at < len(data):
+        if not escapes:
+            plain = min(find(data, QUOTE, at), len(data) - 1) - at
+            memcpy(np.int64(clean.ctypes.data) + out, np.int64(data.ctypes.data) + at, plain)
+            at, out = at + plain, out + plain
+        byte = data[at]
+        clean[out] = byte
+        at, out = at + 1, out + 1
+        if byte == QUOTE:
+            if at == len(data) or data[at] != QUOTE:
+                return at, out
+            clean[out] = QUOTE
+            at, out = at + 1, out + 1
+        elif escapes and byte == BACKSLASH and at < len(data) and (data[at] == QUOTE or data[at] == BACKSLASH):
+            if data[at] == QUOTE:
+                clean[out - 1] = clean[out] = QUOTE
+                out += 1
+            at += 1
+    return -1, out
 
 
 @kernel
 def scan(
-    data: Any, delimiter: int, quotes: bool, escapes: bool, spaced: bool, ended: bool, full: bool,
-    columns: Any, records: Any, spans: Any,
+    data: Any, delimiter: int, quotes: bool, escapes: bool, spaced: bool, width: int, ended: bool, full: bool,
+    clean: Any, records: Any,
 ) -> tuple[int, int, int]:  # fmt: skip
-    """Fill in `records`, but for blank ones, and `spans` for those that have a cell for each of `columns`.
+    """Fill in `records`, but for blank ones, and copy those of `width` cells to `clean`, each with an LF.
 
-    `columns` says which line of `spans` gets each cell, or is negative. A span lies inside its cell's quotes.
     A broken record ends with its first line, so that a stray quote costs one row. `full` says that the first
-    record may not grow any longer. Returns the records found, those of the right width, and the bytes used.
+    record may not grow any longer. Returns the records found, the bytes used and the bytes in `clean`.
     """
-    base, end = bounds(data)
-    count, kept, start = 0, 0, base
-    while start < end and count < len(records):
-        at, cells, filled = start, 0, 0
+    size = len(data)
+    count = used = written = 0
+    while used < size and count < len(records):
+        at, out, cells, filled = used, written, 0, 0
         while True:
-            while spaced and peek(at, end) == SPACE:
+            while spaced and at < size and data[at] == _SPACE:
                 at += 1
-            if quotes and peek(at, end) == QUOTE:
-                first = at + 1
-                last, is_text = _next_mark(first, end, escapes)
-                while is_text:
-                    last, is_text = _next_mark(last + 2, end, escapes)
-                if last == end and not (ended or (full and start == base)):
-                    return count, kept, start - base
-                at = last + 1
-                while peek(at, end) == SPACE and delimiter != SPACE:
+            if quotes and at < size and data[at] == QUOTE:
+                at, out = _quoted(data, at, escapes, clean, out)
+                if at < 0 and not (ended or (full and not used)):
+                    return count, used, written
+                while 0 <= at < size and data[at] == _SPACE and delimiter != _SPACE:
                     at += 1
-                byte = peek(at, end)
-                if at > end or (at < end and byte != delimiter and byte != LF and byte != CR):
-                    at, cells, filled = line_end(start, end), BROKEN, 1
+                if at < 0 or (at < size and data[at] != delimiter and data[at] != _LF and data[at] != _CR):
+                    at, cells, filled = used, BROKEN, 1
+                    while at < size and data[at] != _LF and data[at] != _CR:
+                        at += 1
                     break
                 filled += 1
             else:
-                first, last = at, find(at, end, delimiter, LF, CR, 0)
-                filled += peek(at, last) > SPACE or after_blanks(at, last) < last
-                at = last
-            column = columns[cells] if cells < len(columns) else -1
-            if column >= 0:
-                spans[column, kept, 0], spans[column, kept, 1] = first - base, last - base
+                visible = False
+                while at < size:
+                    byte = data[at]
+                    if (byte == delimiter) | (byte == _LF) | (byte == _CR):
+                        break
+                    visible |= (byte != _SPACE) & (byte != _TAB)
+                    clean[out] = byte
+                    at, out = at + 1, out + 1
+                filled += visible
             cells += 1
-            if peek(at, end) != delimiter:
+            if at == size or data[at] != delimiter:
                 break
-            at += 1
-        if at == end and not ended:
+            clean[out] = delimiter
+            at, out = at + 1, out + 1
+        if at == size and not ended:
             break
         if filled:
-            records[count, START], records[count, CELLS], records[count, FILLED] = start - base, cells, filled
-            count, kept = count + 1, kept + (cells == len(columns))
-        start = next_line(at, end)
-    return count, kept, start - base
-
-
-@kernel
-def unquote(data: Any, spans: Any, copied: Any, offsets: Any, escapes: bool) -> None:
-    base, target = bounds(data)[0], bounds(copied)[0]
-    out = target
-    for row in range(len(spans)):
-        start, end = base + spans[row, 0], base + spans[row, 1]
-        is_quoted = start > base and peek(start - 1, end) == QUOTE
-        mark = _next_mark(start, end, escapes)[0] if is_quoted else end
-        while mark < end:
-            memcpy(out, start, mark - start)
-            out, start = out + mark - start, mark + 1
-            mark = _next_mark(mark + 2, end, escapes)[0]
-        memcpy(out, start, end - start)
-        out += end - start
-        offsets[row + 1] = out - target
+            records[count, START], records[count, CELLS], records[count, FILLED] = used, cells, filled
+            count += 1
+            if cells == width:
+                clean[out] = _LF
+                written = out + 1
+        used = min(at + 1 + (at + 1 < size and data[at] == _CR and data[at + 1] == _LF), size)
+    return count, used, written

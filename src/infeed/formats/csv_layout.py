@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
+import pyarrow as pa
 
 from infeed.errors import import_extra
 from infeed.formats.csv_cells import is_number
@@ -39,9 +39,7 @@ class _Head:
 
     def __init__(self, data: bytes, ended: bool, syntax: Syntax) -> None:
         self.data, self.syntax = data, syntax
-        # Read-only bytes would have the kernels compiled a second time.
-        self._bytes = np.frombuffer(bytearray(data), np.uint8)
-        used, table, *_ = syntax.records(self._bytes, ended, 2 * HEAD_LINES)
+        used, table, _ = syntax.records(pa.py_buffer(data), 0, ended, 2 * HEAD_LINES)
         self.starts: list[int] = [*table[:, START].tolist(), used]
         self.widths: list[int] = table[:, CELLS].tolist()
         self.filled: list[int] = table[:, FILLED].tolist()
@@ -54,9 +52,8 @@ class _Head:
 
     def columns(self, first: int, stop: int, width: int) -> list[list[str]]:
         """The cells of those records in a range that have this width."""
-        data = self._bytes[self.starts[first] : self.starts[stop]]
-        records = self.syntax.records(data, True, stop - first, width, range(width))
-        arrays = [self.syntax.cells(data, records, column) for column in range(width)]
+        data = pa.py_buffer(self.data[self.starts[first] : self.starts[stop]])
+        arrays = self.syntax.cells(self.syntax.records(data, width, True).clean, width)
         return [[cell.decode(errors="surrogateescape").strip() for cell in each.to_pylist()] for each in arrays]
 
     def cells(self, record: int) -> list[str]:

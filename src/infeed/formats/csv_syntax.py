@@ -1,24 +1,26 @@
 """Splitting CSV text of a known syntax into records and cells."""
 
-from collections.abc import Sequence
+import codecs
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 
-from infeed.block.arrays import Array, Indices
+from infeed.block.arrays import Indices
 from infeed.formats import csv_kernels as kernels
 from infeed.formats import text
-from infeed.formats.spans import new_spans, texts
+from infeed.formats.chunks import bytes_of, one_piece
+from infeed.formats.line_kernels import count_lines
 
 
 class Records(NamedTuple):
-    """`table` has a line for each record that is not blank, and `spans` the `kept` ones of the right width."""
+    """`table` has a line for each record that is not blank. `clean` has those of the right width."""
 
     used: int
     table: Indices
-    spans: Array
-    kept: int
+    clean: Any
 
 
 class Syntax(NamedTuple):
@@ -29,21 +31,40 @@ class Syntax(NamedTuple):
     # The spaces that follow a delimiter belong to it.
     spaced: bool = False
 
-    def records(
-        self, data: Array, ended: bool, most: int, width: int = 0, places: Sequence[int] = ()
-    ) -> Records:
-        """At most `most` records, and the spans of the columns at `places`."""
-        table, columns = np.empty((most, 3), np.int64), np.full(width, -1)
-        columns[list(places)] = range(len(places))
-        # One to spare, for a record that turns out not to fit.
-        spans = new_spans(len(places), min(most, len(data) // max(width, 1)) + 2)
+    def records(self, buffer: Any, width: int, ended: bool, most: int | None = None) -> Records:
+        data = bytes_of(buffer)
+        table = np.empty((most or count_lines(data) + 1, 3), np.int64)
+        clean = pa.allocate_buffer(len(data) + 1)
         full = len(data) > text.LONGEST_LINE
-        count, kept, used = kernels.scan(
-            data, ord(self.delimiter), *self[1:], ended, full, columns, table, spans
+        count, used, written = kernels.scan(
+            data, ord(self.delimiter), *self[1:], width, ended, full, bytes_of(clean), table
         )
-        return Records(used, table[:count], spans, kept)
+        return Records(used, table[:count], clean.slice(0, written))
 
-    def cells(self, data: Array, records: Records, column: int, kind: Any = None) -> Any:
-        """One column's cells without their quoting, as bytes or as unchecked text."""
-        spans = records.spans[column, : records.kept]
-        return texts(kernels.unquote, data, spans, kind or pa.binary(), self.escapes)
+    def cells(
+        self,
+        buffer: Any,
+        width: int,
+        kinds: Mapping[int, Any] | None = None,
+        **conversion: Any,
+    ) -> list[Any]:
+        """An array for each column of whole records: those in `kinds`, of these types, or else all as bytes."""
+        kinds = dict.fromkeys(range(width), pa.binary()) if kinds is None else kinds
+        if not buffer.size:
+            return [pa.nulls(0, kind) for kind in kinds.values()]
+        if buffer[:3].to_pybytes() == codecs.BOM_UTF8:
+            # This one belongs to a cell, and Arrow would drop it.
+            buffer = pa.py_buffer(b"\n" + buffer.to_pybytes())
+        types = {str(index): kind for index, kind in kinds.items()}
+        table = pa.csv.read_csv(
+            buffer,
+            pa.csv.ReadOptions(column_names=list(map(str, range(width))), **one_piece(buffer)),
+            pa.csv.ParseOptions(
+                delimiter=self.delimiter,
+                quote_char='"' if self.quotes else False,
+            ),
+            pa.csv.ConvertOptions(column_types=types, include_columns=list(types), **conversion),
+        )
+        return [
+            column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns
+        ]

@@ -1,6 +1,6 @@
 """The types of JSON values, as Arrow types, and the rows that Python's values make under them.
 
-`row_of` gives what `json_arrays` gives for a value that fits its type, and keeps any other as it is.
+`row_of` gives what Arrow's reader gives for a value that fits its type, and keeps any other as it is.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""JSON Lines. Kernels read a chunk whose lines all fit the table's types, and `json` reads any other."""
+"""JSON Lines. Arrow reads a chunk whose lines all fit the table's types, and `json` reads any other."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,31 +6,53 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.json
 from pyarrow import types
 
-from infeed.block.arrays import Array
 from infeed.block.positions import State
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import map_leaves
 from infeed.block.values import columns_of
 from infeed.formats.arrow_columns import filler, spec_of, values_of
-from infeed.formats.chunks import Chunk, ChunkedFile, Rows, by_lines, is_utf8
-from infeed.formats.json_arrays import batch_of
+from infeed.formats.chunks import Chunk, ChunkedFile, Rows, as_cell, bytes_of, is_utf8, one_piece
 from infeed.formats.json_values import ANY, DEEPEST, Shape, is_too_deep, parts_of, type_of
-from infeed.formats.spans import Misfit
+from infeed.formats.line_kernels import after_last_line, count_objects, has_minus_zero
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf, SpecUnknown
 from infeed.plan.stream import Stream
 
 _TOO_DEEP = f"nests deeper than the limit of {DEEPEST} levels"
+# In a field that it passes over, Arrow takes any word that begins with "n" for null, and any escape in a key.
+_PLAIN_WORDS = r'^(?:"(?:[^"\\]|\\["\\/bfnrt]|\\u[[:xdigit:]]{4})*"|null[\s,\]}]|[^"nN])*$'
+_MINUS_ZERO = np.float64(-0.0).view(np.int64)
 
 
-def _lines(data: Array) -> list[tuple[int, bytes]]:
+def _cut(chunk: Chunk, ended: bool) -> tuple[int, None]:
+    return chunk.buffer.size if ended else after_last_line(bytes_of(chunk.buffer)), None
+
+
+def _lines(buffer: Any) -> list[tuple[int, bytes]]:
     """Each line that is not blank, and its offset."""
-    lines = data.tobytes().splitlines(keepends=True)
+    lines = buffer.to_pybytes().splitlines(keepends=True)
     starts = accumulate(map(len, lines), initial=0)
     return [(start, line.rstrip()) for start, line in zip(starts, lines, strict=False) if not line.isspace()]
+
+
+def _has_doubtful_floats(array: Any, buffer: Any) -> bool:
+    """Among floats, Arrow rounds a large integer, gives `-0` a sign, and may take NaNs that `json` does not."""
+    if types.is_struct(array.type):
+        return any(_has_doubtful_floats(field, buffer) for field in array.flatten())
+    if types.is_list(array.type):
+        return _has_doubtful_floats(array.flatten(), buffer)
+    if not types.is_floating(array.type):
+        return False
+    values = (array.drop_null() if array.null_count else array).to_numpy()
+    if values.view(np.int64).min(initial=0) == _MINUS_ZERO and has_minus_zero(bytes_of(buffer)):
+        return True
+    return not np.abs(values).max(initial=0) < 2**53
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -61,19 +83,22 @@ class JsonlFile(ChunkedFile):
         return _TOO_DEEP if line.count(b"[") + line.count(b"{") > DEEPEST and is_too_deep(wanted) else value
 
     def samples(self) -> Iterator[tuple[Any, Sequence[int]]]:
-        for chunk, _ in self.chunks(by_lines):
-            lines = [line for _, line in _lines(chunk.data)]
+        for chunk, _ in self.chunks(_cut):
+            lines = [line for _, line in _lines(chunk.buffer)]
             yield lines, list(map(len, lines))
 
     def infer(self, pieces: Sequence[Any]) -> Any:
-        """The type of the wanted fields."""
+        """The types of all the fields, and of the wanted ones."""
         objects = [each for lines in pieces for each in map(self._object, lines) if isinstance(each, dict)]
+        whole = type_of(objects) if objects else pa.struct([])
         if self.columns is None:
-            return type_of(objects) if objects else pa.struct([])
-        return pa.struct([(name, type_of([each.get(name) for each in objects], 1)) for name in self.columns])
+            return whole, whole
+        return whole, pa.struct(
+            [(name, type_of([each.get(name) for each in objects], 1)) for name in self.columns]
+        )
 
     def spec(self, of: SpecOf | None = None) -> Spec:
-        wanted = self.types()
+        wanted = self.types()[1]
         if not wanted.num_fields:
             raise SpecUnknown
         kinds = {field.name: field.type for field in wanted}
@@ -94,29 +119,49 @@ class JsonlFile(ChunkedFile):
         }
 
     def records(self, context: Context, state: State) -> Stream:
-        wanted = self.types(context)
-        shape, is_typed = Shape(wanted), wanted.num_fields and ANY not in parts_of(wanted)
+        whole, wanted = self.types(context)
+        options, shape = self._parse_options(whole, wanted), Shape(wanted)
         fills = {name: value.as_py() for name, value in self._fillers(wanted).items()}
 
         def parse(chunk: Chunk, _: None) -> Rows:
-            rows = self._by_column(chunk, wanted) if is_typed else None
-            return rows or self._by_line(chunk.data, shape, fills)
+            rows = self._by_arrow(chunk.buffer, options) if options else None
+            return rows or self._by_line(chunk.buffer, shape, fills)
 
-        yield from self.blocks(context, by_lines, parse, state or (0, 0, 1, 0))
+        yield from self.blocks(context, _cut, parse, state or (0, 0, 1, 0))
 
-    def _by_column(self, chunk: Chunk, wanted: Any) -> Rows | None:
+    def _parse_options(self, whole: Any, wanted: Any) -> Any:
+        # Arrow cannot pass over the other columns without passing over a wanted one's unknown fields too.
+        flat = self.columns and not any(map(types.is_struct, parts_of(wanted)[1:]))
+        kind = wanted if flat else whole
+        if ANY in parts_of(kind) or not kind.num_fields:
+            return None
+        fields = {field.name: field.type for each in (kind, wanted) for field in each}
+        return pa.json.ParseOptions(pa.schema(fields), unexpected_field_behavior="ignore" if flat else "error")
+
+    def _by_arrow(self, buffer: Any, options: Any) -> Rows | None:
+        # Arrow would also take an object that spans lines, or two on one line.
+        count = count_objects(bytes_of(buffer))
         # Text that is wanted is checked as it is decoded.
-        if self.columns and not is_utf8(chunk.data):
+        if not count or (self.columns and not is_utf8(buffer)):
+            return None
+        skips = options.unexpected_field_behavior == "ignore"
+        if skips and not pc.match_substring_regex(as_cell(buffer, pa.large_binary()), _PLAIN_WORDS).true_count:
             return None
         try:
-            batch = batch_of(chunk.data, chunk.lines + 1, wanted, skips=bool(self.columns))
-            return Rows(len(batch), values_of(batch, self.fills) if len(batch) else None)
-        except (Misfit, pa.ArrowException, UnicodeError):
+            table = pa.json.read_json(buffer, pa.json.ReadOptions(**one_piece(buffer)), options)
+            if len(table) != count:
+                return None
+            (batch,) = table.select(list(self.columns or table.schema.names)).to_batches()
+            batch.validate()
+            if any(_has_doubtful_floats(column, buffer) for column in batch.columns):
+                return None
+            return Rows(len(batch), values_of(batch, self.fills))
+        except (pa.ArrowException, UnicodeError):
             return None
 
-    def _by_line(self, data: Array, shape: Shape, fills: Mapping[str, Any]) -> Rows:
+    def _by_line(self, buffer: Any, shape: Shape, fills: Mapping[str, Any]) -> Rows:
         rows, problems = [], {}
-        for index, (start, line) in enumerate(_lines(data)):
+        for index, (start, line) in enumerate(_lines(buffer)):
             value = self._object(line)
             if isinstance(value, str):
                 problems[index] = start, value

@@ -1,88 +1,83 @@
-"""Searching text, many bytes at a time. Parts of kernels take addresses, and the end that they may reach."""
+"""Quick passes over the lines of a chunk."""
 
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 
-from infeed.block.jit import inline, kernel, native
-from infeed.formats.wire import check, load_8
+from infeed.block.jit import kernel, native
 
-LF, CR, SPACE, TAB, QUOTE, BACKSLASH = b'\n\r \t"\\'
-_LANES = 32
+LF, CR, _OPEN, _CLOSE, _MINUS, _ZERO, _COMMA, _BRACKET, _SPACE = b"\n\r{}-0,] "
 
 
 @native
-def _first_lane(_: Any, address: Any, a: Any, b: Any, c: Any, least: Any) -> Any:
+def _memchr(_: Any, address: Any, byte: Any, nbytes: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = ir.VectorType(ir.IntType(8), _LANES)
-        data = builder.load(builder.inttoptr(arguments[0], vector.as_pointer()), align=1)
-        zeros, hits = ir.Constant(ir.VectorType(ir.IntType(32), _LANES), None), ir.IntType(_LANES)(0)
-        for operator, byte in zip(("==", "==", "==", "<"), arguments[1:], strict=True):
-            one = builder.insert_element(ir.Constant(vector, None), byte, ir.IntType(32)(0))
-            found = builder.icmp_unsigned(operator, data, builder.shuffle_vector(one, one, zeros))
-            hits = builder.or_(hits, builder.bitcast(found, hits.type))
-        return builder.zext(builder.cttz(hits, ir.IntType(1)(0)), ir.IntType(64))
+        bytes_at, word = ir.IntType(8).as_pointer(), ir.IntType(64)
+        kind = ir.FunctionType(bytes_at, [bytes_at, ir.IntType(32), word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "memchr")
+        found = builder.call(function, [builder.inttoptr(arguments[0], bytes_at), *arguments[1:]])
+        return builder.ptrtoint(found, word)
 
-    return types.int64(types.int64, *[types.uint8] * 4), build
-
-
-@inline
-def find(at: int, end: int, a: int, b: int, c: int, least: int) -> int:
-    """The first byte that is `a`, `b`, `c` or below `least`; else `end`."""
-    while at + _LANES <= end:
-        check(at + _LANES, end)
-        lane: int = _first_lane(at, a, b, c, least)
-        if lane < _LANES:
-            return at + lane
-        at += _LANES
-    while at < end:
-        byte = load_8(at, end)
-        if (byte == a) | (byte == b) | (byte == c) | (byte < least):
-            break
-        at += 1
-    return at
-
-
-@inline
-def bounds(data: Any) -> tuple[Any, Any]:
-    start = np.int64(data.ctypes.data)
-    return start, start + len(data)
-
-
-@inline
-def peek(at: int, end: int) -> Any:
-    """The byte, or -1 from the end on."""
-    return load_8(at, end) if at < end else -1
-
-
-@inline
-def after_blanks(at: int, end: int) -> int:
-    while peek(at, end) == SPACE or peek(at, end) == TAB:
-        at += 1
-    return at
-
-
-@inline
-def line_end(at: int, end: int) -> int:
-    found: int = find(at, end, LF, CR, CR, 0)
-    return found
-
-
-@inline
-def next_line(at: int, end: int) -> int:
-    """From the end of one line to the start of the next."""
-    return min(at + (2 if peek(at, end) == CR and peek(at + 1, end) == LF else 1), end)
+    return types.int64(types.int64, types.int32, types.int64), build
 
 
 @kernel
-def count_lines(data: Any) -> tuple[int, int]:
-    """The number of LFs, CRLFs and CRs, and the number of bytes up to the last."""
-    base, end = bounds(data)
-    count, start = 0, base
-    at = line_end(start, end)
-    while at < end:
-        count, start = count + 1, next_line(at, end)
-        at = line_end(start, end)
-    return count, start - base
+def find(data: Any, byte: int, start: int) -> int:
+    """Where the byte next comes, or the length of `data`."""
+    base = np.int64(data.ctypes.data)
+    found = _memchr(base + start, byte, len(data) - start)
+    return found - base if found else len(data)
+
+
+@kernel
+def count_lines(data: Any) -> int:
+    """The number of LFs, CRLFs and CRs."""
+    count, at = 0, find(data, LF, 0)
+    while at < len(data):
+        count, at = count + 1, find(data, LF, at + 1)
+    at = find(data, CR, 0)
+    while at < len(data):
+        count += at + 1 == len(data) or data[at + 1] != LF
+        at = find(data, CR, at + 1)
+    return count
+
+
+@kernel
+def after_last_line(data: Any) -> int:
+    end = len(data)
+    while end and data[end - 1] != LF and data[end - 1] != CR:
+        end -= 1
+    return end
+
+
+@kernel
+def count_objects(data: Any) -> int:
+    """The number of lines that are not empty, if each lies between braces; else 0."""
+    count, odd, start = 0, False, 0
+    feed, back = find(data, LF, 0), find(data, CR, 0)
+    while start < len(data):
+        if feed < start:
+            feed = find(data, LF, start)
+        if back < start:
+            back = find(data, CR, start)
+        stop = min(feed, back)
+        if stop > start:
+            count += 1
+            odd |= data[start] != _OPEN or data[stop - 1] != _CLOSE
+        start = stop + 1
+    return 0 if odd else count
+
+
+@kernel
+def has_minus_zero(data: Any) -> bool:
+    """Whether `-0` comes before something that can end a JSON value."""
+    found = False
+    # Three views and no branch, so that the loop is vectorised.
+    first, second, third = data[:-2], data[1:-1], data[2:]
+    for index in range(len(third)):
+        c = third[index]
+        ends = (c <= _SPACE) | (c == _COMMA) | (c == _BRACKET) | (c == _CLOSE)
+        found |= (first[index] == _MINUS) & (second[index] == _ZERO) & ends
+    return found
