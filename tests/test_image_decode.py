@@ -3,12 +3,12 @@ import zlib
 
 import numpy as np
 import pytest
+import simplejpeg
 from pictures import encoded, gap, photo, upright
 from PIL import Image, ImageFile
 
 from infeed import CenterCrop, DataLossError, RandomResizedCrop
-from infeed.formats.images.header import Header
-from infeed.formats.images.jpeg import Jpeg
+from infeed.formats.images import jpeg, scan
 from infeed.image import decode
 
 KINDS = {
@@ -57,16 +57,21 @@ def cropped(image, box):
     return image.crop((box.left, box.top, box.right, box.bottom))
 
 
+@pytest.fixture(autouse=True)
+def cut_even_small_pictures(monkeypatch):
+    monkeypatch.setattr(scan, "_FEW_PIXELS", 0)
+
+
 @pytest.fixture
 def decoded_shapes(monkeypatch):
-    """The size of the pixels that each JPEG gives. Only libjpeg would give a whole picture for a crop."""
-    shapes, original = [], Jpeg.pixels
+    """The size of each picture that libjpeg is asked for."""
+    shapes, original = [], simplejpeg.decode_jpeg
 
-    def spy(*arguments):
-        shapes.append((found := original(*arguments))[0].shape[:2])
-        return found
+    def spy(data, *arguments, buffer, **options):
+        shapes.append(buffer.shape[:2])
+        return original(data, *arguments, buffer=buffer, **options)
 
-    monkeypatch.setattr(Jpeg, "pixels", spy)
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", spy)
     return shapes
 
 
@@ -151,7 +156,7 @@ def test_only_the_blocks_around_the_crop_are_decoded(decoded_shapes):
     assert decoded_shapes == [(32, 32)]
 
 
-@pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
 @pytest.mark.parametrize(
     "options",
     [
@@ -182,15 +187,18 @@ def test_a_second_picture_after_the_end_does_not_stop_the_cropping(decoded_shape
 
 
 @pytest.mark.parametrize("subsampling", [0, 1, 2])
-def test_every_small_size_and_quality_gives_pillows_pixels(subsampling, monkeypatch):
-    monkeypatch.delattr(Jpeg, "_by_libjpeg")
+def test_every_small_size_and_quality_gives_pillows_pixels(subsampling):
     rng = np.random.default_rng(subsampling)
     for height, width in zip(range(1, 41), rng.permutation(40) + 5, strict=True):
         # The extremes overshoot, so that samples and colours are clipped.
         pixels = rng.choice(np.array([0, 90, 255], np.uint8), (height, width, 3))
         options = {"quality": int(rng.integers(1, 101)), "optimize": height % 2 == 0}
         data = encoded(Image.fromarray(pixels), subsampling=subsampling, **options)
-        assert gap(decode(data), upright(data)).max() == 0
+        whole, crop = upright(data), RandomResizedCrop((0.001, 0.1))
+        assert gap(decode(data), whole).max() == 0
+        for seed in range(20):
+            expected = cropped(whole, crop.box((height, width), np.random.default_rng(seed)))
+            assert gap(decode(data, crop=crop, rng=np.random.default_rng(seed)), expected).max() == 0
 
 
 @pytest.mark.parametrize(
@@ -199,7 +207,7 @@ def test_every_small_size_and_quality_gives_pillows_pixels(subsampling, monkeypa
 def test_altered_data_is_accepted_only_if_libjpeg_accepts_it(file, monkeypatch):
     def accepted(data):
         try:
-            return decode(data).size > 0
+            return decode(data, size=8).size > 0
         except DataLossError:
             return False
 
@@ -208,7 +216,7 @@ def test_altered_data_is_accepted_only_if_libjpeg_accepts_it(file, monkeypatch):
     for data in files:
         data[rng.integers(start, len(data))] ^= 1 << rng.integers(8)
     found = list(map(accepted, files))
-    monkeypatch.setattr(Header, "tables", lambda _: None)
+    monkeypatch.setattr(jpeg, "cut", lambda *_: None)
     assert found == list(map(accepted, files)) and 0 < sum(found) < len(files)
 
 

@@ -1,4 +1,4 @@
-"""JPEG. The kernels decode the usual kinds; libjpeg-turbo decodes the others, and judges damage."""
+"""JPEG through libjpeg-turbo: only the blocks around the crop, and at a reduced scale."""
 
 import re
 
@@ -9,6 +9,7 @@ from infeed.errors import import_extra
 from infeed.formats.images.geometry import Box
 from infeed.formats.images.header import header_of
 from infeed.formats.images.pictures import PillowPicture, damaged
+from infeed.formats.images.scan import cut
 
 _END = b"\xff\xd9"
 # libjpeg reports only its first complaint, and fills in whatever it could not decode.
@@ -35,43 +36,29 @@ class Jpeg:
         """The file without metadata or stray bytes in its header."""
         return b"".join([self.header.stripped, self.scan, _END])
 
-    def numbers(self, box: Box, reduction: int) -> tuple[int, ...]:
-        """As `jpeg_kernels.decode` takes them."""
-        return *self.size, self.header.interval, *box, reduction
-
     def pixels(self, box: Box, reduction: int) -> tuple[Array, Box, int]:
-        if tables := self.header.tables():
-            from infeed.formats.images import jpeg_kernels
-
-            numbers = np.array(self.numbers(box, reduction), np.int64)
-            pixels, top, left = jpeg_kernels.decode(np.frombuffer(self.scan, np.uint8), tables, numbers)
-            if len(pixels):
-                return (
-                    pixels,
-                    Box(box.top - top, box.left - left, box.bottom - top, box.right - left),
-                    reduction,
-                )
-        return self._by_libjpeg(box, 1 if self.header.is_lossless else reduction)
-
-    def _by_libjpeg(self, box: Box, reduction: int) -> tuple[Array, Box, int]:
-        file, is_cmyk = self.stripped(), self.header.channels == 4
-        pixels = np.empty([*(-(-side // reduction) for side in self.size), 4 if is_cmyk else 3], np.uint8)
+        header, is_cmyk = self.header, self.header.channels == 4
+        reduction = 1 if header.is_lossless else reduction
+        file, held = cut(header, self.scan, box, reduction) or (self.stripped(), Box(0, 0, *self.size))
+        height, width = held.size
+        pixels = np.empty((-(-height // reduction), -(-width // reduction), 4 if is_cmyk else 3), np.uint8)
         complaint = _decode(file, pixels, reduction, strict=True)
         if _RARE_HEADER.search(complaint):
             return PillowPicture("JPEG", bytes(self._data)).pixels(box, reduction)
         if unread := _UNREAD.search(complaint):
             count = int(unread[1])
-            if count <= _SPARE_BYTES or file.endswith(bytes(count) + _END):
+            if count <= _SPARE_BYTES or bytes(file).endswith(bytes(count) + _END):
                 complaint = ""
         elif complaint and not complaint.startswith(_DAMAGE):
             # Either fatal, or a harmless quirk of the scan's header.
             complaint = _decode(file, pixels, reduction, strict=False)
         if complaint:
             raise damaged("JPEG", complaint)
+        box = Box(box.top - held.top, box.left - held.left, box.bottom - held.top, box.right - held.left)
         return _rgb_of_inverted_cmyk(pixels) if is_cmyk else pixels, box, reduction
 
 
-def _decode(file: bytes, pixels: Array, reduction: int, *, strict: bool) -> str:
+def _decode(file: bytes | Array, pixels: Array, reduction: int, *, strict: bool) -> str:
     """Fill `pixels`, and return the decoder's complaint, if it has one."""
     rows, columns, channels = pixels.shape
     try:

@@ -127,3 +127,17 @@ def resize(
                 _blend(pixels, weights, 4, place)
             else:
                 _blend(pixels, weights, taps, place)
+
+
+@kernel
+def resize_each(sources: Array, jobs: Indices, radius: int, targets: Array) -> None:
+    """Resize pictures that lie end to end.
+
+    A job has a picture's height and width, a box at full scale, the reduction, a `Turn`, and its target.
+    """
+    start = 0
+    for job in jobs:
+        stop, edges = start + 3 * job[0] * job[1], job[2:6] / job[6]
+        box, turn = (edges[0], edges[1], edges[2], edges[3]), (job[7] != 0, job[8] != 0, job[9] != 0)
+        resize(sources[start:stop].reshape(job[0], job[1], 3), box, radius, targets[job[10]], turn)
+        start = stop

@@ -136,8 +136,7 @@ class _EachImage:
         whole = Dense(HOST.empty(count * size[0] * size[1] * 3).reshape(count, *size, 3))
         renderer = Renderer(self.recipe, whole.array)
         results = self._each(renderer.add, rows, generators, range(count))
-        for row in renderer.finish():
-            [results[row]] = self._each(renderer.retry, [row])
+        renderer.flush()
         return results, whole
 
     def _each(self, function: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:

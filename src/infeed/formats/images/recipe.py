@@ -72,7 +72,7 @@ class Recipe:
 
         pixels, box, reduction = picture.pixels(box, self.reduction(box, turn))
         # Pillow's arrays are read-only, and one kind of array needs one compilation.
-        pixels = pixels if pixels.flags.writeable else pixels.copy()
+        pixels.flags.writeable = False
         target = np.empty((*self.size, 3), np.uint8) if target is None else target
         edges = tuple([edge / reduction for edge in box])
         kernels.resize(pixels, edges, INTERPOLATIONS.index(self.interpolation), target, tuple(turn))

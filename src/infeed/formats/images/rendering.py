@@ -1,63 +1,43 @@
-"""Many images into one buffer. Runs of JPEGs that share their tables take one call, without the GIL."""
+"""Many images into one buffer. Small ones are resized together, in one call without the GIL."""
 
 from typing import Any
 
 import numpy as np
 
 from infeed.block.arrays import Array
-from infeed.formats.images.geometry import Box, Turn
-from infeed.formats.images.jpeg import Jpeg
 from infeed.formats.images.recipe import INTERPOLATIONS, Recipe, open_picture
-from infeed.formats.images.tables import Tables
 
-# A run is rendered once it has this many pixels, stored and wanted, so that a task's time limit holds.
-_RUN_PIXELS = 1 << 20
+# A run is resized once it has this many bytes, decoded and wanted, while they are still in the CPU's cache.
+_RUN_BYTES = 1 << 18
 
 
 class Renderer:
-    """`targets` is complete after `finish`, and a call of `retry` for each row that it names."""
+    """`targets` is complete after `flush`."""
 
     def __init__(self, recipe: Recipe, targets: Array) -> None:
         self._recipe, self._targets = recipe, targets
-        self._tables: Tables | None = None
-        self._run: list[tuple[int, Jpeg, Box, Turn]] = []
-        self._failed: dict[int, tuple[Jpeg, Box, Turn]] = {}
-        self._pixels = 0
+        self._pixels: list[Array] = []
+        self._jobs: list[int] = []
+        self._nbytes = 0
 
     def add(self, data: Any, rng: Any, row: int) -> None:
-        picture = open_picture(data)
-        box, turn = self._recipe.choose(picture, rng)
-        if not (isinstance(picture, Jpeg) and (tables := picture.header.tables())):
-            self._recipe.render(picture, box, turn, self._targets[row])
-            return
-        if tables is not self._tables or self._pixels >= _RUN_PIXELS:
-            self._render()
-        self._tables = tables
-        self._run.append((row, picture, box, turn))
-        self._pixels += picture.size[0] * picture.size[1] + self._targets.strides[0] // 3
+        picture, recipe = open_picture(data), self._recipe
+        box, turn = recipe.choose(picture, rng)
+        pixels, box, reduction = picture.pixels(box, recipe.reduction(box, turn))
+        self._pixels.append(pixels)
+        self._jobs += (*pixels.shape[:2], *box, reduction, *turn, row)
+        self._nbytes += pixels.nbytes + self._targets.strides[0]
+        if self._nbytes >= _RUN_BYTES:
+            self.flush()
 
-    def _render(self) -> None:
-        if not self._run:
+    def flush(self) -> None:
+        if not self._pixels:
             return
-        from infeed.formats.images import jpeg_kernels
+        from infeed.formats.images import kernels
 
-        run, self._run, self._pixels, recipe = self._run, [], 0, self._recipe
-        jobs = [
-            (*picture.numbers(box, recipe.reduction(box, turn)), *turn, row, len(picture.scan))
-            for row, picture, box, turn in run
-        ]
-        scans = b"".join([picture.scan for _, picture, _, _ in run]) if run[1:] else run[0][1].scan
-        radius = INTERPOLATIONS.index(recipe.interpolation)
-        failed = jpeg_kernels.render(
-            np.frombuffer(scans, np.uint8), self._tables, np.array(jobs, np.int64), radius, self._targets
+        run, jobs = self._pixels, np.array(self._jobs, np.int64).reshape(len(self._pixels), -1)
+        self._pixels, self._jobs, self._nbytes = [], [], 0
+        sources = np.frombuffer(
+            b"".join([each.data for each in run]) if run[1:] else run[0].data.toreadonly(), np.uint8
         )
-        self._failed |= {run[index][0]: run[index][1:] for index in failed.nonzero()[0]}
-
-    def finish(self) -> list[int]:
-        """The rows whose data was not as expected."""
-        self._render()
-        return list(self._failed)
-
-    def retry(self, row: int) -> None:
-        """libjpeg decodes the row, or says what is wrong with it."""
-        self._recipe.render(*self._failed[row], self._targets[row])
+        kernels.resize_each(sources, jobs, INTERPOLATIONS.index(self._recipe.interpolation), self._targets)

@@ -1,8 +1,9 @@
-"""Reading a rectangle of blocks from a baseline JPEG's compressed data (ITU-T T.81, annexes C and F).
+"""Cutting a rectangle of blocks out of a baseline JPEG's compressed data (ITU-T T.81, annexes C and F).
 
 Finding where a block ends needs only its code lengths, several at a look-up, which costs far less than decoding
-it. So blocks outside the rectangle are passed over, and so is the detail that a reduced scale cannot show.
-Anything unexpected gives False, and is left for libjpeg to judge.
+it. The wanted blocks keep their AC bits, less the detail that a reduced scale cannot show. Their DC values are
+differences, so they are written again, with each size category as its own 4-bit code. Anything unexpected gives
+no file, and is left for libjpeg to judge.
 
 A table's entry has the bits that it uses in its first byte, and the coefficients that it passes in its second.
 """
@@ -15,7 +16,6 @@ from numba.core import types
 
 from infeed.block.arrays import Array, Indices
 from infeed.block.jit import inline, kernel, memcpy, native
-from infeed.formats.images.plane_kernels import put_block
 
 CODE_BITS, RUN_BITS = 10, 12
 # As numbers of coefficients, both end the loop over a block's 64.
@@ -24,9 +24,8 @@ _INVALID, _END_OF_BLOCK = 64, 128
 _SLACK_BYTES = 512
 _FIRST_RESTART, _END_OF_IMAGE = 0xD0, 0xD9
 _WORD, _CHUNK = ir.IntType(64), 32
-_ZIGZAG = sorted(range(64), key=lambda at: (at // 8 + at % 8, at // 8 if (at // 8 + at % 8) % 2 else at % 8))
-# Where each coefficient lies in its block, by its number from 1. Numbers past the end share a spare place.
-PLACES = np.array([64, *_ZIGZAG, *[64] * 191], np.uint8)
+# The size category of each DC difference.
+_SIZES = np.array([step.bit_length() for step in range(1 << 11)], np.uint8)
 
 
 @native
@@ -37,6 +36,15 @@ def _load(_: Any, address: Any) -> Any:
         return builder.bswap(builder.load(builder.inttoptr(arguments[0], _WORD.as_pointer()), align=1))
 
     return types.int64(types.int64), build
+
+
+@native
+def _store(_: Any, address: Any, word: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        builder.store(builder.bswap(arguments[1]), builder.inttoptr(arguments[0], _WORD.as_pointer()), align=1)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64), build
 
 
 @native
@@ -80,14 +88,15 @@ def _refilled(window: int, held: int, address: int) -> tuple[Any, int, int]:
 
 
 @inline
-def _fill_slot(definition: Array, slot: int, with_runs: bool, codes: Array, runs: Array) -> bool:
+def _fill_slot(definition: Array, slot: int, codes: Array, runs: Array, ends: Indices) -> bool:
     """Fill a slot (0 to 3 for DC, 4 to 7 for AC) from 16 counts and the symbols, if they are valid.
 
     `codes` has an entry for one code and its value, with the value's mask on top: by `CODE_BITS` bits, or if
-    that gives 0, by all 16. `runs` has an entry for all the codes that lie in `RUN_BITS` bits.
+    that gives 0, by all 16. `runs` has an entry for all the codes that lie in `RUN_BITS` bits. `ends` has the
+    code that ends a block, above its length, or 0.
     """
     code, place, is_ac, table = 0, 16, slot >= 4, np.int64(codes[slot].ctypes.data)
-    codes[slot, : 1 << CODE_BITS] = 0
+    codes[slot, : 1 << CODE_BITS] = ends[slot] = 0
     for length in range(1, 17):
         for symbol in definition[place : place + definition[length - 1]]:
             zeros, size, stop = np.int64(symbol) >> 4, np.int64(symbol) & 15, code + (1 << 16 - length)
@@ -96,12 +105,13 @@ def _fill_slot(definition: Array, slot: int, with_runs: bool, codes: Array, runs
             passed = zeros + 1 if size or zeros == 15 or not is_ac else _END_OF_BLOCK
             shift = 16 - CODE_BITS if length <= CODE_BITS else 0
             codes[slot, code >> shift : stop >> shift] = (1 << size) - 1 << 16 | passed << 8 | length + size
+            if not symbol:
+                ends[slot] = code >> 16 - length << 8 | length
             code, place = stop, place + 1
     if code < 1 << CODE_BITS:
         return False
     codes[slot, code:] = _INVALID << 8 | 1
-    runs[slot] = _INVALID << 8
-    for index in range((is_ac and with_runs) << RUN_BITS):
+    for index in range(is_ac << RUN_BITS):
         used = passed = 0
         while used < RUN_BITS and passed < 48:
             entry = _entry(table, index << 64 - RUN_BITS << used)
@@ -114,7 +124,7 @@ def _fill_slot(definition: Array, slot: int, with_runs: bool, codes: Array, runs
 
 
 @kernel
-def fill_tables(definitions: Array, with_runs: bool, codes: Array, runs: Array) -> int:
+def fill_tables(definitions: Array, codes: Array, runs: Array, ends: Indices) -> int:
     """From the DHT segments' contents. The result has a bit for each slot filled, or none if one is faulty."""
     place: Any = 0
     defined: Any = 0
@@ -127,7 +137,7 @@ def fill_tables(definitions: Array, with_runs: bool, codes: Array, runs: Array) 
         if (
             name & 0xEC
             or stop > len(definitions)
-            or not _fill_slot(definitions[place + 1 : stop], slot, with_runs, codes, runs)
+            or not _fill_slot(definitions[place + 1 : stop], slot, codes, runs, ends)
         ):
             return 0
         place, defined = stop, defined | 1 << slot
@@ -177,40 +187,63 @@ def _value(entry: int, window: int) -> Any:
     return bits - (mask & 2 * bits - mask >> 63)
 
 
+@inline
+def _appended(position: int, pending: int, value: int, count: int) -> tuple[int, int]:
+    """Write up to 56 bits at the address of a bit. `pending` has the bits written last, at its low end."""
+    pending = pending << count | value
+    _store(position >> 3, pending << (-count - (position & 7) & 63))
+    return position + count, pending
+
+
 @kernel
-def read(
+def _file(head: Array, plain: Array, size: int) -> Array:
+    """The header, `size` bytes with each 0xFF escaped, and the end marker. `plain` has a chunk to spare."""
+    file, place, written = np.empty(len(head) + 2 * size + _CHUNK, np.uint8), 0, len(head)
+    memcpy(file.ctypes.data, head.ctypes.data, written)
+    while place < size:
+        memcpy(file.ctypes.data + written, plain.ctypes.data + place, _CHUNK)
+        count = min(_before_ff(plain.ctypes.data + place), size - place)
+        place, written = place + count, written + count
+        if count < _CHUNK and place < size:
+            file[written + 1] = 0
+            place, written = place + 1, written + 2
+    file[written], file[written + 1] = 0xFF, _END_OF_IMAGE
+    return file[: written + 2]
+
+
+@kernel
+def cut(
+    head: Array,
     scan: Array,
     codes: Array,
     runs: Array,
-    steps: Array,
+    ends: Indices,
     blocks: Indices,
     grid: tuple[int, int, int],
     box: tuple[int, int, int, int],
-    sides: tuple[int, int],
-    planes: Array,
-) -> bool:
-    """Fill a plane for each component with the MCUs in `box`, at `sides` samples across a Y and a colour block.
+    detail: int,
+) -> Array:
+    """A file of `head` and the MCUs in `box`. A block is ended soon after its first `detail` coefficients.
 
-    `codes` and `runs` are from `fill_tables`. `steps` has each component's quantisation table. `blocks` has,
-    for each block of an MCU, its component, DC table and AC table, its place down and across, and how many
-    the component has each way. `grid` has the MCUs down, across, and in a restart interval.
+    `codes`, `runs` and `ends` are from `fill_tables`. `blocks` has the component, the DC table and the AC table
+    of each block of an MCU. `grid` has the MCUs down, across, and in a restart interval.
     """
     (down, across, interval), (top, left, bottom, right) = grid, box
-    starts = np.empty(-(-down * across // interval) + 1, np.int64)
+    starts, nothing = np.empty(-(-down * across // interval) + 1, np.int64), np.empty(0, np.uint8)
     plain, found = _unstuffed(scan, starts)
     if found != len(starts) - 1:
-        return False
+        return nothing
     starts += np.int64(plain.ctypes.data)
-    values, coefficients = np.zeros(len(steps), np.int64), np.zeros(65, np.int16)
-    # The coefficients in zigzag order up to the last that this many samples can show.
-    detail = min(2 * sides[0] * (sides[0] - 1) + 1, 64)
-    part = (top * across + left) // interval
+    # A block grows by less than four bytes.
+    kept = np.empty(len(plain) + 4 * (bottom - top) * (right - left) * len(blocks), np.uint8)
+    values, last_kept = np.zeros(4, np.int64), np.zeros(4, np.int64)
+    written, pending, part = 8 * np.int64(kept.ctypes.data), 0, (top * across + left) // interval
     row, column = divmod(part * interval, across)
     window, held, address, limit, remaining = 0, 0, starts[part], 0, 0
     for _ in range(part * interval, (bottom - 1) * across + right):
         if not remaining:
             if address - (held >> 3) != starts[part]:
-                return False
+                return nothing
             window, held, address, limit = 0, 0, starts[part], starts[part + 1]
             part, remaining, values[:] = part + 1, interval, 0
         wanted = row >= top and left <= column < right
@@ -222,31 +255,37 @@ def read(
             values[component] += _value(entry, window)
             window, held = window << (entry & 63), held - (entry & 63)
             count = 1 + _INVALID * (entry >> 8 == _INVALID)
+            start = stop = 8 * address - held
             # A look-up uses bits left from the last window, so it need not wait for the next load.
-            while wanted and count < detail:
-                entry = _entry(table, window)
-                window, held, address = _refilled(window, held, address)
-                count += entry >> 8 & 255
-                coefficients[PLACES[np.uint64(count)]] = _value(entry, window)
-                window, held = window << (entry & 63), held - (entry & 63)
             while count < 64:
                 entry = np.int64(runs[ac, _top(window, RUN_BITS)])
                 window, held, address = _refilled(window, held, address)
                 # A block that is full has no end code, so a run must not reach that far.
                 if count + (entry >> 8 & 127) > 63:
                     entry = _entry(table, window) & 0xFFFF
-                window, held, count = window << (entry & 63), held - (entry & 63), count + (entry >> 8)
+                window, held = window << (entry & 63), held - (entry & 63)
+                stop += (entry & 63) & (count - detail) >> 63
+                count += entry >> 8
             if address - (held >> 3) > limit or 64 < count < _END_OF_BLOCK:
-                return False
+                return nothing
             if wanted:
-                side = sides[1] if component else sides[0]
-                y = side * ((row - top) * blocks[block, 5] + blocks[block, 3])
-                x = side * ((column - left) * blocks[block, 6] + blocks[block, 4])
-                target = planes.ctypes.data + component * planes.strides[0] + y * planes.strides[1] + x
-                coefficients[0] = values[component]
-                quantisation = steps.ctypes.data + component * steps.strides[0]
-                put_block(coefficients.ctypes.data, quantisation, side, target, planes.strides[1])
+                step, last_kept[component] = values[component] - last_kept[component], values[component]
+                is_shortened = stop < 8 * address - held
+                if abs(step) >= len(_SIZES) or (not ends[ac] and is_shortened):
+                    return nothing
+                size, end = np.int64(_SIZES[np.uint64(abs(step))]), ends[ac] * is_shortened
+                bits = (step - (step < 0)) & (1 << size) - 1
+                written, pending = _appended(written, pending, size << size | bits, 4 + size)
+                while start < stop:
+                    length = min(56, stop - start)
+                    bits = np.int64(_top(_load(start >> 3) << (start & 7), length))
+                    (written, pending), start = _appended(written, pending, bits, length), start + length
+                written, pending = _appended(written, pending, end >> 8, end & 63)
         row, column = (row, column + 1) if column + 1 < across else (row + 1, 0)
         remaining -= 1
-    # The last use of an array frees it, and until here this one was used by address.
-    return len(plain) > 0 and ((bottom, right) != (down, across) or address - (held >> 3) == limit)
+    # The last use of an array frees it, and until here `plain` was used by address.
+    if not len(plain) or ((bottom, right) == (down, across) and address - (held >> 3) != limit):
+        return nothing
+    written, pending = _appended(written, pending, 127, 7)
+    file: Array = _file(head, kept, (written >> 3) - np.int64(kept.ctypes.data))
+    return file

@@ -20,10 +20,6 @@ def picked(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(lanes))(list(lanes)))
 
 
-def widened(builder: Any, vector: Any) -> Any:
-    return builder.sext(vector, ir.VectorType(ir.IntType(32), vector.type.count))
-
-
 def narrowed(builder: Any, vector: Any, dtype: type[np.integer[Any]]) -> Any:
     """Signed integers, clipped to a smaller type."""
     limits = np.iinfo(dtype)
