@@ -1,6 +1,8 @@
 """JPEG through libjpeg-turbo: only the blocks around the crop, and at a reduced scale."""
 
+import functools
 import re
+from typing import Any
 
 import numpy as np
 
@@ -37,32 +39,39 @@ class Jpeg:
         return b"".join([self.header.stripped, self.scan, _END])
 
     def pixels(self, box: Box, reduction: int) -> tuple[Array, Box, int]:
-        header, is_cmyk = self.header, self.header.channels == 4
+        header, is_cmyk, wanted = self.header, self.header.channels == 4, box
         reduction = 1 if header.is_lossless else reduction
-        file, held = cut(header, self.scan, box, reduction) or (self.stripped(), Box(0, 0, *self.size))
-        height, width = held.size
+        file: bytes | Array
+        if smaller := cut(header, self.scan, box, reduction):
+            file, (height, width), box = smaller
+        else:
+            file, (height, width) = self.stripped(), self.size
         pixels = np.empty((-(-height // reduction), -(-width // reduction), 4 if is_cmyk else 3), np.uint8)
-        complaint = _decode(file, pixels, reduction, strict=True)
-        if _RARE_HEADER.search(complaint):
-            return PillowPicture("JPEG", bytes(self._data)).pixels(box, reduction)
-        if unread := _UNREAD.search(complaint):
-            count = int(unread[1])
-            if count <= _SPARE_BYTES or bytes(file).endswith(bytes(count) + _END):
-                complaint = ""
-        elif complaint and not complaint.startswith(_DAMAGE):
-            # Either fatal, or a harmless quirk of the scan's header.
-            complaint = _decode(file, pixels, reduction, strict=False)
+        if complaint := _decode(file, pixels, reduction, strict=True):
+            if _RARE_HEADER.search(complaint):
+                return PillowPicture("JPEG", bytes(self._data)).pixels(wanted, reduction)
+            if unread := _UNREAD.search(complaint):
+                count = int(unread[1])
+                if count <= _SPARE_BYTES or bytes(file).endswith(bytes(count) + _END):
+                    complaint = ""
+            elif not complaint.startswith(_DAMAGE):
+                # Either fatal, or a harmless quirk of the scan's header.
+                complaint = _decode(file, pixels, reduction, strict=False)
         if complaint:
             raise damaged("JPEG", complaint)
-        box = Box(box.top - held.top, box.left - held.left, box.bottom - held.top, box.right - held.left)
         return _rgb_of_inverted_cmyk(pixels) if is_cmyk else pixels, box, reduction
+
+
+@functools.cache
+def _library() -> Any:
+    return import_extra("simplejpeg", "images")
 
 
 def _decode(file: bytes | Array, pixels: Array, reduction: int, *, strict: bool) -> str:
     """Fill `pixels`, and return the decoder's complaint, if it has one."""
     rows, columns, channels = pixels.shape
     try:
-        import_extra("simplejpeg", "images").decode_jpeg(
+        _library().decode_jpeg(
             file,
             "CMYK" if channels == 4 else "RGB",
             min_height=rows,

@@ -16,7 +16,7 @@ class Renderer:
 
     def __init__(self, recipe: Recipe, targets: Array) -> None:
         self._recipe, self._targets = recipe, targets
-        self._pixels: list[Array] = []
+        self._pixels: list[memoryview] = []
         self._jobs: list[int] = []
         self._nbytes = 0
 
@@ -24,7 +24,7 @@ class Renderer:
         picture, recipe = open_picture(data), self._recipe
         box, turn = recipe.choose(picture, rng)
         pixels, box, reduction = picture.pixels(box, recipe.reduction(box, turn))
-        self._pixels.append(pixels)
+        self._pixels.append(pixels.data)
         self._jobs += (*pixels.shape[:2], *box, reduction, *turn, row)
         self._nbytes += pixels.nbytes + self._targets.strides[0]
         if self._nbytes >= _RUN_BYTES:
@@ -37,7 +37,5 @@ class Renderer:
 
         run, jobs = self._pixels, np.array(self._jobs, np.int64).reshape(len(self._pixels), -1)
         self._pixels, self._jobs, self._nbytes = [], [], 0
-        sources = np.frombuffer(
-            b"".join([each.data for each in run]) if run[1:] else run[0].data.toreadonly(), np.uint8
-        )
+        sources = np.frombuffer(b"".join(run) if run[1:] else run[0].toreadonly(), np.uint8)
         kernels.resize_each(sources, jobs, INTERPOLATIONS.index(self._recipe.interpolation), self._targets)

@@ -24,8 +24,9 @@ _NARROWEST = 5
 _PASSING_COST = 0.25
 # Up to here, a picture is decoded whole sooner than it is cut.
 _FEW_PIXELS = 1 << 14
-# For each reduction, the coefficients in zigzag order up to the last that its pixels can show.
-_DETAIL = {1: 64, 2: 25, 4: 5, 8: 1}
+# For each reduction, how many coefficients to keep, in zigzag order. Resizing then at least halves the picture,
+# and so removes nearly all that the others would show.
+_DETAIL = {1: 64, 2: 10, 4: 3, 8: 1}
 
 
 @functools.lru_cache(8)
@@ -57,8 +58,11 @@ def _layout(components: bytes, selectors: bytes) -> tuple[Size, Indices, int] | 
     return unit, np.array(blocks, np.int64), sum({1 << slot for block in blocks for slot in block[1:]})
 
 
-def cut(header: Header, scan: memoryview, box: Box, reduction: int) -> tuple[Array, Box] | None:
-    """A file with a box around `box`, and that box. None if it saves nothing, or the data is unexpected."""
+def cut(header: Header, scan: memoryview, box: Box, reduction: int) -> tuple[Array, Size, Box] | None:
+    """A file with the blocks around `box`, its size, and where the box lies in it.
+
+    None if that saves nothing, or if the data is not as expected.
+    """
     height, width = header.size
     if height * width <= _FEW_PIXELS or not header.is_single_scan:
         return None
@@ -83,4 +87,5 @@ def cut(header: Header, scan: memoryview, box: Box, reduction: int) -> tuple[Arr
     head = np.frombuffer(b"".join([header.tables, _DC_TABLES, *frame, header.scan]), np.uint8)
     grid, units = (down, across, header.interval or down * across), (top, left, bottom, right)
     file = kernels.cut(head, np.frombuffer(scan, np.uint8), *tables, blocks, grid, units, _DETAIL[reduction])
-    return (file, kept) if len(file) else None
+    inner = Box(box.top - kept.top, box.left - kept.left, box.bottom - kept.top, box.right - kept.left)
+    return (file, kept.size, inner) if len(file) else None

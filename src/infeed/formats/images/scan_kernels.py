@@ -245,18 +245,19 @@ def cut(
             if address - (held >> 3) != starts[part]:
                 return nothing
             window, held, address, limit = 0, 0, starts[part], starts[part + 1]
+            window, held, address = _refilled(window, held, address)
             part, remaining, values[:] = part + 1, interval, 0
         wanted = row >= top and left <= column < right
         for block in range(len(blocks)):
             component, dc, ac = blocks[block, 0], blocks[block, 1], blocks[block, 2]
             table = np.int64(codes.ctypes.data) + ac * codes.strides[0]
-            window, held, address = _refilled(window, held, address)
+            # A look-up uses bits left from the last window, so it need not wait for the next load.
             entry = _entry(np.int64(codes.ctypes.data) + dc * codes.strides[0], window)
+            window, held, address = _refilled(window, held, address)
             values[component] += _value(entry, window)
             window, held = window << (entry & 63), held - (entry & 63)
             count = 1 + _INVALID * (entry >> 8 == _INVALID)
             start = stop = 8 * address - held
-            # A look-up uses bits left from the last window, so it need not wait for the next load.
             while count < 64:
                 entry = np.int64(runs[ac, _top(window, RUN_BITS)])
                 window, held, address = _refilled(window, held, address)
