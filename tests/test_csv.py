@@ -141,6 +141,33 @@ def test_floats_are_rounded_as_python_rounds_them(saved, decimal):
     assert list(map(float.hex, batch["x"].tolist())) == [float(cell).hex() for cell in cells]
 
 
+@pytest.mark.parametrize("seed", range(2))
+def test_altered_records_are_read_alike_with_and_without_shortcuts(saved, monkeypatch, seed):
+    monkeypatch.setattr(table, "SAMPLE_ROWS", 2)
+    rng, line = random.Random(seed), '12,"a, ""b""\n c","34",d\n'
+    pieces = ["", '""', "0x", "\r\n", *'",0 \t\r\n']
+    altered = [line[:at] + rng.choice(pieces) + line[at + gone :] for at in range(len(line)) for gone in (0, 1)]
+    path = saved("n,t,m,u\n" + line * 2 + line.join(altered))
+    options = {"delimiter": ",", "skip_rows": 0}
+    with block_sizes(1, read_bytes=4):
+        rows = outcomes(iter(CsvDataset(path, **options)))
+    assert rows[0] == rows[1] != DataLossError
+    monkeypatch.setattr("infeed.formats.csv.survey_quoted", lambda *_: (0, True, 0))
+    monkeypatch.setattr("infeed.formats.csv.survey", lambda *_: (False, True))
+    assert outcomes(iter(CsvDataset(path, **options))) == rows
+
+
+@pytest.mark.parametrize("inside", ["", "\n", "\r\n"])
+def test_quoted_cells_are_whole_wherever_arrow_cuts_a_chunk(saved, monkeypatch, inside):
+    texts = [f'{"x" * (n % 23)}, "{inside}0{n}' for n in range(400)]
+    path = saved("n,t\r\n" + "\r\n".join(f'{n},"' + t.replace('"', '""') + '"' for n, t in enumerate(texts)))
+    monkeypatch.delattr("infeed.formats.csv_cells.converted")
+    for size in 200, 333:
+        with block_sizes(100, read_bytes=size):
+            (batch,) = CsvDataset(path).batch(400)
+        assert batch["t"].tolist() == texts and batch["n"].tolist() == list(range(400))
+
+
 def test_integers_at_the_ends_of_their_types(saved):
     cells = [-(2**63) - 1, -(2**63), -1, 10**18 - 1, 10**18, 2**63 - 1, 2**63, 2**64 - 1, 2**64]
     path = saved("x\n" + "".join(f"{cell}\n" for cell in cells))

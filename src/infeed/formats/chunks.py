@@ -31,6 +31,8 @@ from infeed.plan.context import Context
 from infeed.plan.stream import Stream
 
 _FIRST_READ = 1 << 16
+# Arrow's parsers pass over their input several times, which is quickest while it stays in the CPU's cache.
+_PIECES_IN_READ = 4
 _Found = TypeVar("_Found")
 
 
@@ -82,9 +84,9 @@ def is_utf8(buffer: Any) -> bool:
     return True
 
 
-def one_piece(buffer: Any) -> dict[str, Any]:
-    """Arrow's read options for a chunk, which it must not cut again."""
-    return {"use_threads": False, "block_size": buffer.size + 1}
+def read_options(longest: int) -> dict[str, Any]:
+    """Arrow cuts a chunk again at line ends, into pieces that must each hold the `longest` record."""
+    return {"use_threads": False, "block_size": max(longest + 2, sizing.READ_BYTES // _PIECES_IN_READ)}
 
 
 class _Recoded(io.RawIOBase):

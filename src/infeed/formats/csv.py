@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
+from infeed.block.arrays import Array
 from infeed.block.columns import Column
 from infeed.block.positions import State
 from infeed.block.spec import Spec
@@ -22,10 +23,10 @@ from infeed.formats import csv_cells
 from infeed.formats.arrow_columns import spec_of
 from infeed.formats.chunks import Chunk, ChunkedFile, Rows, bytes_of, line_ends
 from infeed.formats.csv_cells import Kind, Notation
-from infeed.formats.csv_kernels import BROKEN, CELLS, START, survey
+from infeed.formats.csv_kernels import BROKEN, CELLS, QUOTE, START, survey, survey_quoted
 from infeed.formats.csv_layout import HEAD_LINES, Ambiguous, layout_of
 from infeed.formats.csv_syntax import Records, Syntax
-from infeed.formats.line_kernels import after_last_line
+from infeed.formats.line_kernels import after_last_line, find
 from infeed.formats.paths import shown
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf, SpecUnknown
@@ -48,19 +49,27 @@ class _Plan(NamedTuple):
 
 
 class _Found(NamedTuple):
-    """`records` is None if each line is one plain record. `padded` if a cell may begin with a zero."""
+    """`records` is None if Arrow can take the bytes as they are. `padded` if an integer may begin with 0."""
 
     records: Records | None
     padded: bool
+    longest: int | None = None
 
 
-def _cut(plan: _Plan, chunk: Chunk, ended: bool) -> tuple[int, _Found]:
-    buffer = chunk.buffer
-    plain, padded = survey(bytes_of(buffer), ord(plan.syntax.delimiter))
-    if plain and not plan.syntax.spaced:
-        return buffer.size if ended else after_last_line(bytes_of(buffer)), _Found(None, padded)
-    records = plan.syntax.records(buffer, plan.width, ended)
-    return records.used, _Found(records, padded)
+def _cut(plan: _Plan, integers: Array, chunk: Chunk, ended: bool) -> tuple[int, _Found]:
+    """`integers` says for each place whether its column is of integers."""
+    syntax, data = plan.syntax, bytes_of(chunk.buffer)
+    delimiter, padded = ord(syntax.delimiter), None
+    if not syntax.spaced and find(data, QUOTE, 0) == len(data):
+        plain, padded = survey(data, delimiter)
+        if plain and not (padded and integers.any()):
+            return len(data) if ended else after_last_line(data), _Found(None, padded)
+    if syntax.quotes and not (syntax.escapes or syntax.spaced):
+        used, zeros, longest = survey_quoted(data, delimiter, integers, ended)
+        if used:
+            return used, _Found(None, zeros, longest)
+    records = syntax.records(chunk.buffer, plan.width, ended)
+    return records.used, _Found(records, survey(data, delimiter)[1] if padded is None else padded)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -151,7 +160,7 @@ class CsvFile(ChunkedFile):
             return
         kinds = dict.fromkeys(plan.wanted.values(), pa.binary())
         yield pa.table({name: pa.nulls(0, pa.string()) for name in plan.wanted}), []
-        for chunk, found in self.chunks(partial(_cut, plan), plan.offset, plan.line):
+        for chunk, found in self.chunks(partial(_cut, plan, np.zeros(0, bool)), plan.offset, plan.line):
             records = found.records or plan.syntax.records(chunk.buffer, plan.width, True)
             cells = plan.syntax.cells(records.clean, plan.width, kinds)
             texts = [plan.notation.plain(csv_cells.as_text(each)) for each in cells]
@@ -206,9 +215,10 @@ class CsvFile(ChunkedFile):
         if plan is None:
             return
         parser = _Parser(self, plan, self._kinds(context, plan))
-        yield from self.blocks(
-            context, partial(_cut, plan), parser.rows, state or (0, plan.offset, plan.line, 0)
-        )
+        integers = np.zeros(plan.width, bool)
+        integers[list(plan.wanted.values())] = [types.is_integer(kind.type) for kind in parser.kinds.values()]
+        cut = partial(_cut, plan, integers)
+        yield from self.blocks(context, cut, parser.rows, state or (0, plan.offset, plan.line, 0))
 
 
 @dataclass(frozen=True)
@@ -217,22 +227,22 @@ class _Parser:
     plan: _Plan
     kinds: Mapping[str, Kind]
 
-    def _cells(self, buffer: Any, typed: Mapping[str, Any]) -> dict[str, Any]:
+    def _cells(self, buffer: Any, typed: Mapping[str, Any], longest: int | None = None) -> dict[str, Any]:
         """The columns in `typed` as those types, and the others as bytes."""
         plan = self.plan
         kinds = {place: typed.get(name, pa.binary()) for name, place in plan.wanted.items()}
-        arrays = plan.syntax.cells(buffer, plan.width, kinds, **csv_cells.conversion(plan.notation))
+        arrays = plan.syntax.cells(buffer, plan.width, kinds, longest, **csv_cells.conversion(plan.notation))
         return dict(zip(plan.wanted, arrays, strict=True))
 
-    def _by_arrow(self, buffer: Any, padded: bool) -> tuple[dict[str, Column], dict[str, Any]] | None:
+    def _by_arrow(self, buffer: Any, found: _Found) -> tuple[dict[str, Column], dict[str, Any]] | None:
         """The columns that Arrow converts as `csv_cells.converted` would, and the others' cells as bytes."""
         typed = {
             name: kind.parsed_as
             for name, kind in self.kinds.items()
-            if not (types.is_temporal(kind.type) or (padded and types.is_integer(kind.type)))
+            if not (types.is_temporal(kind.type) or (found.padded and types.is_integer(kind.type)))
         }
         try:
-            cells = self._cells(buffer, typed)
+            cells = self._cells(buffer, typed, found.longest)
             done = {
                 name: csv_cells.finished(cells[name], self.kinds[name], name, self.source.fills)
                 for name in typed
@@ -244,7 +254,7 @@ class _Parser:
 
     def rows(self, chunk: Chunk, found: _Found) -> Rows:
         buffer, plan, records = chunk.buffer, self.plan, found.records
-        if parsed := self._by_arrow(records.clean if records else buffer, found.padded):
+        if parsed := self._by_arrow(records.clean if records else buffer, found):
             done, cells = parsed
         else:
             records = records or plan.syntax.records(buffer, plan.width, True)

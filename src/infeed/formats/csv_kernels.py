@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from infeed.block.jit import kernel, memcpy
-from infeed.formats.line_kernels import find
+from infeed.formats.line_kernels import CR, LF, find
 
 # The columns of the table that `scan` fills. A record whose quotes are broken has BROKEN cells.
 START, CELLS, FILLED = range(3)
 BROKEN = -1
 QUOTE, BACKSLASH = b'"\\'
-_LF, _CR, _SPACE, _TAB, _ZERO = b"\n\r \t0"
+_SPACE, _TAB, _ZERO = b" \t0"
 
 
 @kernel
@@ -23,7 +23,7 @@ def survey(data: Any, delimiter: int) -> tuple[bool, bool]:
     first, second, third = data[:-2], data[1:-1], data[2:]
     for index in range(len(third)):
         a, b, c = first[index], second[index], third[index]
-        newline = (a == _LF) | (a == _CR)
+        newline = (a == LF) | (a == CR)
         blank = (b == _SPACE) | (b == _TAB)
         odd |= (a == QUOTE) | (newline & (blank | (b == separator)))
         zero = (b == _ZERO) & (c >= _ZERO) & (c != separator)
@@ -35,6 +35,46 @@ def survey(data: Any, delimiter: int) -> tuple[bool, bool]:
     odd |= data[-2] == QUOTE
     padded |= data[0] <= _SPACE or (data[0] == _ZERO and data[1] >= _ZERO and data[1] != separator)
     return not odd, padded
+
+
+@kernel
+def survey_quoted(data: Any, delimiter: int, integers: Any, ended: bool) -> tuple[int, bool, int]:
+    """The bytes in whole records, or 0 if one may be blank or has a stray quote, which only `scan` can settle.
+
+    Also whether a cell may begin with a zero that matters, in a column for which `integers` is true;
+    and the size of the longest record, which is that of all the data if a cell has a line end in it.
+    """
+    size = len(data)
+    at = used = column = longest = 0
+    feed, back = find(data, LF, 0), find(data, CR, 0)
+    padded = False
+    while at < size:
+        if at == used and (data[at] == delimiter or data[at] == _SPACE or data[at] == _TAB):
+            return 0, padded, size
+        is_quoted = data[at] == QUOTE
+        first = at + is_quoted
+        if column < len(integers) and integers[column] and first + 1 < size:
+            a, b = data[first], data[first + 1]
+            padded |= ((a == _SPACE) | (a == _TAB)) & (a != delimiter)
+            padded |= (a == _ZERO) & (b >= _ZERO) & (b != delimiter)
+        while at < size and data[at] == QUOTE:
+            at = find(data, QUOTE, at + 1) + 1
+            if at > size:
+                return (0 if ended else used), padded, longest
+        stop = at
+        while stop < size and data[stop] != delimiter and data[stop] != LF and data[stop] != CR:
+            stop += 1
+        if is_quoted and stop > at:
+            return 0, padded, size
+        at, column = stop + 1, column + 1
+        if stop < size and data[stop] != delimiter:
+            longest = max(longest, stop - used) if min(feed, back) == stop else size
+            feed = find(data, LF, at) if feed < at else feed
+            back = find(data, CR, at) if back < at else back
+            used, column = at, 0
+    if ended and used < size:
+        return size, padded, max(longest, size - used) if min(feed, back) == size else size
+    return used, padded, longest
 
 
 @kernel
@@ -86,9 +126,9 @@ def scan(
                     return count, used, written
                 while 0 <= at < size and data[at] == _SPACE and delimiter != _SPACE:
                     at += 1
-                if at < 0 or (at < size and data[at] != delimiter and data[at] != _LF and data[at] != _CR):
+                if at < 0 or (at < size and data[at] != delimiter and data[at] != LF and data[at] != CR):
                     at, cells, filled = used, BROKEN, 1
-                    while at < size and data[at] != _LF and data[at] != _CR:
+                    while at < size and data[at] != LF and data[at] != CR:
                         at += 1
                     break
                 filled += 1
@@ -96,7 +136,7 @@ def scan(
                 visible = False
                 while at < size:
                     byte = data[at]
-                    if (byte == delimiter) | (byte == _LF) | (byte == _CR):
+                    if (byte == delimiter) | (byte == LF) | (byte == CR):
                         break
                     visible |= (byte != _SPACE) & (byte != _TAB)
                     clean[out] = byte
@@ -113,7 +153,7 @@ def scan(
             records[count, START], records[count, CELLS], records[count, FILLED] = used, cells, filled
             count += 1
             if cells == width:
-                clean[out] = _LF
+                clean[out] = LF
                 written = out + 1
-        used = min(at + 1 + (at + 1 < size and data[at] == _CR and data[at + 1] == _LF), size)
+        used = min(at + 1 + (at + 1 < size and data[at] == CR and data[at + 1] == LF), size)
     return count, used, written

@@ -11,7 +11,7 @@ import pyarrow.csv
 from infeed.block.arrays import Indices
 from infeed.formats import csv_kernels as kernels
 from infeed.formats import text
-from infeed.formats.chunks import bytes_of, one_piece
+from infeed.formats.chunks import bytes_of, read_options
 from infeed.formats.line_kernels import count_lines
 
 
@@ -46,9 +46,13 @@ class Syntax(NamedTuple):
         buffer: Any,
         width: int,
         kinds: Mapping[int, Any] | None = None,
+        longest: int | None = None,
         **conversion: Any,
     ) -> list[Any]:
-        """An array for each column of whole records: those in `kinds`, of these types, or else all as bytes."""
+        """An array for each column of whole records: those in `kinds`, of these types, or else all as bytes.
+
+        `longest` is the size of the longest record, and promises that none has a line end inside it.
+        """
         kinds = dict.fromkeys(range(width), pa.binary()) if kinds is None else kinds
         if not buffer.size:
             return [pa.nulls(0, kind) for kind in kinds.values()]
@@ -58,7 +62,9 @@ class Syntax(NamedTuple):
         types = {str(index): kind for index, kind in kinds.items()}
         table = pa.csv.read_csv(
             buffer,
-            pa.csv.ReadOptions(column_names=list(map(str, range(width))), **one_piece(buffer)),
+            pa.csv.ReadOptions(
+                column_names=list(map(str, range(width))), **read_options(longest or buffer.size)
+            ),
             pa.csv.ParseOptions(
                 delimiter=self.delimiter,
                 quote_char='"' if self.quotes else False,

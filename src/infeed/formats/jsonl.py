@@ -17,7 +17,7 @@ from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import map_leaves
 from infeed.block.values import columns_of
 from infeed.formats.arrow_columns import filler, spec_of, values_of
-from infeed.formats.chunks import Chunk, ChunkedFile, Rows, as_cell, bytes_of, is_utf8, one_piece
+from infeed.formats.chunks import Chunk, ChunkedFile, Rows, as_cell, bytes_of, is_utf8, read_options
 from infeed.formats.json_values import ANY, DEEPEST, Shape, is_too_deep, parts_of, type_of
 from infeed.formats.line_kernels import after_last_line, count_objects, has_minus_zero
 from infeed.plan.context import Context
@@ -140,7 +140,7 @@ class JsonlFile(ChunkedFile):
 
     def _by_arrow(self, buffer: Any, options: Any) -> Rows | None:
         # Arrow would also take an object that spans lines, or two on one line.
-        count = count_objects(bytes_of(buffer))
+        count, longest = count_objects(bytes_of(buffer))
         # Text that is wanted is checked as it is decoded.
         if not count or (self.columns and not is_utf8(buffer)):
             return None
@@ -148,11 +148,11 @@ class JsonlFile(ChunkedFile):
         if skips and not pc.match_substring_regex(as_cell(buffer, pa.large_binary()), _PLAIN_WORDS).true_count:
             return None
         try:
-            table = pa.json.read_json(buffer, pa.json.ReadOptions(**one_piece(buffer)), options)
+            table = pa.json.read_json(buffer, pa.json.ReadOptions(**read_options(longest)), options)
             if len(table) != count:
                 return None
-            (batch,) = table.select(list(self.columns or table.schema.names)).to_batches()
-            batch.validate()
+            table.validate()
+            (batch,) = table.select(list(self.columns or table.schema.names)).combine_chunks().to_batches()
             if any(_has_doubtful_floats(column, buffer) for column in batch.columns):
                 return None
             return Rows(len(batch), values_of(batch, self.fills))

@@ -53,9 +53,9 @@ def after_last_line(data: Any) -> int:
 
 
 @kernel
-def count_objects(data: Any) -> int:
-    """The number of lines that are not empty, if each lies between braces; else 0."""
-    count, odd, start = 0, False, 0
+def count_objects(data: Any) -> tuple[int, int]:
+    """The number of lines that are not empty, or 0 unless each lies between braces; and the longest's size."""
+    count, longest, odd, start = 0, 0, False, 0
     feed, back = find(data, LF, 0), find(data, CR, 0)
     while start < len(data):
         if feed < start:
@@ -64,10 +64,10 @@ def count_objects(data: Any) -> int:
             back = find(data, CR, start)
         stop = min(feed, back)
         if stop > start:
-            count += 1
+            count, longest = count + 1, max(longest, stop - start)
             odd |= data[start] != _OPEN or data[stop - 1] != _CLOSE
         start = stop + 1
-    return 0 if odd else count
+    return (0 if odd else count), longest
 
 
 @kernel
