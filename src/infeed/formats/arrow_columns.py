@@ -84,6 +84,13 @@ def _decoded(array: Any) -> Any:
     return _decoded(array.dictionary_decode()) if types.is_dictionary(kind) else array
 
 
+def joined(column: Any) -> Any:
+    """A table's column as one array. Text stays in pieces: it is copied anyway when it becomes Python's."""
+    if column.num_chunks == 1:
+        return column.chunk(0)
+    return column if types.is_string(column.type) else column.combine_chunks()
+
+
 def mask(booleans: Any) -> Array:
     result: Array = booleans.to_numpy(zero_copy_only=False)
     return result
@@ -114,15 +121,16 @@ def column_of_array(array: Any) -> Column:
     if array.null_count:
         return _scattered(mask(array.is_valid()), column_of_array(array.drop_null()).rows())
     if types.is_struct(kind):
-        names = [field.name for field in kind]
-        fields = [column_of_array(child).rows() for child in array.flatten()]
-        return Objects(
-            [dict(zip(names, row, strict=True)) for row in zip(*fields, strict=True)] or [{}] * len(array)
-        )
+        return Objects(_dicts([field.name for field in kind], array.flatten()) or [{}] * len(array))
     sizes, item = unwrapped(kind)
     if numpy_dtype(item) is None:
         return Objects(array.to_pylist())
     return _lists(array, len(sizes)) if sizes else Dense(array.to_numpy(zero_copy_only=False, writable=True))
+
+
+def _dicts(names: Sequence[str], arrays: Sequence[Any]) -> list[dict[str, Any]]:
+    fields = [column_of_array(array).rows() for array in arrays]
+    return [dict(zip(names, row, strict=True)) for row in zip(*fields, strict=True)]
 
 
 def _lists(array: Any, rank: int) -> Column:
@@ -167,14 +175,13 @@ def _nested_columns(names: Sequence[str], arrays: Sequence[Any], columns: list[C
     return Structure(dict, tuple(names), tuple(children))
 
 
-def values_of(batch: Any, fills: Mapping[str, Any]) -> Values:
-    """The rows of a record batch, as dicts. `fills` has what stands for a null in some columns."""
-    names = batch.schema.names
-    arrays = [filled(array, name, fills) for name, array in zip(names, batch.columns, strict=True)]
+def values_of(names: Sequence[str], arrays: Sequence[Any], fills: Mapping[str, Any]) -> Values:
+    """The rows of some columns, as dicts. `fills` has what stands for a null in some columns."""
+    arrays = [filled(array, name, fills) for name, array in zip(names, arrays, strict=True)]
     columns: list[Column] = []
     if structure := _nested_columns(names, arrays, columns):
         return structure, columns
-    return columns_of(column_of_array(pa.StructArray.from_arrays(arrays, names)).rows())
+    return columns_of(_dicts(names, arrays))
 
 
 def filler(value: Any, kind: Any, name: str) -> Any:

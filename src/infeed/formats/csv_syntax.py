@@ -11,6 +11,7 @@ import pyarrow.csv
 from infeed.block.arrays import Indices
 from infeed.formats import csv_kernels as kernels
 from infeed.formats import text
+from infeed.formats.arrow_columns import joined
 from infeed.formats.chunks import bytes_of, read_options
 from infeed.formats.line_kernels import count_lines
 
@@ -71,6 +72,4 @@ class Syntax(NamedTuple):
             ),
             pa.csv.ConvertOptions(column_types=types, include_columns=list(types), **conversion),
         )
-        return [
-            column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns
-        ]
+        return list(map(joined, table.columns))

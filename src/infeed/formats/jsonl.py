@@ -16,7 +16,7 @@ from infeed.block.positions import State
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import map_leaves
 from infeed.block.values import columns_of
-from infeed.formats.arrow_columns import filler, spec_of, values_of
+from infeed.formats.arrow_columns import filler, joined, spec_of, values_of
 from infeed.formats.chunks import Chunk, ChunkedFile, Rows, as_cell, bytes_of, is_utf8, read_options
 from infeed.formats.json_values import ANY, DEEPEST, Shape, is_too_deep, parts_of, type_of
 from infeed.formats.line_kernels import after_last_line, count_objects, has_minus_zero
@@ -152,10 +152,11 @@ class JsonlFile(ChunkedFile):
             if len(table) != count:
                 return None
             table.validate()
-            (batch,) = table.select(list(self.columns or table.schema.names)).combine_chunks().to_batches()
-            if any(_has_doubtful_floats(column, buffer) for column in batch.columns):
+            names = list(self.columns or table.schema.names)
+            arrays = list(map(joined, table.select(names).columns))
+            if any(_has_doubtful_floats(array, buffer) for array in arrays):
                 return None
-            return Rows(len(batch), values_of(batch, self.fills))
+            return Rows(count, values_of(names, arrays, self.fills))
         except (pa.ArrowException, UnicodeError):
             return None
 

@@ -9,6 +9,7 @@ from numba.core import cgutils, types
 from infeed.block.jit import kernel, native
 
 LF, CR, _OPEN, _CLOSE, _MINUS, _ZERO, _COMMA, _BRACKET, _SPACE = b"\n\r{}-0,] "
+_BYTE_SUM = 128
 
 
 @native
@@ -34,13 +35,14 @@ def find(data: Any, byte: int, start: int) -> int:
 @kernel
 def count_lines(data: Any) -> int:
     """The number of LFs, CRLFs and CRs."""
-    count, at = 0, find(data, LF, 0)
-    while at < len(data):
-        count, at = count + 1, find(data, LF, at + 1)
-    at = find(data, CR, 0)
-    while at < len(data):
-        count += at + 1 == len(data) or data[at + 1] != LF
-        at = find(data, CR, at + 1)
+    count = 1 if len(data) and (data[-1] == LF) | (data[-1] == CR) else 0
+    # Sums that fit a byte and no branch, so that the loop is vectorised.
+    for start in range(0, len(data) - 1, _BYTE_SUM):
+        following = data[start + 1 : start + 1 + _BYTE_SUM]
+        here, part = data[start:], np.uint8(0)
+        for index in range(len(following)):
+            part = np.uint8(part + ((here[index] == LF) | ((here[index] == CR) & (following[index] != LF))))
+        count += int(part)
     return count
 
 

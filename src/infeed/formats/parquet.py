@@ -96,7 +96,7 @@ class ParquetFile(TableFile):
                             if (batch := next(batches, None)) is None:
                                 raise DataLossError("the row group has fewer rows than it claims")
                             wanted = batch.select(names).slice(min(max((state or 0) - row, 0), len(batch)))
-                            values = values_of(wanted, self.fills) if len(wanted) else None
+                            values = values_of(names, wanted.columns, self.fills) if len(wanted) else None
                         row += len(batch)
                         if values:
                             origins = self.origins(context, row - len(wanted), len(wanted))
