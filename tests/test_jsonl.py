@@ -125,6 +125,18 @@ def test_altered_lines_are_read_as_json_reads_them(tmp_path, monkeypatch, column
     read(write(tmp_path / "a.jsonl", line, *altered, *odd), columns)
 
 
+@pytest.mark.parametrize("fills", [{}, {"text": "none"}])
+def test_rows_are_whole_wherever_arrow_cuts_a_chunk(tmp_path, monkeypatch, fills):
+    lines = [
+        {"text": "é" * n if n % 5 else None, "inner": {"word": str(n)} if n % 70 else None} for n in range(200)
+    ]
+    path = write(tmp_path / "a.jsonl", *lines)
+    monkeypatch.delattr(JsonlFile, "_by_line")
+    with block_sizes(100, read_bytes=2000):
+        rows = list(JsonlDataset(path, fill_nulls=fills))
+    assert rows == [line if line["text"] else line | fills for line in lines]
+
+
 def test_fields_that_only_some_lines_have(tmp_path, monkeypatch):
     monkeypatch.setattr(table, "SAMPLE_ROWS", 2)
     path = write(tmp_path / "a.jsonl", {"a": "x"}, {"b": "y"}, {"a": "z", "late": {"c": "w"}})

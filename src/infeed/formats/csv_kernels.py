@@ -16,7 +16,7 @@ _SPACE, _TAB, _ZERO = b" \t0"
 
 @kernel
 def survey(data: Any, delimiter: int) -> tuple[bool, bool]:
-    """Whether each line is one plain record, and whether a cell may begin with a zero that matters."""
+    """Whether no line may be blank, and whether a cell may begin with a zero that matters."""
     separator = np.uint8(delimiter)
     odd = padded = False
     # Three views and no branch, so that the loop is vectorised.
@@ -25,14 +25,13 @@ def survey(data: Any, delimiter: int) -> tuple[bool, bool]:
         a, b, c = first[index], second[index], third[index]
         newline = (a == LF) | (a == CR)
         blank = (b == _SPACE) | (b == _TAB)
-        odd |= (a == QUOTE) | (newline & (blank | (b == separator)))
+        odd |= newline & (blank | (b == separator))
         zero = (b == _ZERO) & (c >= _ZERO) & (c != separator)
         padded |= (newline | (a == separator) | (a == QUOTE)) & (zero | (blank & (b != separator)))
     if len(data) < 3:
         return False, True
     for edge in (data[0], data[-1]):
-        odd |= (edge == separator) | (edge == _SPACE) | (edge == _TAB) | (edge == QUOTE)
-    odd |= data[-2] == QUOTE
+        odd |= (edge == separator) | (edge == _SPACE) | (edge == _TAB)
     padded |= data[0] <= _SPACE or (data[0] == _ZERO and data[1] >= _ZERO and data[1] != separator)
     return not odd, padded
 
