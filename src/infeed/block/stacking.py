@@ -166,12 +166,8 @@ class Stacker:
         if not all_numpy:
             return Objects([object_array(values)])
         sizes = np.array([len(values)])
-        if (
-            len(kinds) == 1
-            and issubclass(kind := kinds.pop(), np.number | np.bool_)
-            and kind is not np.timedelta64
-        ):
-            return self(Dense(np.array(values, kind)), sizes)
+        if len(kinds) == 1 and not ranks[0] and values[0].dtype.kind in "biufc":
+            return self(Dense(np.array(values)), sizes)
         if not any(value.dtype.hasobject for value in values):
             return self(Ragged.of_arrays(self._promoted(values)), sizes)
         shape = self._measure(np.array([value.shape for value in values]), sizes)[0][0, 1:].tolist()
