@@ -11,6 +11,7 @@ from helpers import EVENT_SECONDS, restored
 
 import infeed
 from infeed import Dataset, MultiDeviceIterator
+from infeed.plan.tape import Tape
 
 INPUTS, ROWS = 4, 30
 ALL = list(range(INPUTS * ROWS))
@@ -43,6 +44,7 @@ PIPELINES = {
     "inner shuffle": (lambda d: Dataset.range(2).interleave(lambda _: d.shuffle(40, 0), 2, 1, 2), 2),
     "outer": (lambda d: d.interleave(lambda i: Dataset.range(i, i + 1), 40, 1, 2, False), 1),
     "unordered map": (lambda d: d.map(int, 3, False), 1),
+    "late shuffle": (lambda d: d.take(ROWS * INPUTS).repeat(2).shuffle(200, 0).shuffle(9, 1), 2),
     "unbatch": (lambda d: d.batch(50).unbatch(), 1),
     "bucket": (lambda d: d.bucket_by_sequence_length(lambda i: i % 3, [1, 2], [25, 2, 3]), 1),
 }
@@ -76,8 +78,9 @@ def test_the_settings_may_change(first):
     assert sorted([*seen, *iterator]) == sorted(ALL * 3)
 
 
-def test_a_neglected_device_gets_its_own_rows():
-    with MultiDeviceIterator(merged(0), ["numpy"] * 2) as first:
+@pytest.mark.parametrize("calls", [INPUTS, None])
+def test_a_neglected_device_gets_its_own_rows(calls):
+    with MultiDeviceIterator(merged(0, calls), ["numpy"] * 2) as first:
         seen, state = [first.get_next(1) for _ in range(40)], first.state_dict()
     with MultiDeviceIterator(merged(2), ["numpy"] * 2) as second:
         second.load_state_dict(state)
@@ -138,3 +141,27 @@ def test_each_error_ahead_of_a_batch_comes_once(calls, count):
             except KeyError as error:
                 seen += error.args
     assert sorted(seen) == list(range(30))
+
+
+def test_a_later_script_replaces_the_one_that_an_earlier_restore_left():
+    tape = Tape(restored=True)
+    assert tape.load({"before": {"before": 7, "scripts": {"/ 0": [1]}}, "scripts": {"/ 0": [1, 2]}}) == 7
+    assert tape.bookmark()(7) == {"before": 7, "scripts": {"/ 0": [1, 2]}}
+
+
+def test_a_failed_batch_of_unordered_rows_covers_the_same_rows_after_a_restore():
+    def checked(batch):
+        if 0 in batch:
+            raise KeyError(*batch.tolist())
+        return batch
+
+    def build(slow):
+        rows = Dataset.range(24).map(
+            lambda i: time.sleep(0.05 * (i == slow)) or i, 2, False, executor="threads"
+        )
+        return rows.batch(6).map(checked).batch(2)
+
+    with iter(build(3)) as first, pytest.raises(KeyError) as caught:
+        next(first)
+    rest = [row for batch in restored(build(-1), first.state_dict()) for row in flat(batch)]
+    assert sorted([*caught.value.args, *rest]) == list(range(24))

@@ -106,8 +106,14 @@ class Dealer:
     def _open(self, able: bool = True) -> None:
         producer = _Producer(self._plan, self._mark(), self._next, self.devices, self._queues, self._on_device)
         allocate = next((device.allocate for device in self.devices if device.allocate), None)
+        restored = bool(self._next or any(self._taken) or self._raised)
         self.execution = Execution(
-            self.pipeline, self._epoch, self._seeds, producer if able else interrupted, allocate
+            self.pipeline,
+            self._epoch,
+            self._seeds,
+            producer if able else interrupted,
+            allocate,
+            restored=restored,
         )
 
     def restart(self) -> None:

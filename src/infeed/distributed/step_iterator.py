@@ -113,7 +113,14 @@ class StepIterator(Iterator[Any]):
             self._masked,
         )
         allocate = schedule.placement.allocate
-        execution = Execution(schedule.pipeline, self._start.epoch, schedule.seeds(), producer, allocate)
+        execution = Execution(
+            schedule.pipeline,
+            self._start.epoch,
+            schedule.seeds(),
+            producer,
+            allocate,
+            restored=self._start.step > 0,
+        )
         schedule.stats = execution.stats
         return execution
 

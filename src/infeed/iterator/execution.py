@@ -44,13 +44,17 @@ class Execution(Generic[T]):
         seeds: list[int],
         produce: Callable[[Context], Generator[T, None, None]],
         allocate: Callable[[int], Array] | None = None,
+        *,
+        restored: bool = False,
     ) -> None:
         self._run = Run(pipeline.options, pipeline.shed, allocate)
         self._meter, self._pid = Meter("consumer"), os.getpid()
         seed_of = dict(zip(pipeline.entropies(), seeds, strict=True))
         deterministic = pipeline.options.deterministic is not False
         self._items = produce(
-            Context(self._run, optimize, self._meter, epoch, seed_of, deterministic, tape=Tape())
+            Context(
+                self._run, optimize, self._meter, epoch, seed_of, deterministic, tape=Tape(restored=restored)
+            )
         )
         self._lock = threading.Lock()
         # Apart from this object, so that whoever keeps `stats` does not keep the threads running.

@@ -50,6 +50,7 @@ class DatasetIterator(Iterator[Any]):
             self._epoch,
             self._seeds,
             partial(_blocks, self._pipeline.plan, state) if able else interrupted,
+            restored=state is not None,
         )
 
     def __next__(self) -> Any:

@@ -55,7 +55,7 @@ class Grouping:
 
     def stream(self, source: Node) -> Stream:
         context, size = self._context, self._smallest * (len(self._sizes) == 1)
-        self._raised = Raised(self._saved_raised, context.replayed or not _may_reorder(context, source))
+        self._raised = Raised(self._saved_raised, context.replayed or not _known_by_key(context, source))
         context = context._replace(replayed=context.replayed or self._raised.counts)
         with context.open(source, self._input_state, group_rows=size) as reader:
             self._mark = reader.mark
@@ -130,6 +130,12 @@ class Grouping:
 def _may_reorder(context: Context, source: Node) -> bool:
     parallel = [node for node in source.walk() if getattr(node, "parallelism", None)]
     return any(context.may_reorder(getattr(node, "deterministic", None)) for node in parallel)
+
+
+def _known_by_key(context: Context, source: Node) -> bool:
+    """Whether rows may be reordered, and none is then made from its neighbours or by its place."""
+    after = [node for node in source.walk() if _may_reorder(context, node)]
+    return bool(after) and all(node.row_local and node.batch_size is None for node in after)
 
 
 def _group_positions(inner: Positions, count: int, turn: int, cycle: int, raised: State) -> Positions:

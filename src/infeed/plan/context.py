@@ -88,7 +88,7 @@ class Context(NamedTuple):
     group_rows: int = 0
     # How many streams like this one share the memory budget.
     siblings: int = 1
-    # None inside an interleave's inner datasets, which keep their order if they may be read again.
+    # Without it, as in an interleave's inner datasets, a stream that may be read again keeps its order.
     tape: Tape | None = None
 
     @property

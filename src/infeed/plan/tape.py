@@ -23,29 +23,28 @@ class _Link:
 
 
 class _Shared:
-    def __init__(self) -> None:
+    def __init__(self, restored: bool) -> None:
         self.lock = threading.Lock()
         # Scripts from a saved state, for streams that have not been opened yet.
         self.waiting: dict[str, Script] = {}
         self.unordered: dict[str, bool] = {}
-        self.restored = False
+        self.restored = restored
 
 
 class Tape:
     """The streams opened in one branch of a plan. Each input of an interleave or a zip, say, has a branch."""
 
-    def __init__(self, parent: "Tape | None" = None, slot: int = 0) -> None:
-        self._shared: _Shared = parent._shared if parent else _Shared()
+    def __init__(self, parent: "Tape | None" = None, slot: int = 0, *, restored: bool = False) -> None:
+        self._shared: _Shared = parent._shared if parent else _Shared(restored)
         self._path: str = f"{parent._path}{slot}/" if parent else "/"
         self._parent, self._last = parent, _Link()
-        self.used = False
 
     def load(self, state: State) -> State:
         """Take over the scripts that a bookmark has added to a state, and return the state without them."""
-        self._shared.restored |= state is not None
         while isinstance(state, dict) and _SCRIPTS in state:
             with self._shared.lock:
-                self._shared.waiting |= state[_SCRIPTS]
+                # Those further out were added later, and reach further.
+                self._shared.waiting = state[_SCRIPTS] | self._shared.waiting
                 self._shared.unordered |= {key.rpartition(" ")[0]: True for key in state[_SCRIPTS]}
             state = state[_INNER]
         return state
@@ -67,7 +66,7 @@ class Tape:
             script = begin(self._shared.waiting.pop(key, None))
             while True:
                 tape._last.entry = key, script, (last := _Link())
-                tape._last, tape.used = last, True
+                tape._last = last
                 if tape._parent is None:
                     return
                 tape = tape._parent

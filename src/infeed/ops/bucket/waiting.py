@@ -21,7 +21,6 @@ from infeed.ops.stateful_map import StatefulMap
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.plan.stream import Reader
-from infeed.plan.tape import Tape
 
 _LONG_GAP = 1 << 16
 _MOST_STRETCHES = 16
@@ -59,7 +58,6 @@ class WaitingRows:
         self.numbers: Indices = np.empty(0, np.int64)
         self.buckets: Indices = np.empty(0, np.int64)
         self.read = 0
-        self._tape: Tape | None = None
         self.mark: Mark = lambda: None
         # By the number of their block's first row.
         self._chunks: dict[int, _Chunk] = {}
@@ -67,11 +65,11 @@ class WaitingRows:
     @contextmanager
     def opened(self, context: Context, state: State) -> Iterator[Reader]:
         """The input at its first unread row, once the waiting rows are back."""
-        self._tape = context.tape
         stretches, buckets = state or ([(None, 0, [])], [])
         for index, (input_state, first, distances) in enumerate(stretches, 1):
             numbers, last = np.cumsum([first, *distances]), index == len(stretches)
-            with context._replace(replayed=True).open(self._source, input_state) as reader:
+            # No tape: a row may wait for ever, and would keep all the choices made since.
+            with context._replace(replayed=True, tape=None).open(self._source, input_state) as reader:
                 self.read, self.mark = first, reader.mark
                 self._replay(reader, numbers, int(numbers[-1]) + (not last))
                 if last:
@@ -133,8 +131,7 @@ class WaitingRows:
 
     def describer(self) -> Describe:
         """What makes states about the rows that wait now. It holds none of them."""
-        # An unordered stream's script cannot be followed with gaps.
-        starts, long_gap = list(self._chunks), np.inf if self._tape and self._tape.used else self._long_gap
+        starts, long_gap = list(self._chunks), self._long_gap
         befores = [chunk.before for chunk in self._chunks.values()]
 
         def describe(numbers: Indices, buckets: Indices, read: int, mark: Mark) -> State:

@@ -63,8 +63,8 @@ def merge_as_ready(
 ) -> Stream:
     opened, feeds.restored = feeds.restored, {}
     last = _first_choice(context, state)
-    # One worker's state may go on as several, which must then choose alike: they wait for every input.
-    waits = context.partitioned
+    # A state may go on where choices must repeat, as on several workers. Waiting for every input does that.
+    waits = context.partitioned or (context.replayed and not context.tape)
     input_ended = False
     while True:
         for feed in list(opened.values()):
