@@ -58,12 +58,7 @@ class Transform(RowForRow):
         return self.input.state_at(row)
 
     def hints(self) -> dict[str, Any]:
-        parallelism = "AUTOTUNE" if self.parallelism == AUTOTUNE else self.parallelism
-        return {
-            "num_parallel_calls": parallelism,
-            "executor": self.executor,
-            "deterministic": self.deterministic,
-        }
+        return parallel_hints(self.parallelism, self.executor, self.deterministic)
 
     def index(self, context: Context) -> Fetch:
         fetch, chain = self.input.index(context), self.chain(context)
@@ -109,6 +104,11 @@ class Transform(RowForRow):
                 done.close()
                 if parallelism is None:
                     tasks.close()
+
+
+def parallel_hints(parallelism: int | None, executor: str | None, deterministic: bool | None) -> dict[str, Any]:
+    calls = "AUTOTUNE" if parallelism == AUTOTUNE else parallelism
+    return {"num_parallel_calls": calls, "executor": executor, "deterministic": deterministic}
 
 
 def _tasks(context: Context, source: Node, progress: Progress, tracked: bool) -> Generator[Task, None, None]:

@@ -13,7 +13,7 @@ from infeed.ops.interleave.feeds import Feeds
 from infeed.ops.interleave.inner import Inner, RemoteInner
 from infeed.ops.interleave.ordered import merge_in_order
 from infeed.ops.interleave.unordered import merge_as_ready
-from infeed.ops.transform import Transform
+from infeed.ops.transform import Transform, parallel_hints
 from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
 from infeed.plan.node import Entropy, Node, SpecOf, SpecUnknown, function_name
@@ -52,12 +52,7 @@ class Interleave(Node):
         return {"function": function_name(self.function), **(cycle if self.cycle_length > 1 else {})}
 
     def hints(self) -> dict[str, Any]:
-        parallelism = "AUTOTUNE" if self.parallelism == AUTOTUNE else self.parallelism
-        return {
-            "num_parallel_calls": parallelism,
-            "executor": self.executor,
-            "deterministic": self.deterministic,
-        }
+        return parallel_hints(self.parallelism, self.executor, self.deterministic)
 
     def spec(self, of: SpecOf) -> Spec:
         if self.inner_spec is None:
