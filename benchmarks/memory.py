@@ -12,10 +12,14 @@ from benchmarks.workloads import tokens
 # The peak must be under the first, and larger data may raise it by no more than the second, as a share.
 REQUIRED_BYTES, REQUIRED_GROWTH = 400e6, 0.1
 _LARGE_FILE_BYTES = 5e9
+_RUNS = 5
 
 
 def _epoch(folder, rows):
-    result = run_module("memory", folder)
+    """The median run: how many blocks are alive at the worst moment depends on the threads' timing."""
+    result = sorted((run_module("memory", folder) for _ in range(_RUNS)), key=lambda run: run["peak_bytes"])[
+        _RUNS // 2
+    ]
     if result["rows"] != rows:
         raise RuntimeError(f"{folder} gave {result['rows']} rows instead of {rows}")
     return result | {"data_bytes": sum(path.stat().st_size for path in folder.glob("*.tfrecord"))}

@@ -46,6 +46,9 @@ class Positions:
         return self.mark(row)()
 
     def slice(self, start: int, stop: int) -> "Positions":
+        if len(self._parts) == 1:
+            state_after, rows = self._parts[0]
+            return Positions([(state_after, rows[start:stop])])
         parts = []
         for state_after, rows in self._parts:
             if start < len(rows) and stop > 0:

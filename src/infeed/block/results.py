@@ -1,6 +1,6 @@
 """Taking each value that a user's code gives, before that code runs again and perhaps reuses its buffers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -73,11 +73,19 @@ class Results:
     def extend(self, values: Iterator[Any], deadline: float) -> bool:
         """Take values until the deadline, and say whether they ended first. Their exception passes through."""
         ended = self._extend_bytes(values, deadline) if self._captures and not self.rows else None
-        if ended is not None:
-            return ended
-        append, now, ready = self.rows.append, perf_counter, IMMUTABLE if self._captures else ()
+        return self._extend_rows(values, deadline) if ended is None else ended
+
+    def _extend_rows(self, values: Iterable[Any], deadline: float) -> bool:
+        self._spell_out()
+        append, take, from_list, now = self.rows.append, self._take, self._from_list, perf_counter
+        ready = IMMUTABLE if self._captures else ()
         for value in values:
-            append(value if type(value) in ready else self._row(value))
+            try:
+                if type(value) is list and from_list:
+                    value = from_list(value)
+                append(value if type(value) in ready else take(value))
+            except Exception as error:
+                append(Fault(error, self._stage))
             # The next call can then have this memory, which is in the cache.
             del value
             if now() > deadline:
@@ -95,24 +103,20 @@ class Results:
                 and (value.shape == shape if shape else value.ndim == 1)
             ):
                 if self._bytes or not is_small_array(value):
-                    self.append(self._row(value))
-                    return None if now() <= deadline else False
+                    return None if self._extend_rows([value], deadline) else False
                 self._like, dtype, shape = value.copy(), value.dtype, value.shape if value.ndim > 1 else None
             append(value.tobytes())
             if now() > deadline:
                 return False
         return True
 
-    def _row(self, value: Any) -> Any:
-        try:
-            return self._take(self._from_list(value) if type(value) is list and self._from_list else value)
-        except Exception as error:
-            return Fault(error, self._stage)
-
     def append(self, row: Any) -> None:
+        self._spell_out()
+        self.rows.append(row)
+
+    def _spell_out(self) -> None:
         if self._bytes:
             self.rows, self._bytes = list(self._column().rows()), []
-        self.rows.append(row)
 
     def _column(self) -> Column:
         assert self._like is not None
