@@ -37,7 +37,8 @@ class Tape:
     def __init__(self, parent: "Tape | None" = None, slot: int = 0, *, restored: bool = False) -> None:
         self._shared: _Shared = parent._shared if parent else _Shared(restored)
         self._path: str = f"{parent._path}{slot}/" if parent else "/"
-        self._parent, self._last = parent, _Link()
+        self._ancestors: list[Tape] = [parent, *parent._ancestors] if parent else []
+        self._last = _Link()
 
     def load(self, state: State) -> State:
         """Take over the scripts that a bookmark has added to a state, and return the state without them."""
@@ -61,15 +62,12 @@ class Tape:
 
     def record(self, salt: int, begin: Callable[[Script | None], Callable[[], Script]]) -> None:
         """`begin` gets a stream's saved script, if there is one, and returns what tells its script later."""
-        key, tape = f"{self._path} {salt}", self
+        key = f"{self._path} {salt}"
         with self._shared.lock:
             script = begin(self._shared.waiting.pop(key, None))
-            while True:
+            for tape in (self, *self._ancestors):
                 tape._last.entry = key, script, (last := _Link())
                 tape._last = last
-                if tape._parent is None:
-                    return
-                tape = tape._parent
 
     def bookmark(self) -> Callable[[State], State]:
         """What adds to a state the scripts of the streams that are opened from now on."""

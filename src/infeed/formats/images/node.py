@@ -10,7 +10,7 @@ import numpy as np
 
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
-from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Ragged
+from infeed.block.columns import Column, Dense, Ragged, is_large
 from infeed.block.faults import Fault
 from infeed.block.memory import HOST
 from infeed.block.spec import Spec, TensorSpec
@@ -49,7 +49,7 @@ def leaf_number(structure: Structure, path: Path) -> int:
 
 def _encoded(column: Column) -> Sequence[Any]:
     """The rows. Large ones stay where they lie, in arrays that keep the column alive."""
-    if not (isinstance(column, Ragged) and column.is_bytes and column.nbytes >= LARGE_ROW_BYTES * len(column)):
+    if not (isinstance(column, Ragged) and column.is_bytes and is_large(column)):
         return column.rows()
     spans = zip(column.addresses.tolist(), column.items.tolist(), strict=True)
     layouts = [{"data": (address, True), "shape": (size,), "typestr": "|u1"} for address, size in spans]

@@ -1,6 +1,6 @@
 """Rows from whichever open inner datasets have some ready.
 
-A later such as a shuffle, may resume by reading these rows again, and must then meet them in the
+A later stage, such as a shuffle, may resume by reading these rows again, and must then meet them in the
 same order. So a state also holds the script of the choices made after it, and a restore follows that first.
 The tape has that script for the states from before this stream.
 """
