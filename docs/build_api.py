@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 
 import infeed
-from infeed.iterator.iterator import DatasetIterator
-from infeed.runtime.stats import StageStats, Stats
+from infeed.execution.iterator import DatasetIterator
+from infeed.runtime.metrics.stats import StageStats, Stats
 
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """# API

@@ -16,7 +16,7 @@ from wire_format import KINDS, MESSAGES, entry, feature, field, steps, values_in
 import infeed
 from infeed import DataLossError, Dataset, FixedLenFeature, VarLenFeature
 from infeed.block.arrays import object_array
-from infeed.formats import wire
+from infeed.formats.common import wire
 
 FEATURES = {
     **{f"any {kind}": VarLenFeature(kind) for kind in KINDS},

@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from infeed.runtime import run
+from infeed.runtime import resources
 
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -21,4 +21,4 @@ settings.load_profile("default")
 def end_open_iterators():
     """Their threads would show in a later test's traces and counts."""
     yield
-    run._close_open_runs()
+    resources._close_open_runs()

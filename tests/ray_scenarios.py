@@ -16,7 +16,8 @@ from helpers import EVENT_SECONDS, eventually, message, outcomes, restored
 from ray.cluster_utils import Cluster
 
 from infeed import Dataset, TextLineDataset, WorkerError
-from infeed.runtime import pool, tuning
+from infeed.runtime import tuning
+from infeed.runtime.executors import pool
 
 
 def node_id():

@@ -14,8 +14,8 @@ from collections import deque
 from types import SimpleNamespace
 from unittest import mock
 
-from infeed.runtime import lanes, pump
-from infeed.runtime.run import Run
+from infeed.runtime.resources import Run
+from infeed.runtime.threads import prefetcher, task_queue
 
 
 class _Thread(threading.local):
@@ -101,7 +101,11 @@ def simulated_time():
 
     threads = SimpleNamespace(**vars(threading) | {"Condition": lambda lock: _Condition(clock, lock)})
     readings = {"perf_counter": lambda: clock.now, "thread_time": lambda: clock.thread.cpu_seconds}
-    changes = [(Run, "spawn", spawn), (pump, "threading", threads), (lanes, "threading", threads)] + [
+    changes = [
+        (Run, "spawn", spawn),
+        (task_queue, "threading", threads),
+        (prefetcher, "threading", threads),
+    ] + [
         (module, name, reading)
         for module_name, module in list(sys.modules.items())
         for name, reading in readings.items()

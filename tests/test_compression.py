@@ -10,7 +10,7 @@ from importlib import import_module
 import pytest
 
 import infeed
-from infeed.formats.opening import WINDOW_BITS, compression_of, fill, open_file
+from infeed.io.opening import WINDOW_BITS, compression_of, fill, open_file
 from infeed.plan.node import File
 
 zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")

@@ -10,7 +10,8 @@ from helpers import assert_resumes_everywhere, block_sizes, message, outcomes, p
 
 import infeed
 from infeed import CsvDataset, DataLossError, TensorSpec
-from infeed.formats import table, text
+from infeed.formats.common import table
+from infeed.formats.text import reader as text
 
 CLEAN = "id,name,price\n1,Zoë,1.5\n2,b c,2\n3,d,-7.25\n"
 ROWS = [
@@ -152,8 +153,8 @@ def test_altered_records_are_read_alike_with_and_without_shortcuts(saved, monkey
     with block_sizes(1, read_bytes=4):
         rows = outcomes(iter(CsvDataset(path, **options)))
     assert rows[0] == rows[1] != DataLossError
-    monkeypatch.setattr("infeed.formats.csv.survey_quoted", lambda *_: (0, True, 0))
-    monkeypatch.setattr("infeed.formats.csv.survey", lambda *_: (False, True))
+    monkeypatch.setattr("infeed.formats.csv.reader.survey_quoted", lambda *_: (0, True, 0))
+    monkeypatch.setattr("infeed.formats.csv.reader.survey", lambda *_: (False, True))
     assert outcomes(iter(CsvDataset(path, **options))) == rows
 
 
@@ -161,7 +162,7 @@ def test_altered_records_are_read_alike_with_and_without_shortcuts(saved, monkey
 def test_quoted_cells_are_whole_wherever_arrow_cuts_a_chunk(saved, monkeypatch, inside):
     texts = [f'{"x" * (n % 23)}, "{inside}0{n}' for n in range(400)]
     path = saved("n,t\r\n" + "\r\n".join(f'{n},"' + t.replace('"', '""') + '"' for n, t in enumerate(texts)))
-    monkeypatch.delattr("infeed.formats.csv_cells.converted")
+    monkeypatch.delattr("infeed.formats.csv.cells.converted")
     for size in 200, 333:
         with block_sizes(100, read_bytes=size):
             (batch,) = CsvDataset(path).batch(400)

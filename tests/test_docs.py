@@ -73,7 +73,7 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("module", WITH_EXAMPLES)
 def test_docstring_examples(module):
     public = {name: getattr(infeed, name) for name in infeed.__all__}
-    with only_sleep_takes_time() if module == "infeed.runtime.stats" else contextlib.nullcontext():
+    with only_sleep_takes_time() if module == "infeed.runtime.metrics.stats" else contextlib.nullcontext():
         failed, attempted = doctest.testmod(importlib.import_module(module), extraglobs=public, verbose=False)
     assert attempted and not failed
 

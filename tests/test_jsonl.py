@@ -9,8 +9,9 @@ from helpers import block_sizes, outcomes, plain
 
 import infeed
 from infeed import DataLossError, JsonlDataset
-from infeed.formats import table, text
-from infeed.formats.jsonl import JsonlFile
+from infeed.formats.common import table
+from infeed.formats.jsonl.reader import JsonlFile
+from infeed.formats.text import reader as text
 
 
 def write(path, *values):

@@ -19,7 +19,7 @@ from helpers import EVENT_SECONDS, eventually, lists, message, outcomes, restore
 
 import infeed
 from infeed import AUTOTUNE, Dataset, WorkerError
-from infeed.runtime import pool
+from infeed.runtime.executors import pool
 
 
 def in_processes(dataset, function, workers=2, **options):
@@ -169,7 +169,7 @@ def test_no_generator_repeats_its_stream_across_workers_or_epochs():
 
 
 def dies_while_sending(_):
-    from infeed.runtime.channel import Channel
+    from infeed.runtime.executors.channel import Channel
 
     Channel.send_pickled = lambda channel, *_: (channel.connection.send(b"\xff\xff"), os._exit(9))
 

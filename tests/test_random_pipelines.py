@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from random_pipelines import pipelines
 
 import infeed
-from infeed.rewrite import rules
+from infeed.planner.rules import optimize as rules
 
 engines = st.tuples(st.sampled_from([1, 2, 3, 7, 8192]), st.sets(st.integers(0, len(rules.RULES) - 1)))
 

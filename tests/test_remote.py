@@ -13,12 +13,12 @@ from faulty_server import Cut, Server
 from helpers import EVENT_SECONDS, eventually, restored, run_script
 
 import infeed
-from infeed.block.faults import Fault
-from infeed.formats.opening import compression_of, open_raw
-from infeed.formats.paths import find_files, shown, size_of
-from infeed.formats.remote import failures, listing, web
+from infeed.block.row_errors import Fault
+from infeed.io import read_ahead
+from infeed.io.opening import compression_of, open_raw
+from infeed.io.paths import find_files, shown, size_of
+from infeed.io.remote import failures, listing, web
 from infeed.plan.node import File
-from infeed.runtime import read_ahead
 
 DATA = random.Random(0).randbytes(100_000)
 LINES = [f"line {number}" for number in range(3000)]

@@ -8,10 +8,10 @@ from moto.moto_server.werkzeug_app import create_backend_app
 from werkzeug.serving import make_server
 
 import infeed
-from infeed.block.faults import Fault
-from infeed.formats.opening import open_raw
-from infeed.formats.paths import find_files, size_of
-from infeed.formats.remote import failures
+from infeed.block.row_errors import Fault
+from infeed.io.opening import open_raw
+from infeed.io.paths import find_files, size_of
+from infeed.io.remote import failures
 
 failures.PAUSES = (0.001,) * 3
 logging.getLogger("werkzeug").setLevel(logging.ERROR)

@@ -5,7 +5,7 @@ from helpers import assert_resumes_everywhere, block_sizes, lists, outcomes
 
 import infeed
 from infeed import Dataset
-from infeed.ops import sample as sampling
+from infeed.ops.combine import sample as sampling
 
 sample = Dataset.sample_from_datasets
 

@@ -9,8 +9,8 @@ from wire_format import entry, feature, field, steps
 
 from infeed import Dataset, FixedLenFeature, TFRecordDataset, VarLenFeature, encode_example
 from infeed.block.arrays import object_array
-from infeed.formats.features import FixedLenSequenceFeature
-from infeed.formats.sequence_example import SequenceParser
+from infeed.formats.example.features import FixedLenSequenceFeature
+from infeed.formats.example.sequence_parser import SequenceParser
 
 RECORDED = TESTS / "conformance" / "tfrecord"
 

@@ -14,9 +14,9 @@ from simulated_time import simulated_time
 import infeed
 from infeed import AUTOTUNE, Dataset
 from infeed.devices.base import Device
-from infeed.plan.meter import Meter, apart
-from infeed.runtime.run import Run
-from infeed.runtime.stats import Stats
+from infeed.plan.metrics import Meter, apart
+from infeed.runtime.metrics.stats import Stats
+from infeed.runtime.resources import Run
 
 ROWS = 48
 WAYS = {

@@ -11,7 +11,7 @@ from helpers import EVENT_SECONDS, restored
 
 import infeed
 from infeed import Dataset, MultiDeviceIterator
-from infeed.plan.tape import Tape
+from infeed.plan.order_log import Tape
 
 INPUTS, ROWS = 4, 30
 ALL = list(range(INPUTS * ROWS))

@@ -17,16 +17,16 @@ from sharded_data import numbers, under
 
 import infeed
 from infeed import Dataset
-from infeed.distributed import lockstep
+from infeed.distributed import coordinator
 
 # A rank that took a slow first round for a peek would start an all-reduce that a failed rank never joins.
-lockstep._PEEK_SECONDS = SCRIPT_SECONDS
+coordinator._PEEK_SECONDS = SCRIPT_SECONDS
 # A full collection of torch's objects would hold up the heartbeat.
 gc.freeze()
 
 
 def soon_taken_for_a_peek():
-    return mock.patch.object(lockstep, "_PEEK_SECONDS", 0.1)
+    return mock.patch.object(coordinator, "_PEEK_SECONDS", 0.1)
 
 
 def trained(steps):

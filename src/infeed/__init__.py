@@ -10,13 +10,13 @@ from infeed.distributed.loader import Loader, distribute, distribute_from_functi
 from infeed.distributed.multi_device import MultiDeviceIterator, reset_container
 from infeed.distributed.step import Step
 from infeed.errors import DataLossError, OutOfRangeError, WorkerError
-from infeed.formats.encode_example import encode_example
-from infeed.formats.features import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
-from infeed.formats.tfrecord import TFRecordWriter
+from infeed.formats.example.encoder import encode_example
+from infeed.formats.example.features import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
+from infeed.formats.tfrecord.reader import TFRecordWriter
 from infeed.image import CenterCrop, RandomResizedCrop
 from infeed.options import AUTOTUNE, AutoShardPolicy, DistributeOptions, Options
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
-from infeed.runtime.trace import trace
+from infeed.runtime.metrics.trace import trace
 
 __version__ = "0.1.0"
 

@@ -11,8 +11,8 @@ from infeed.block import columns as storage
 from infeed.block import detaching
 from infeed.block.arrays import Array, Indices
 from infeed.block.columns import Column, Objects
-from infeed.block.faults import Fault
 from infeed.block.positions import NO_POSITIONS, Positions
+from infeed.block.row_errors import Fault
 from infeed.block.structure import LEAF, MIXED, Structure
 from infeed.block.values import columns_of
 

@@ -9,8 +9,8 @@ import numpy as np
 from infeed.block.arrays import Array, Indices
 from infeed.block.block import Block
 from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Ragged
-from infeed.block.faults import Fault
 from infeed.block.memory import HOST
+from infeed.block.row_errors import Fault
 from infeed.block.structure import LEAF
 from infeed.block.values import IMMUTABLE, capture, is_small_array, new_like
 

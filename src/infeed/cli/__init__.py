@@ -9,9 +9,9 @@ from typing import NoReturn
 import infeed
 from infeed.cli.demo import run_demo
 from infeed.cli.inspect import run_inspect
-from infeed.cli.recipe import READERS
+from infeed.cli.reader_spec import READERS
 from infeed.cli.terminal import printable
-from infeed.formats.paths import shown
+from infeed.io.paths import shown
 
 _INTERRUPTED = 130
 

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from infeed.cli.recipe import Feature, Features
-from infeed.formats.features import KIND_NAMES
+from infeed.cli.reader_spec import Feature, Features
+from infeed.formats.example.features import KIND_NAMES
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}

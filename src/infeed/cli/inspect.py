@@ -12,7 +12,7 @@ from rich.table import Table
 
 from infeed.cli import terminal
 from infeed.cli.profile import MOST_FIELDS
-from infeed.cli.recipe import Recipe, recipes_for
+from infeed.cli.reader_spec import Recipe, recipes_for
 from infeed.cli.survey import survey
 from infeed.cli.terminal import printable
 from infeed.errors import DataLossError

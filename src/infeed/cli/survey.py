@@ -15,10 +15,10 @@ from infeed.block.origins import LABEL
 from infeed.block.structure import MIXED
 from infeed.cli.examples import features_in
 from infeed.cli.profile import ITEMS, Field, Path, Profile
-from infeed.cli.recipe import Feature, Recipe
-from infeed.formats.paths import shown
-from infeed.iterator.execution import Execution
-from infeed.iterator.iterator import compiled
+from infeed.cli.reader_spec import Feature, Recipe
+from infeed.execution.execution import Execution
+from infeed.execution.iterator import compiled
+from infeed.io.paths import shown
 from infeed.plan.context import Context
 
 _SAMPLE_RECORDS, _SAMPLE_BYTES = 2000, 64 << 20

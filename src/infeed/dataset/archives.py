@@ -11,11 +11,11 @@ from infeed.dataset import checks
 from infeed.dataset.base import derived
 from infeed.dataset.dataset import Dataset
 from infeed.dataset.files import Paths, read_files
-from infeed.formats.paths import PathLike
-from infeed.formats.tar import TarFile
-from infeed.formats.tfds import Piece, PieceRecords, ReadPieces, prepared
-from infeed.formats.tfds_parser import ParseTfds
-from infeed.ops.lookup import file_list
+from infeed.formats.tar.reader import TarFile
+from infeed.formats.tfds.parser import ParseTfds
+from infeed.formats.tfds.reader import Piece, PieceRecords, ReadPieces, prepared
+from infeed.io.paths import PathLike
+from infeed.ops.sources.tensor_slices import file_list
 from infeed.options import AUTOTUNE
 
 _NUMBER_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from infeed.block.spec import Spec
 from infeed.dataset import checks
-from infeed.iterator.describe import before_and_after
-from infeed.iterator.execution import element_spec
-from infeed.iterator.iterator import DatasetIterator, compiled
-from infeed.iterator.pipeline import Clock, Pipeline
+from infeed.execution.execution import element_spec
+from infeed.execution.iterator import DatasetIterator, compiled
+from infeed.execution.pipeline import Clock, Pipeline
 from infeed.options import Options
 from infeed.plan.node import INFINITE_CARDINALITY, Node, static_spec
-from infeed.runtime.shed import Shed
+from infeed.planner.describe import before_and_after
+from infeed.runtime.executors.idle_workers import Shed
 
 if TYPE_CHECKING:
     from infeed.dataset.dataset import Dataset

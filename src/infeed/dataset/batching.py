@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 from infeed.block.spec import Spec
 from infeed.dataset import checks
 from infeed.dataset.base import DatasetBase, validated
-from infeed.ops.batch import Batch, PaddedBatch
-from infeed.ops.collate import ByFunction, Pad, Stack
-from infeed.ops.rebatch import Rebatch, SplitBatches
-from infeed.ops.unbatch import Unbatch
+from infeed.ops.batch.batch import Batch, PaddedBatch
+from infeed.ops.batch.collate import ByFunction, Pad, Stack
+from infeed.ops.batch.rebatch import Rebatch, SplitBatches
+from infeed.ops.batch.unbatch import Unbatch
 from infeed.plan.node import static_spec
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from infeed.dataset.base import DatasetBase
-from infeed.formats.paths import PathLike, is_url
+from infeed.io.paths import PathLike, is_url
 from infeed.ops.cache.node import Cache
 from infeed.ops.cache.store import MemoryStore
 

@@ -4,7 +4,7 @@ import operator
 from typing import Any
 
 from infeed.block.spec import Signature, Spec
-from infeed.formats.opening import compression_of
+from infeed.io.opening import compression_of
 from infeed.ops.interleave.node import DEFAULT_CYCLE_LENGTH
 from infeed.options import AUTOTUNE
 from infeed.plan.node import Entropy

@@ -19,13 +19,13 @@ from infeed.dataset.mapping import MappingOperators
 from infeed.dataset.mixing import MixingOperators
 from infeed.dataset.ordering import OrderingOperators
 from infeed.dataset.parsing import ParsingOperators
-from infeed.formats.paths import PathLike, find_files
-from infeed.ops import lookup
-from infeed.ops.foreign_iterable import Iterated, Source
-from infeed.ops.iterable import Generated
-from infeed.ops.range import Range
-from infeed.ops.sequence import Items
-from infeed.ops.zip import Zip
+from infeed.io.paths import PathLike, find_files
+from infeed.ops.combine.zip import Zip
+from infeed.ops.sources import tensor_slices
+from infeed.ops.sources.generator import Generated
+from infeed.ops.sources.iterable import Iterated, Source
+from infeed.ops.sources.range import Range
+from infeed.ops.sources.sequence import Items
 
 
 class Dataset(
@@ -64,7 +64,7 @@ class Dataset(
         >>> [(int(n), text) for n, text in Dataset.from_tensor_slices(([1, 2], ["a", "b"]))]
         [(1, 'a'), (2, 'b')]
         """
-        return Dataset._derive(lookup.slices_of(tensors, name))
+        return Dataset._derive(tensor_slices.slices_of(tensors, name))
 
     @staticmethod
     def from_tensors(tensors: Any, name: str | None = None) -> "Dataset":
@@ -73,7 +73,7 @@ class Dataset(
         >>> list(Dataset.from_tensors([1, 2]))
         [array([1, 2])]
         """
-        return Dataset._derive(lookup.constant(tensors, name))
+        return Dataset._derive(tensor_slices.constant(tensors, name))
 
     @staticmethod
     def from_generator(
@@ -143,7 +143,7 @@ class Dataset(
 
         A pattern that matches nothing is an error.
         """
-        files = Dataset._derive(lookup.file_list(sorted(set(find_files(file_pattern))), name))
+        files = Dataset._derive(tensor_slices.file_list(sorted(set(find_files(file_pattern))), name))
         return files.shuffle(seed=seed) if shuffle or shuffle is None else files
 
     @staticmethod

@@ -10,13 +10,13 @@ from infeed.block.spec import Spec, TensorSpec
 from infeed.dataset import checks
 from infeed.dataset.base import DatasetBase, derived
 from infeed.dataset.dataset import Dataset
-from infeed.formats.paths import PathLike, find_files, is_url
-from infeed.formats.source import FileSource
-from infeed.formats.text import TextFile
-from infeed.formats.tfrecord import TFRecordFile
-from infeed.iterator.pipeline import Pipeline
+from infeed.execution.pipeline import Pipeline
+from infeed.formats.common.source import FileSource
+from infeed.formats.text.reader import TextFile
+from infeed.formats.tfrecord.reader import TFRecordFile
+from infeed.io.paths import PathLike, find_files, is_url
 from infeed.ops.interleave.node import Interleave
-from infeed.ops.lookup import file_list
+from infeed.ops.sources.tensor_slices import file_list
 from infeed.options import AUTOTUNE
 from infeed.plan.node import File
 

@@ -24,11 +24,11 @@ from infeed.block.arrays import Array, address_of
 from infeed.block.columns import Dense, Objects, Ragged
 from infeed.block.values import as_array
 from infeed.dataset.base import DatasetBase
-from infeed.iterator.describe import signature
 from infeed.ops.cache.encoding import bytes_of
-from infeed.ops.lookup import Lookup
+from infeed.ops.sources.tensor_slices import Lookup
 from infeed.plan.node import Entropy, File, Node
-from infeed.runtime.module_state import names_in, nested_code
+from infeed.planner.describe import signature
+from infeed.runtime.executors.module_state import names_in, nested_code
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, type(...)})
 _NOT_ABOUT_ROWS = frozenset(

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from infeed.dataset import checks
 from infeed.dataset.base import validated
 from infeed.dataset.batching import BatchingOperators
+from infeed.ops.batch.collate import Stack
 from infeed.ops.bucket.node import Bucket
-from infeed.ops.collate import Stack
 from infeed.ops.pack.node import Pack
 
 if TYPE_CHECKING:

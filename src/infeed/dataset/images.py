@@ -8,8 +8,8 @@ from infeed.errors import import_extra
 from infeed.formats.images.geometry import Crop, Size
 from infeed.formats.images.node import DecodeImage
 from infeed.formats.images.nvjpeg import TORCH_MODES
+from infeed.formats.images.options import INTERPOLATIONS, Recipe
 from infeed.formats.images.pictures import checked_size
-from infeed.formats.images.recipe import INTERPOLATIONS, Recipe
 from infeed.options import AUTOTUNE
 from infeed.plan.node import static_spec
 

@@ -7,15 +7,15 @@ from infeed.block.spec import Spec
 from infeed.block.structure import flatten
 from infeed.dataset import checks
 from infeed.dataset.base import DatasetBase
-from infeed.formats.listing import listed_paths
-from infeed.ops.filter import Filter, TakeWhile
-from infeed.ops.ignore_errors import IgnoreErrors
 from infeed.ops.interleave.node import DEFAULT_CYCLE_LENGTH, FlatMap, Interleave
-from infeed.ops.map import BatchedMap, Map, SignatureCheck
-from infeed.ops.random_map import RandomMap
-from infeed.ops.stateful_map import StatefulMap
+from infeed.ops.map.map import BatchedMap, Map, SignatureCheck
+from infeed.ops.map.random_map import RandomMap
+from infeed.ops.map.stateful_map import StatefulMap
+from infeed.ops.select.filter import Filter, TakeWhile
+from infeed.ops.select.ignore_errors import IgnoreErrors
 from infeed.options import AUTOTUNE
 from infeed.plan.node import static_spec
+from infeed.planner.listing import listed_paths
 
 if TYPE_CHECKING:
     from infeed.dataset.dataset import Dataset

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 from infeed.block.spec import common_spec
 from infeed.dataset import checks
 from infeed.dataset.base import DatasetBase
-from infeed.ops.sample import Sample, checked_weights
+from infeed.ops.combine.sample import Sample, checked_weights
 from infeed.plan.node import static_spec
 
 if TYPE_CHECKING:

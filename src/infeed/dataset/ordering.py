@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 from infeed.block.spec import common_spec
 from infeed.dataset import checks
 from infeed.dataset.base import DatasetBase
-from infeed.ops.concatenate import Concatenate
-from infeed.ops.counting import Enumerate, Shard, Skip, Take, unseeded_order
+from infeed.ops.combine.concatenate import Concatenate
+from infeed.ops.combine.repeat import Repeat
 from infeed.ops.prefetch import Prefetch
-from infeed.ops.repeat import Repeat
-from infeed.ops.shuffle import Shuffle
+from infeed.ops.select.counting import Enumerate, Shard, Skip, Take, unseeded_order
+from infeed.ops.shuffle.node import Shuffle
 from infeed.options import AUTOTUNE
 from infeed.plan.node import UNKNOWN_CARDINALITY, static_spec
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from infeed.dataset import checks
 from infeed.dataset.base import DatasetBase
-from infeed.formats.example import ParseExample
-from infeed.formats.features import Feature
-from infeed.formats.sequence_example import ParseSequenceExample
+from infeed.formats.example.features import Feature
+from infeed.formats.example.parser import ParseExample
+from infeed.formats.example.sequence_parser import ParseSequenceExample
 from infeed.options import AUTOTUNE
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ from infeed.dataset.base import DatasetBase
 from infeed.dataset.dataset import Dataset
 from infeed.dataset.files import Paths, read_files, text_fields
 from infeed.errors import import_extra
-from infeed.formats.listing import listed_paths
-from infeed.formats.table import Table
-from infeed.iterator.pipeline import Pipeline
+from infeed.execution.pipeline import Pipeline
+from infeed.formats.common.table import Table
+from infeed.planner.listing import listed_paths
 
 _TIME_UNITS = ("D", "s", "ms", "us", "ns")
 
@@ -90,7 +90,7 @@ class ParquetDataset(Dataset):
         name: str | None = None,
     ) -> None:
         common = _common(columns, fill_nulls, name)
-        from infeed.formats.parquet import ParquetFile
+        from infeed.formats.parquet.reader import ParquetFile
 
         super().__init__(_read(paths, partial(ParquetFile, **common), num_parallel_reads))
 
@@ -123,7 +123,7 @@ class CsvDataset(Dataset):
         name: str | None = None,
     ) -> None:
         common = _common(columns, fill_nulls, name)
-        from infeed.formats.csv import CsvFile
+        from infeed.formats.csv.reader import CsvFile
 
         if isinstance(dtypes, list | tuple):
             raise TypeError(f"dtypes must be one dtype, or a dict with one for some columns, not {dtypes!r}")
@@ -167,7 +167,7 @@ class JsonlDataset(Dataset):
         name: str | None = None,
     ) -> None:
         common = _common(columns, fill_nulls, name)
-        from infeed.formats.jsonl import JsonlFile
+        from infeed.formats.jsonl.reader import JsonlFile
 
         make = partial(JsonlFile, **common, **text_fields(encoding, compression_type))
         super().__init__(_read_as_one(paths, make, num_parallel_reads))

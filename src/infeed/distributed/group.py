@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from infeed.distributed.cluster import Cluster
-from infeed.distributed.offers import Offer, combine, diverged
+from infeed.distributed.proposals import Offer, combine, diverged
 from infeed.errors import WorkerError
 
 _LOGGER = logging.getLogger("infeed")

@@ -7,14 +7,14 @@ from infeed.block.spec import unbatched_spec
 from infeed.dataset import checks
 from infeed.dataset.dataset import Dataset
 from infeed.distributed import cluster as clusters
+from infeed.distributed.loader_state import Schedule, Start
 from infeed.distributed.placement import Placement
-from infeed.distributed.schedule import Schedule, Start
 from infeed.distributed.step_iterator import Progress, StepIterator
-from infeed.iterator.describe import before_and_after
-from infeed.ops.batch import Batch
+from infeed.ops.batch.batch import Batch
 from infeed.plan.node import UNKNOWN_CARDINALITY, Node, static_spec
-from infeed.rewrite.sharding import run_on_every_row
-from infeed.runtime.stats import Stats
+from infeed.planner.describe import before_and_after
+from infeed.planner.rules.sharding import run_on_every_row
+from infeed.runtime.metrics.stats import Stats
 
 _TAILS = ("pad", "drop", "ragged")
 _TIMEOUT_SECONDS = 30.0

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from infeed.block.block import Block
-from infeed.block.faults import Fault
 from infeed.block.positions import Mark, State
-from infeed.iterator.execution import split_at_faults
-from infeed.ops.steps.layout import COUNT, DIGEST, Layout
+from infeed.block.row_errors import Fault
+from infeed.execution.execution import split_at_faults
+from infeed.ops.sharding.layout import COUNT, DIGEST, Layout
 from infeed.plan.context import Context
 from infeed.plan.node import Node
-from infeed.rewrite.sharding import counting_only
+from infeed.planner.rules.sharding import counting_only
 
 
 @dataclass(slots=True)

@@ -9,11 +9,11 @@ from infeed.block.spec import common_spec
 from infeed.dataset import checks
 from infeed.dataset.dataset import Dataset
 from infeed.devices import resolve
-from infeed.distributed.dealer import MISSING, Dealer
+from infeed.distributed.device_queues import MISSING, Dealer
 from infeed.errors import OutOfRangeError
 from infeed.options import DistributeOptions, Options
 from infeed.plan.node import static_spec
-from infeed.runtime.stats import Stats
+from infeed.runtime.metrics.stats import Stats
 
 _CONTAINERS: dict[str, dict[str, Dealer]] = {}
 _CONTAINERS_LOCK = threading.Lock()

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from infeed.block.positions import Mark, fixed
+from infeed.distributed.coordinator import Lockstep, Opening, Rules, alone
+from infeed.distributed.loader_state import Schedule, Start
 from infeed.distributed.local_steps import LocalSteps
-from infeed.distributed.lockstep import Lockstep, Opening, Rules, alone
 from infeed.distributed.placement import Placement
-from infeed.distributed.schedule import Schedule, Start
-from infeed.iterator.execution import Execution
+from infeed.execution.execution import Execution
 from infeed.plan.context import Context
-from infeed.runtime.pump import ahead
-from infeed.runtime.stats import Stats
+from infeed.runtime.metrics.stats import Stats
+from infeed.runtime.threads.task_queue import ahead
 
 _STEPS_ON_DEVICE = 3
 

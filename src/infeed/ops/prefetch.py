@@ -9,7 +9,7 @@ from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.plan.stream import Stream
-from infeed.runtime.pump import Pump, Task
+from infeed.runtime.threads.task_queue import Pump, Task
 
 # Small blocks ride out a hiccup only if there are several. A large one does so alone.
 _BLOCKS = 4

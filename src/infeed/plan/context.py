@@ -11,10 +11,10 @@ from infeed.block.memory import Memory
 from infeed.block.positions import Positions, State
 from infeed.block.results import Room
 from infeed.plan import sizing
-from infeed.plan.meter import Meter
+from infeed.plan.metrics import Meter
 from infeed.plan.node import Entropy, Node
+from infeed.plan.order_log import Tape
 from infeed.plan.stream import Reader
-from infeed.plan.tape import Tape
 
 
 class Executor(Protocol):
@@ -37,7 +37,7 @@ class Executor(Protocol):
 
 
 class Runtime(Protocol):
-    """The resources of one iterator. `infeed.runtime.run.Run` provides them."""
+    """The resources of one iterator. `infeed.runtime.resources.Run` provides them."""
 
     cpu_budget: int
     ram_budget: int

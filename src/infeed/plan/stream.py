@@ -11,7 +11,7 @@ from typing import Protocol, Self
 
 from infeed.block.block import Block
 from infeed.block.positions import Mark
-from infeed.plan.meter import ACCOUNTED, RECORDERS, Meter, Span, record
+from infeed.plan.metrics import ACCOUNTED, RECORDERS, Meter, Span, record
 
 Stream = Generator[Block, None, None]
 

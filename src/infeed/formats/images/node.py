@@ -11,19 +11,19 @@ import numpy as np
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.columns import Column, Dense, Ragged, is_large
-from infeed.block.faults import Fault
 from infeed.block.memory import HOST
+from infeed.block.row_errors import Fault
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import MIXED, Structure, flatten
 from infeed.block.values import column_of
 from infeed.errors import DataLossError
 from infeed.formats.images.nvjpeg import deferred
-from infeed.formats.images.recipe import Recipe
+from infeed.formats.images.options import Recipe
 from infeed.formats.images.rendering import Renderer
-from infeed.ops.calling import call_each
-from infeed.ops.chain import Step
-from infeed.ops.random_map import row_generators, row_stream_key
-from infeed.ops.transform import Transform
+from infeed.ops.map.calling import call_each
+from infeed.ops.map.chain import Step
+from infeed.ops.map.node import Transform
+from infeed.ops.map.random_map import row_generators, row_stream_key
 from infeed.plan.context import Context
 from infeed.plan.node import Entropy, SpecOf
 

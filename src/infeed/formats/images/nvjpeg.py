@@ -14,7 +14,7 @@ from infeed.block.arrays import Array
 from infeed.errors import import_extra
 from infeed.formats.images.geometry import Box, Size, Turn
 from infeed.formats.images.jpeg import Jpeg
-from infeed.formats.images.recipe import Recipe, open_picture
+from infeed.formats.images.options import Recipe, open_picture
 
 TORCH_MODES = {"nearest": "nearest-exact", "bilinear": "bilinear", "bicubic": "bicubic"}
 # Whole pictures lie in the GPU's memory until they are resized: about this many pixels at a time.

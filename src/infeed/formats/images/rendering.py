@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from infeed.block.arrays import Array
-from infeed.formats.images.recipe import INTERPOLATIONS, Recipe, open_picture
+from infeed.formats.images.options import INTERPOLATIONS, Recipe, open_picture
 
 # A run is resized once it has this many bytes, decoded and wanted, while they are still in the CPU's cache.
 _RUN_BYTES = 1 << 18

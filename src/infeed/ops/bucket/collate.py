@@ -11,7 +11,7 @@ from infeed.block.block import Block
 from infeed.block.columns import as_objects
 from infeed.block.stacking import BadRow
 from infeed.block.structure import flatten
-from infeed.ops.collate import Pad
+from infeed.ops.batch.collate import Pad
 from infeed.plan.context import Context
 
 

@@ -18,11 +18,11 @@ from infeed.block.columns import Ragged
 from infeed.block.positions import Positions, State
 from infeed.block.spec import Spec
 from infeed.block.stacking import BadRow
+from infeed.ops.batch.collate import Pad, Stack
+from infeed.ops.batch.grouping import poisoned
 from infeed.ops.bucket.collate import padded_to
 from infeed.ops.bucket.waiting import WaitingRows
-from infeed.ops.collate import Pad, Stack
-from infeed.ops.grouping import poisoned
-from infeed.ops.in_order import results_in_order
+from infeed.ops.map.in_order import results_in_order
 from infeed.plan.context import Context
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node, SpecOf, function_name
 from infeed.plan.stream import Reader, Stream

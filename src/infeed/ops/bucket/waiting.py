@@ -16,8 +16,8 @@ import numpy as np
 from infeed.block.arrays import Indices, inverse
 from infeed.block.block import Block
 from infeed.block.positions import Mark, Positions, State
-from infeed.ops.shuffle import Shuffle
-from infeed.ops.stateful_map import StatefulMap
+from infeed.ops.map.stateful_map import StatefulMap
+from infeed.ops.shuffle.node import Shuffle
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.plan.stream import Reader

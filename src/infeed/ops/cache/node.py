@@ -16,7 +16,7 @@ from infeed.block.block import Block
 from infeed.block.origins import KEY
 from infeed.block.positions import Positions, State
 from infeed.ops.cache.store import Contents, Filling, Store, Variant
-from infeed.ops.steps.file_share import FileShare
+from infeed.ops.sharding.files import FileShare
 from infeed.plan.context import Context
 from infeed.plan.node import Entropy, Fetch, RowForRow
 from infeed.plan.stream import Reader, Stream

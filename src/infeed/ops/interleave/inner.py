@@ -12,18 +12,18 @@ from typing import Any, NamedTuple, Self
 
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
-from infeed.block.faults import Fault
 from infeed.block.hashing import hash_ints
 from infeed.block.origins import KEY
 from infeed.block.positions import Positions, State
-from infeed.formats.paths import shown
-from infeed.ops.transform import Transform
+from infeed.block.row_errors import Fault
+from infeed.io.paths import shown
+from infeed.ops.map.node import Transform
 from infeed.options import Options
 from infeed.plan.context import Context
-from infeed.plan.meter import Meter, working
+from infeed.plan.metrics import Meter, working
 from infeed.plan.node import Entropy, Node
 from infeed.plan.stream import Stream
-from infeed.runtime.run import Run
+from infeed.runtime.resources import Run
 
 _FAILED = "failed"
 

@@ -8,17 +8,17 @@ from typing import Any
 
 from infeed.block.positions import State
 from infeed.block.spec import Spec
-from infeed.formats.paths import is_url
-from infeed.ops.interleave.feeds import Feeds
+from infeed.io.paths import is_url
 from infeed.ops.interleave.inner import Inner, RemoteInner
+from infeed.ops.interleave.open_inputs import Feeds
 from infeed.ops.interleave.ordered import merge_in_order
 from infeed.ops.interleave.unordered import merge_as_ready
-from infeed.ops.transform import Transform, parallel_hints
+from infeed.ops.map.node import Transform, parallel_hints
 from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
 from infeed.plan.node import Entropy, Node, SpecOf, SpecUnknown, function_name
 from infeed.plan.stream import Stream
-from infeed.runtime.lanes import Lanes, Pace
+from infeed.runtime.threads.prefetcher import Lanes, Pace
 
 DEFAULT_CYCLE_LENGTH = 16
 _MOST_AUTOTUNE_THREADS = 256

@@ -11,7 +11,7 @@ import numpy as np
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.positions import State
-from infeed.ops.interleave.feeds import Feed, Feeds, Merged, Snapshot
+from infeed.ops.interleave.open_inputs import Feed, Feeds, Merged, Snapshot
 from infeed.plan import sizing
 from infeed.plan.stream import Stream
 

@@ -13,11 +13,11 @@ import numpy as np
 from infeed.block.arrays import counting
 from infeed.block.block import Block
 from infeed.block.positions import State
-from infeed.ops.interleave.feeds import Feed, Feeds, Merged
+from infeed.ops.interleave.open_inputs import Feed, Feeds, Merged
 from infeed.plan import sizing
 from infeed.plan.context import Context
+from infeed.plan.order_log import Script
 from infeed.plan.stream import Stream
-from infeed.plan.tape import Script
 
 _FIXED_SHARE = 32
 

@@ -22,8 +22,8 @@ from infeed.block.positions import Mark, Positions, State, StateAfter, fixed
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.stacking import BadRow
 from infeed.block.structure import LEAF, flatten
-from infeed.ops.expanding import Parts, split_rows
-from infeed.ops.grouping import poisoned
+from infeed.ops.batch.expanding import Parts, split_rows
+from infeed.ops.batch.grouping import poisoned
 from infeed.ops.pack import fields
 from infeed.plan.context import Context
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node, SpecOf

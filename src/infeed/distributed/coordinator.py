@@ -1,0 +1,246 @@
+"""Keeping the ranks in step: which steps exist, and how many real rows each has in all.
+
+An epoch's first round covers its first step only, and belongs to the loader rather than to an iterator.
+So a rank can peek at that step, alone, and the round is still there when the epoch really begins.
+"""
+
+import threading
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any
+
+from infeed.block.hashing import hash_ints, hash_text
+from infeed.block.positions import State, fixed
+from infeed.block.structure import flatten
+from infeed.distributed.group import Group, Tag, Withdrawn
+from infeed.distributed.local_steps import LocalStep, LocalSteps, emptied
+from infeed.distributed.proposals import Offer
+from infeed.errors import WorkerError
+from infeed.plan.context import Context
+from infeed.plan.metrics import apart, working
+from infeed.plan.stream import Cancelled
+
+# How long a first step waits for the other ranks before it is taken for a peek.
+_PEEK_SECONDS = 2.0
+_MOST_STEPS_IN_A_ROUND = 512
+# Makes a step's count negative, so that it is short even when nobody knows the size of a full one.
+_NOT_FULL = 2**40
+
+# A step and its count, which may still have to be waited for.
+Counted = tuple[LocalStep, int | Callable[[], int]]
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How steps are counted. With `own_rows`, each worker reads rows of its own and may end early."""
+
+    workers: int
+    worker: int
+    own_rows: bool
+    drop: bool
+    # The rows of a full step on all the workers, and the fewest that this one has in such a step.
+    full: int | None
+    least_own: int
+    replicas: int
+    same_shapes: bool
+
+    def is_short(self, count: int) -> bool:
+        """Where batches have no one size, a step is full if it has a row for every replica."""
+        return count <= 0 or (self.drop and count < (self.full or self.workers * self.replicas))
+
+
+def no_rows(worker: int) -> ValueError:
+    return ValueError(f"worker {worker} has no rows at all: give it data, or use AutoShardPolicy.DATA")
+
+
+def alone(
+    context: Context, local: LocalSteps, state: State, rules: Rules
+) -> Generator[list[Counted], None, None]:
+    """Without a group. A worker with rows of its own can only assume that the others' are alike."""
+    guesses, is_empty = rules.own_rows and rules.workers > 1, state is None
+    for steps in local.read(context, state):
+        is_empty, counts = False, [step.count for step in steps]
+        if guesses:
+            full = rules.full
+            counts = [full if full and count >= rules.least_own else count * rules.workers for count in counts]
+        whole = (
+            next((i for i, count in enumerate(counts) if rules.is_short(count)), None) if rules.drop else None
+        )
+        yield list(zip(steps[:whole], counts, strict=False))
+        if whole is not None:
+            return
+    if is_empty and guesses:
+        raise no_rows(rules.worker)
+
+
+class Opening:
+    """The first round of an epoch, on a thread of its own."""
+
+    def __init__(self, group: Group, tag: Tag, about: dict[str, Any]) -> None:
+        self.group, self.tag, self._about = group, tag, about
+        self.verdict: Future[Offer] = Future()
+        self._thread: threading.Thread | None = None
+        self._withdrawn = False
+
+    def offer(self, offer: Offer) -> None:
+        """Only the first offer counts: a second iterator over the same start has the same one."""
+        if self._thread is None:
+            self._thread = threading.Thread(
+                target=self._exchange, args=(offer,), name="infeed opening", daemon=True
+            )
+            self._thread.start()
+
+    def _exchange(self, offer: Offer) -> None:
+        try:
+            self.verdict.set_result(
+                self.group.exchange(self.tag, 0, {**offer, "about": self._about}, lambda: self._withdrawn)
+            )
+        except Withdrawn:
+            self.verdict.set_result({"error": "the epoch was given up before the other ranks had begun it"})
+        except Exception as error:
+            self.verdict.set_result({"error": str(error)})
+
+    def withdraw(self) -> None:
+        self._withdrawn = True
+        if self._thread and self._thread is not threading.current_thread():
+            self._thread.join(1)
+
+
+class Lockstep:
+    """`entered` is set when the consumer asks for a second step. No later round starts before that."""
+
+    def __init__(
+        self, context: Context, local: LocalSteps, rules: Rules, opening: Opening, entered: threading.Event
+    ) -> None:
+        self._context, self._local, self._rules = context, local, rules
+        self._opening, self._group, self._entered = opening, opening.group, entered
+        self._ready: list[LocalStep] = []
+        self._filler: LocalStep | None = None
+        self._error: Exception | None = None
+        self._mark = fixed(None)
+
+    def steps(self, state: State) -> Generator[list[Counted], None, None]:
+        self._mark, source = fixed(state), self._local.read(self._context, state)
+        self._from_start = state is None
+        tag, finished = self._opening.tag, False
+        try:
+            self._opening.offer(self._offer(source, 1))
+            may_peek = self._may_peek()
+            self._group.committed |= not may_peek
+            ranks = self._context.meter.input("ranks", "other ranks")
+            with working(ranks):
+                peeked = not self._wait(self._opening.verdict, _PEEK_SECONDS if may_peek else None)
+            if peeked:
+                yield [(self._ready[0], self._first_count if self._rules.own_rows else self._ready[0].count)]
+                with working(ranks):
+                    self._wait(self._opening.verdict, None)
+            verdict, number = self._opening.verdict.result(), 0
+            while True:
+                finished = True
+                steps, ended = self._accept(verdict, first=number == 0)
+                finished = ended
+                if steps and not (peeked and number == 0):
+                    yield steps
+                if ended:
+                    return
+                with apart("the training loop"):
+                    self._wait(self._entered, None)
+                number += 1
+                offer = self._offer(source, _MOST_STEPS_IN_A_ROUND)
+                with working(ranks):
+                    verdict = self._group.exchange(tag, number, offer, lambda: self._context.run.closed)
+        except Withdrawn:
+            raise Cancelled from None
+        finally:
+            source.close()
+            if finished or self._entered.is_set():
+                self._group.leave(tag[0], wait=finished)
+
+    def _may_peek(self) -> bool:
+        """Whether the first step exists whatever the others say, short of an error."""
+        if not self._ready or self._error:
+            return False
+        rules, count = self._rules, self._ready[0].count
+        if not rules.own_rows:
+            return not rules.is_short(count)
+        return not rules.drop or (self._opening.tag[2] == 0 and count >= rules.least_own)
+
+    def _wait(self, event: "Future[Offer] | threading.Event", seconds: float | None) -> bool:
+        for _ in iter(int, 1) if seconds is None else range(int(seconds / 0.05)):
+            if event.wait(0.05) if isinstance(event, threading.Event) else wait([event], 0.05).done:
+                return True
+            if self._context.run.closed:
+                raise Cancelled
+        return False
+
+    def _first_count(self) -> int:
+        self._group.blocked = self._group.committed = True
+        try:
+            return self._counts(self._opening.verdict.result(), first=True)[0]
+        finally:
+            self._group.blocked = self._group.committed = False
+
+    def _offer(self, source: Iterator[list[LocalStep]], most: int) -> Offer:
+        """The steps that are ready, at least one; a worker that has ended offers empty ones."""
+        try:
+            self._ready = self._ready or next(source, [])
+            # Always a copy of the epoch's first step, so that a resumed run pads as the first one did.
+            if self._rules.own_rows and not self._filler and (self._from_start or not self._ready):
+                self._filler = emptied(self._ready[0]) if self._ready else self._local.filler(self._context)
+                if not self._filler:
+                    raise no_rows(self._rules.worker)
+        except Exception as error:
+            self._error = error
+            return {"error": f"rank {self._group.rank} failed with {type(error).__name__}: {error}"}
+        # An empty step is a copy, so a worker that has ended must not run far ahead.
+        steps = [self._summary(step) for step in self._ready[:most]] or [self._summary(self._filler)] * min(
+            most, 8
+        )
+        if self._rules.drop and not self._ready:
+            steps = [[-_NOT_FULL, *steps[0][1:]]]
+        return {"rank": self._group.rank, "steps": steps, "ballot": _ballot(self._rules.worker)}
+
+    def _summary(self, step: LocalStep | None) -> list[int]:
+        if step is None:
+            return [0, 0, 0]
+        shapes = 0
+        if self._rules.same_shapes:
+            shapes = hash_text(repr([getattr(leaf, "shape", None) for leaf in flatten(step.batches)[1]]))
+        return [step.count, step.digest, shapes]
+
+    def _counts(self, verdict: Offer, first: bool) -> list[int]:
+        if "error" in verdict:
+            raise self._error or WorkerError(verdict["error"])
+        rules = self._rules
+        # Ranks that hold one model between them have offered the same rows.
+        copies = self._group.size // rules.workers
+        if first and verdict["ballot"] != copies * sum(map(_ballot, range(rules.workers))):
+            raise WorkerError(
+                f"each worker_index below {rules.workers} must be passed by {copies} of the ranks"
+            )
+        counts = [step[0] // (copies if rules.own_rows else self._group.size) for step in verdict["steps"]]
+        if first and rules.own_rows and self._opening.tag[2] == 0 and rules.is_short(counts[0]):
+            raise WorkerError("some worker has too few rows for even one full step, and tail is 'drop'")
+        return counts
+
+    def _accept(self, verdict: Offer, first: bool) -> tuple[list[Counted], bool]:
+        """The steps that the verdict covers, and whether the epoch ends after them."""
+        steps: list[Counted] = []
+        for index, count in enumerate(self._counts(verdict, first)):
+            if self._rules.is_short(count):
+                return steps, True
+            if self._ready:
+                step = self._ready[index]
+                self._mark = step.mark
+            else:
+                assert self._filler is not None
+                step = emptied(self._filler, self._mark)
+            steps.append((step, count))
+        del self._ready[: len(steps)]
+        return steps, False
+
+
+def _ballot(worker: int) -> int:
+    """Summed over the ranks, these tell whether every worker is there equally often."""
+    return hash_ints(worker) % 2**32

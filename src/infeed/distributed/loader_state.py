@@ -1,0 +1,198 @@
+"""What a loader is, apart from its iterators: its plan, its group, and where the next iteration starts."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from infeed.block.positions import State
+from infeed.distributed.cluster import Cluster
+from infeed.distributed.coordinator import Opening, Rules
+from infeed.distributed.group import Group
+from infeed.distributed.local_steps import LocalSteps
+from infeed.distributed.placement import Placement
+from infeed.execution.execution import evaluate
+from infeed.execution.pipeline import Pipeline
+from infeed.execution.state import KEY, Fingerprint, digest
+from infeed.ops.sharding.layout import Layout
+from infeed.options import AutoShardPolicy
+from infeed.planner.rules.optimize import optimize, prefetched
+from infeed.planner.rules.sharding import shard
+from infeed.runtime.metrics.stats import Stats
+
+_KIND = "distributed loader"
+BY_FUNCTION = "distribute_from_function"
+# Every rank makes its loaders in the same order, so this number pairs them.
+_LOADERS = itertools.count()
+
+
+class Start(NamedTuple):
+    """A place in an epoch. With a step above 0 and no position, the position is still to be found."""
+
+    epoch: int = 0
+    step: int = 0
+    position: State = None
+
+
+class Schedule:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        placement: Placement,
+        cluster: Cluster,
+        workers: tuple[int, int],
+        tail: str,
+        by_function: bool,
+        timeout: float,
+    ) -> None:
+        self.pipeline, self.placement, self.tail = pipeline, placement, tail
+        self.workers, self.worker = workers
+        self._by_function, self._fingerprint = by_function, Fingerprint(pipeline.plan)
+        has_group = self.workers > 1 and cluster.store is not None and cluster.size % self.workers == 0
+        # Ranks with the same index must get the same rows, whatever the policy.
+        self._twins = cluster.size > self.workers
+        self.start, self.was_loaded = Start(), False
+        self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.stats: Callable[[], Stats] | None = None
+        self._attempt = 0
+        self._openings: list[Opening] = []
+        self._seeds: list[int] | None = None
+        if not has_group and (self._twins or (self.workers > 1 and not by_function)):
+            self._use_fixed_seeds()
+        self._shard(pipeline.options.distribute.auto_shard_policy, has_group)
+        self.group = Group(cluster, next(_LOADERS), timeout) if has_group else None
+        if self.group:
+            self.group.offer_seeds(pipeline.seeds())
+            if self.group.rank == 0:
+                # It must keep to these, even if loading another loader's state changes the operators' own.
+                self._seeds = pipeline.seeds()
+        self.close = weakref.finalize(self, _close, self.group, self._openings)
+
+    def _use_fixed_seeds(self) -> None:
+        """With nobody to agree with, seeds that everyone knows are the only ones that make a partition."""
+        for node in self.pipeline.plan.walk():
+            if node.entropy and node.arguments().get("reshuffle_each_iteration") is False:
+                raise ValueError(
+                    f"without a process group, workers cannot share this {node.label}'s order: give it a seed"
+                )
+        self.pipeline.adopt(self.pipeline.fixed_seeds())
+
+    def _shard(self, policy: AutoShardPolicy, has_group: bool) -> None:
+        plan, replicas, padded = self.pipeline.plan, self.placement.replicas, self.tail == "pad"
+        layout = (
+            Layout(1, 0, 1, padded)
+            if self._by_function
+            else Layout(self.workers, self.worker, replicas, padded)
+        )
+        # The choice must not depend on seeds, which the ranks have yet to share.
+        seeds = self.pipeline.fixed_seeds()
+        sharded = shard(
+            plan, policy, layout, has_group, lambda share: evaluate(self.pipeline, share.names, seeds)
+        )
+        self.policy = BY_FUNCTION if self._by_function else sharded.policy.name
+        self.reason = "the function shards the data" if self._by_function else sharded.reason
+        self.local = LocalSteps(
+            prefetched(optimize(sharded.plan)), sharded.layout, replicas if self._by_function else 1
+        )
+        own_rows, full = self.policy != "DATA", plan.batch_size
+        if self._by_function:
+            least_own, full = (full or 0) * replicas, full and full * replicas * self.workers
+        else:
+            least_own = min(layout.quotas(full)) if full else 0
+        same_shapes = bool(self.placement.sharded)
+        self.rules = Rules(
+            self.workers, self.worker, own_rows, self.tail == "drop", full, least_own, replicas, same_shapes
+        )
+        self.partitioned = self._twins or (self.workers > 1 and not own_rows)
+
+    def seeds(self) -> list[int]:
+        if self._seeds is None:
+            if self.group and self.group.rank and self.pipeline.entropies():
+                theirs = self.group.seeds()
+                # Plans that differ are found out in the first round, with a better message.
+                if len(theirs) == len(self.pipeline.entropies()):
+                    self.pipeline.adopt(theirs)
+            self._seeds = self.pipeline.seeds()
+        return self._seeds
+
+    def opening(self, start: Start) -> Opening | None:
+        """The first round of an iteration from `start`."""
+        if self.group is None:
+            return None
+        # A function's datasets differ from worker to worker, and so may their seeds.
+        seeds = self.seeds()
+        tag = [self._attempt, start.epoch, start.step, "" if self._by_function else digest(seeds)]
+        if not self._openings or self._openings[0].tag != tag:
+            if self._openings and self._openings[0].tag[0] == self._attempt:
+                self._openings[0].withdraw()
+            about: dict[str, Any] = {
+                "workers, replicas, policy and tail": [
+                    self.workers,
+                    self.placement.replicas,
+                    self.policy,
+                    self.tail,
+                ]
+            }
+            if not self._by_function:
+                files = self._fingerprint.files
+                about = {
+                    "files": [files["count"], files["bytes"], files["digest"]],
+                    "pipelines": self._fingerprint.plan,
+                    **about,
+                }
+            self._openings[:] = [Opening(self.group, tag, about)]
+        return self._openings[0]
+
+    def enter(self, start: Start) -> None:
+        """An iteration from `start` has gone past its first step, so it was no peek."""
+        self._attempt += 1
+        if self.start is start:
+            self.start, self.was_loaded = Start(start.epoch + 1), False
+
+    def give_up(self, entered: bool) -> None:
+        """An iteration has failed. If that was in its first round, the next one needs a round of its own."""
+        if not entered and self._openings and self._openings[0].verdict.done():
+            self._attempt += 1
+
+    @property
+    def _key(self) -> str:
+        return f"{KEY}.worker{self.worker}" if self.rules.own_rows and self.workers > 1 else KEY
+
+    def _owner(self) -> list[int] | None:
+        return [self.worker, self.workers, self.placement.replicas] if self.rules.own_rows else None
+
+    def write(self, place: Start) -> dict[str, str]:
+        content = {**place._asdict(), "seeds": self.seeds(), "policy": self.policy, "owner": self._owner()}
+        return self._fingerprint.write(_KIND, content, self._key)
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        content = self._fingerprint.read(_KIND, state, self._key, self._check_owner)
+        if content["policy"] != self.policy:
+            self._shard(AutoShardPolicy.DATA, self.group is not None)
+            self.reason = "the loaded state was saved under it"
+        self.pipeline.adopt(content["seeds"])
+        self._seeds = content["seeds"]
+        self.start, self.was_loaded = Start(content["epoch"], content["step"], content["position"]), True
+
+    def _check_owner(self, content: Mapping[str, Any]) -> None:
+        automatic = self.pipeline.options.distribute.auto_shard_policy is AutoShardPolicy.AUTO
+        if content["owner"] is None and (self.policy == "DATA" or (automatic and not self._by_function)):
+            return
+        if (content["policy"], content["owner"]) != (self.policy, self._owner()):
+            saved = (
+                ""
+                if content["owner"] is None
+                else " by worker {} of {} with {} devices".format(*content["owner"])
+            )
+            raise ValueError(
+                f"the state was saved under {content['policy']}{saved}, but this is worker {self.worker} of "
+                f"{self.workers} with {self.placement.replicas} devices, under {self.policy}: only a state "
+                "saved under AutoShardPolicy.DATA can move to other workers"
+            )
+
+
+def _close(group: Group | None, openings: list[Opening]) -> None:
+    for opening in openings:
+        opening.withdraw()
+    if group:
+        group.close()

@@ -1,0 +1,1 @@
+"""Running an epoch, and saving and loading its state."""

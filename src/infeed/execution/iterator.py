@@ -1,0 +1,121 @@
+"""The iterator of a dataset."""
+
+import threading
+from collections.abc import Generator, Iterator, Mapping
+from functools import partial
+from operator import length_hint
+from typing import Any, Self
+
+from infeed.block.block import Block
+from infeed.block.positions import NO_POSITIONS, Mark, Positions, State, fixed
+from infeed.block.row_errors import Fault
+from infeed.errors import OutOfRangeError
+from infeed.execution.execution import Execution, interrupted, split_at_faults
+from infeed.execution.pipeline import Pipeline
+from infeed.execution.state import Fingerprint
+from infeed.plan.context import Context
+from infeed.plan.node import Node
+from infeed.planner.rules.optimize import optimize, prefetched_if_parallel
+from infeed.runtime.metrics.stats import Stats
+
+
+def compiled(plan: Node) -> Node:
+    return prefetched_if_parallel(optimize(plan))
+
+
+def _blocks(plan: Node, state: State, context: Context) -> Generator[Block, None, None]:
+    with context.open(compiled(plan), state) as reader:
+        for block in reader:
+            yield from split_at_faults(block)
+
+
+class DatasetIterator(Iterator[Any]):
+    """One epoch of a dataset. After a row's error has been raised, iteration can go on with the next row."""
+
+    def __init__(self, pipeline: Pipeline, epoch: int | None = None) -> None:
+        self._pipeline, self._fingerprint = pipeline, Fingerprint(pipeline.plan)
+        self._epoch, self._seeds = pipeline.begin_epoch(epoch), pipeline.seeds()
+        self._lock = threading.RLock()
+        self._gives_batches = pipeline.plan.batch_size is not None or pipeline.plan.kind == "rebatch"
+        self._start(None)
+
+    def _start(self, state: State, able: bool = True) -> None:
+        """Nothing runs until the first row is asked for."""
+        self._mark: Mark = fixed(state)
+        self._rows: Iterator[Any] = iter(())
+        self._positions: Positions = NO_POSITIONS
+        self._count = 0
+        self._execution = Execution(
+            self._pipeline,
+            self._epoch,
+            self._seeds,
+            partial(_blocks, self._pipeline.plan, state) if able else interrupted,
+            restored=state is not None,
+        )
+
+    def __next__(self) -> Any:
+        for row in self._rows:
+            return row
+        with self._lock:
+            row = next(self._rows, _NO_ROW)
+            return self._next_block() if row is _NO_ROW else row
+
+    def get_next(self) -> Any:
+        """As `next`, but raises `OutOfRangeError` at the end."""
+        for row in self:
+            return row
+        raise OutOfRangeError("the dataset has no more elements")
+
+    def _next_block(self) -> Any:
+        self._mark, self._count = self._delivered(), 0
+        try:
+            block = self._execution.next()
+            rows = None if block is None else block.rows() if self._gives_batches else block.separate_rows()
+        except BaseException:
+            # An interrupt has ended the streams. Asking again must go on from here, not look like the end.
+            self._execution.close()
+            self._start(self._mark(), self._pipeline.restartable)
+            raise
+        if block is None or rows is None:
+            raise StopIteration
+        remaining = iter(rows)
+        first = next(remaining)
+        self._rows, self._positions, self._count = remaining, block.positions, len(rows)
+        if type(first) is Fault:
+            raise first.release()
+        return first
+
+    def _delivered(self) -> Mark:
+        return self._positions.mark(self._count - length_hint(self._rows) - 1) if self._count else self._mark
+
+    def state_dict(self) -> dict[str, str]:
+        """The position after the last row delivered, as a dict with one JSON string."""
+        content = {"epoch": self._epoch, "seeds": self._seeds, "position": self._delivered()()}
+        return self._fingerprint.write("dataset iterator", content)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a saved position. The dataset's later epochs follow the saved one."""
+        content = self._fingerprint.read("dataset iterator", state)
+        self._execution.close()
+        self._pipeline.adopt(content["seeds"])
+        self._epoch, self._seeds = self._pipeline.begin_epoch(content["epoch"]), content["seeds"]
+        self._start(content["position"])
+
+    def stats(self) -> Stats:
+        """What each stage has done so far, and which limits the rate."""
+        return self._execution.stats()
+
+    def close(self) -> None:
+        """End the threads and the worker processes. The state can still be saved."""
+        self._mark, self._count, self._rows = self._delivered(), 0, iter(())
+        self._execution.close()
+        self._pipeline.shed.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+_NO_ROW = object()

@@ -1,0 +1,69 @@
+"""What a dataset is to the layers that run it: a plan, options, and what lasts from one epoch to the next."""
+
+from typing import NamedTuple
+
+from infeed.block.hashing import hash_ints
+from infeed.ops.sources.iterable import sources_of
+from infeed.options import Options
+from infeed.plan.node import Entropy, Node
+from infeed.runtime.executors.idle_workers import Shed
+
+
+class Clock:
+    """Counts epochs. Datasets derived from one another share a clock, so a `take` built anew goes on counting.
+
+    A dataset whose rows do not depend on the epoch has a `provisional` clock. A random operator replaces
+    it, so that two shuffles of one source count their own epochs.
+    """
+
+    __slots__ = ("_shards", "next", "provisional")
+
+    def __init__(self, provisional: bool) -> None:
+        self.next, self.provisional = 0, provisional
+        self._shards: dict[tuple[int, int], Clock] = {}
+
+    def of_shard(self, shards: int, index: int) -> "Clock":
+        """Shards count on their own: read one after another, they must all see the same epoch."""
+        return self._shards.setdefault((shards, index), Clock(self.provisional))
+
+
+class Pipeline(NamedTuple):
+    plan: Node
+    options: Options
+    clocks: tuple[Clock, ...]
+    shed: Shed
+
+    def begin_epoch(self, epoch: int | None = None) -> int:
+        """The next epoch, or the given one; later ones follow it."""
+        if epoch is None:
+            epoch = max(clock.next for clock in self.clocks)
+        for clock in self.clocks:
+            clock.next = epoch + 1
+        self.forget_starts()
+        return epoch
+
+    def forget_starts(self) -> None:
+        """An iteration is about to begin from wherever the users' iterables are now."""
+        for source in sources_of(self.plan):
+            source.start = None
+
+    @property
+    def restartable(self) -> bool:
+        """Whether an interrupted iteration can go on from its last position, in this process."""
+        return not any(node.has_outside_state for node in self.plan.walk())
+
+    def entropies(self) -> list[Entropy]:
+        return list(dict.fromkeys(node.entropy for node in self.plan.walk() if node.entropy))
+
+    def seeds(self) -> list[int]:
+        """The seeds of the unseeded operators, in the order of the plan."""
+        return [entropy.seed for entropy in self.entropies()]
+
+    def fixed_seeds(self) -> list[int]:
+        """Seeds that every process knows without asking another."""
+        return [hash_ints(place) % 2**48 for place in range(len(self.entropies()))]
+
+    def adopt(self, seeds: list[int]) -> None:
+        """Use these seeds from now on, also in the other datasets that share the operators."""
+        for entropy, seed in zip(self.entropies(), seeds, strict=True):
+            entropy.seed = seed

@@ -1,0 +1,1 @@
+"""The reading code that several formats share."""

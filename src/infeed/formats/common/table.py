@@ -1,0 +1,112 @@
+"""What the readers of tables share: their common arguments, and types that hold for a whole list of files."""
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from infeed.block.row_errors import Fault
+from infeed.errors import DataLossError
+from infeed.formats.common.source import FileSource
+from infeed.io.paths import find_files, shown
+from infeed.plan.context import Context
+
+# Types are inferred from the rows before the first of these limits. Changing one can change users' values.
+SAMPLE_ROWS = 10_000
+SAMPLE_BYTES = 1 << 23
+SAMPLE_FILES = 256
+_MOST_NAMES_SHOWN = 30
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TableFile(FileSource):
+    columns: tuple[str, ...] | None = None
+    fills: Mapping[str, Any] = field(default_factory=dict)
+
+    def arguments(self) -> dict[str, Any]:
+        return {"columns": self.columns and list(self.columns), "fill_nulls": dict(self.fills) or None}
+
+    def refusal(self, problem: str) -> ValueError:
+        return ValueError(f"{shown(self.file.path)}: {problem}")
+
+    def require(self, argument: str, wanted: Iterable[str], names: Sequence[str], hint: str = "") -> None:
+        known = set(names)
+        for name in wanted:
+            if name not in known:
+                found = ", ".join(repr(each[:80]) for each in names[:_MOST_NAMES_SHOWN]) or "none"
+                more = ", ..." * (len(names) > _MOST_NAMES_SHOWN)
+                raise self.refusal(f"{argument} names {name!r}, but the columns are {found}{more}{hint}")
+
+
+class Table:
+    """The files that are read as one, and their types once they have been inferred."""
+
+    def __init__(self, paths: Sequence[str] = ()) -> None:
+        self.paths = paths
+        self.types: Any = None
+
+    @cached_property
+    def members(self) -> frozenset[str]:
+        return frozenset(self.paths)
+
+
+# For each running iterator, the tables of the files that its interleaves open one at a time.
+_LISTED: WeakKeyDictionary[Any, dict[tuple[int, str], Table]] = WeakKeyDictionary()
+# Files that are opened together sample their table once. A table itself must pickle, and survive a fork.
+_LOCKS: WeakKeyDictionary[Any, WeakKeyDictionary[Table, threading.Lock]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class UntypedFile(TableFile):
+    """A format that states no types. They come from the first rows of the table, whichever files hold them."""
+
+    table: Table = field(default_factory=Table)
+    encoding: str = "utf-8"
+    compression: str | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), "encoding": None if self.encoding == "utf-8" else self.encoding}
+
+    def samples(self) -> Iterator[tuple[Any, Sequence[int]]]:
+        """The file's rows in pieces that can be sliced, each with the size of its rows."""
+        raise NotImplementedError
+
+    def infer(self, pieces: Sequence[Any]) -> Any:
+        raise NotImplementedError
+
+    def types(self, context: Context | None = None) -> Any:
+        table = self._table(context)
+        locks = _LOCKS.setdefault(context.run, WeakKeyDictionary()) if context else WeakKeyDictionary()
+        with locks.setdefault(table, threading.Lock()):
+            if table.types is None:
+                table.types = self.infer(list(self.sample(table.paths or [self.file.path])))
+        return table.types
+
+    def _table(self, context: Context | None) -> Table:
+        listed = getattr(context, "listed", ())
+        if context and len(self.table.paths) <= 1 < len(listed):
+            tables = _LISTED.setdefault(context.run, {})
+            key = id(listed), repr((self.kind, self.compression, self.arguments()))
+            table = tables.get(key) or tables.setdefault(key, Table(listed))
+            if self.file.path in table.members:
+                return table
+        return self.table if self.file.path in self.table.members else Table()
+
+    def sample(self, paths: Sequence[str]) -> Iterator[Any]:
+        rows = nbytes = 0
+        for path in paths[:SAMPLE_FILES]:
+            try:
+                source = self if path == self.file.path else replace(self, file=find_files(path)[0])
+                for piece, sizes in source.samples():
+                    for count, size in enumerate(sizes, 1):
+                        rows, nbytes = rows + 1, nbytes + size
+                        if rows >= SAMPLE_ROWS or nbytes >= SAMPLE_BYTES:
+                            yield piece[:count]
+                            return
+                    yield piece
+            except (DataLossError, OSError, ValueError) as error:
+                # A file's own faults are reported when its turn comes.
+                if Fault(error).passing:
+                    raise

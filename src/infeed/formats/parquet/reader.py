@@ -1,0 +1,114 @@
+"""Parquet files. The state is the next row's number; a restore seeks to its row group."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from infeed.block.block import Block
+from infeed.block.positions import Positions, State
+from infeed.block.row_errors import Fault
+from infeed.block.spec import Spec
+from infeed.errors import DataLossError
+from infeed.formats.common.arrow_columns import filled, spec_of, values_of
+from infeed.formats.common.table import TableFile
+from infeed.io.opening import compression_of, open_file, open_raw
+from infeed.io.paths import is_url
+from infeed.plan.context import Context
+from infeed.plan.node import SpecOf, SpecUnknown
+from infeed.plan.stream import Stream
+
+_MAGIC = b"PAR1"
+# These decide how many rows a damaged page takes with it, so they do not follow the engine's block sizes.
+_BATCH_ROWS, _BATCH_BYTES = 1 << 16, 1 << 23
+# For each column that is being read.
+_BUFFER_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ParquetFile(TableFile):
+    kind = "ParquetDataset"
+
+    def spec(self, of: SpecOf | None = None) -> Spec:
+        try:
+            with self._opened() as (reader, _):
+                schema = reader.schema_arrow
+                fields = {name: pa.nulls(0, schema.field(name).type) for name in self._names(schema)}
+                return {name: spec_of(filled(empty, name, self.fills).type) for name, empty in fields.items()}
+        except (DataLossError, OSError, ValueError) as error:
+            raise SpecUnknown from error
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Any, bool]]:
+        """The reader, and whether it reads without Python, which Arrow's own threads must not call."""
+        with ExitStack() as stack:
+            native = not is_url(self.file.path)
+            source = stack.enter_context(pa.OSFile(self.file.path) if native else open_raw(self.file))
+            # A name such as "x.parquet.gzip" often speaks of the pages only.
+            if (compression := compression_of(self.file.path)) and source.read(len(_MAGIC)) != _MAGIC:
+                source, native = stack.enter_context(tempfile.TemporaryFile()), False
+                with self._damage_named(0), open_file(self.file, compression) as contents:
+                    shutil.copyfileobj(contents, source)
+            with self._damage_named(0):
+                reader = pq.ParquetFile(
+                    source, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+                )
+            yield reader, native
+
+    @contextmanager
+    def _damage_named(self, record: int) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError, UnicodeError, OverflowError, DataLossError) as error:
+            # Arrow reports bad data as a bare OSError. Any other comes from the storage.
+            if Fault(error).passing or (isinstance(error, OSError) and type(error) is not OSError):
+                raise
+            raise self.damage(str(error).strip(), record) from None
+
+    def _names(self, schema: Any) -> list[str]:
+        names = list(self.columns or schema.names)
+        self.require("columns", names, schema.names)
+        self.require("fill_nulls", self.fills, names)
+        for name in names:
+            if len(schema.get_all_field_indices(name)) > 1:
+                raise self.refusal(f"two columns are named {name!r}: leave them out with columns=")
+        return names
+
+    def records(self, context: Context, state: State) -> Stream:
+        with self._opened() as (reader, native):
+            names, end = self._names(reader.schema_arrow), 0
+            threads = native and context.run.cpu_budget > 1
+            for index in range(reader.num_row_groups):
+                row, end = end, end + reader.metadata.row_group(index).num_rows
+                if end <= max(row, state or 0):
+                    continue
+                batches = reader.iter_batches(
+                    _batch_rows(reader.metadata.row_group(index)), [index], self.columns, threads
+                )
+                try:
+                    while row < end:
+                        with self._damage_named(row):
+                            if (batch := next(batches, None)) is None:
+                                raise DataLossError("the row group has fewer rows than it claims")
+                            wanted = batch.select(names).slice(min(max((state or 0) - row, 0), len(batch)))
+                            values = values_of(names, wanted.columns, self.fills) if len(wanted) else None
+                        row += len(batch)
+                        if values:
+                            origins = self.origins(context, row - len(wanted), len(wanted))
+                            yield Block(*values, origins, Positions.of(int, len(wanted), row - len(wanted) + 1))
+                except DataLossError as error:
+                    error.args = (f"{error}; records {row} to {end - 1}, the rest of its row group, are lost",)
+                    fault = Fault(error, self.label, sticky=True).locate(None, {})
+                    yield Block.of_rows([fault], self.origins(context, row, 1), Positions.of(int, 1, end))
+
+
+def _batch_rows(group: Any) -> int:
+    # Encoded values may be far smaller than decoded ones, so their number counts too.
+    values = sum(group.column(index).num_values for index in range(group.num_columns))
+    nbytes = max(group.total_byte_size, 4 * values, 1)
+    return int(max(1, min(_BATCH_ROWS, _BATCH_BYTES * group.num_rows // nbytes)))

@@ -1,0 +1,183 @@
+"""WebDataset archives. The state is the next sample's number, and the offset after the last one's members."""
+
+import io
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from infeed.block.arrays import Array, Indices, object_array
+from infeed.block.block import Block
+from infeed.block.columns import Objects, Ragged
+from infeed.block.memory import HOST
+from infeed.block.positions import Positions, State
+from infeed.block.row_errors import Fault
+from infeed.block.spec import Spec
+from infeed.block.structure import dict_of
+from infeed.errors import DataLossError
+from infeed.formats.common.source import FileSource
+from infeed.io.opening import compression_of, fill, open_file
+from infeed.plan import sizing
+from infeed.plan.context import Context
+from infeed.plan.node import SpecOf, SpecUnknown
+from infeed.plan.stream import Stream
+
+LARGEST_SAMPLE = 1 << 32
+_FIRST_READ = 1 << 16
+_BLOCK = 512
+_KEY = "__key__"
+# One match for each zero-ended name: its key and extension, or empty strings if it is part of no sample.
+_NAME = re.compile(
+    r"""(?:
+        (?! __[^/\0]*__[/\0] )                             # WebDataset's metadata
+        (?! [^\0]*/\.(?:_[^/\0]*|DS_Store)\0 )             # what macOS adds to a folder
+        ( (?:[^\0]*/)? [^.\0]+ ) \. ( [^/\0]* )
+        | [^\0]*
+    )\0""",
+    re.VERBOSE,
+)
+
+
+class _Members(NamedTuple):
+    """The files that belong to samples. Offsets are into the buffer that they were found in."""
+
+    keys: Array
+    extensions: Array
+    first_headers: Indices
+    starts: Indices
+    sizes: Indices
+
+    def bounds(self) -> Indices:
+        """The first member of each sample, and then the number of members."""
+        changes = np.ones(len(self.keys) + 1, bool)
+        changes[1:-1] = self.keys[1:] != self.keys[:-1]
+        return np.flatnonzero(changes)
+
+
+def _members(found: Indices, names: Array) -> _Members:
+    pairs = _NAME.findall(str(names.data, "utf-8", "surrogateescape"))
+    keys, extensions = zip(*pairs, strict=True) if pairs else ((), ())
+    columns = object_array(keys), object_array(list(map(str.lower, extensions))), *found.T
+    wanted = columns[0].astype(bool)
+    return _Members(*[column[wanted] for column in columns])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TarFile(FileSource):
+    kind = "TarDataset"
+
+    compression: str | None = None
+
+    def spec(self, of: SpecOf) -> Spec:
+        raise SpecUnknown
+
+    def records(self, context: Context, state: State) -> Stream:
+        from infeed.formats.tar import kernels
+
+        record, offset = state or (0, 0)
+        compression = compression_of(self.file.path, self.compression)
+        # Samples are mostly large, and the last of each read is copied to the next.
+        largest_read = 4 * sizing.READ_BYTES
+        read_size, needed = min(_FIRST_READ, largest_read), 0
+        left: Array = np.empty(0, np.uint8)
+        with open_file(self.file, compression, offset) as source:
+            while True:
+                # A stated size is believed only as fast as the bytes really come.
+                available = 2 * len(left) if compression else self.file.size - offset
+                length = max(len(left) + max(read_size, len(left)), min(needed, available))
+                data = HOST.empty(min(length, LARGEST_SAMPLE + 2 * kernels.LARGEST_EXTENDED_HEADER))
+                data[: len(left)] = left
+                read, error = fill(source, data.data[len(left) :])
+                at_end, data = len(left) + read < len(data), data[: len(left) + read]
+                found, names = np.empty((len(data) // _BLOCK, 3), np.int64), np.empty(len(data), np.uint8)
+                count, used, reason, unfinished, reach = kernels.scan(data, found, names)
+                members = _members(found[:count], names[:used])
+                bounds, finished = members.bounds(), reason == kernels.END
+                if finished:
+                    finished, error = _only_zeros(data[unfinished:], source, error)
+                # A sample is known to be whole once another key, or the archive's end, has followed it.
+                whole = bounds if finished else bounds[:-1]
+                if len(whole) > 1:
+                    yield self._block(context, data, members, whole, record, offset)
+                    record += len(whole) - 1
+                kept = unfinished if finished or len(bounds) == 1 else int(members.first_headers[bounds[-2]])
+                left, needed, offset = data[kept:], reach - kept, offset + kept
+                if error and (finished or reason == kernels.MORE):
+                    raise self.damage(error, record, offset) if isinstance(error, DataLossError) else error
+                if finished:
+                    return
+                if reason != kernels.MORE or at_end or needed > LARGEST_SAMPLE:
+                    problem = _problem(
+                        reason, needed, data[:2].tobytes() if reach == _BLOCK and not offset else None
+                    )
+                    held = f"; sample {members.keys[-1]!r} may lack members" if len(bounds) > 1 else ""
+                    raise self.damage(problem + held, record, offset + unfinished - kept)
+                read_size = min(4 * read_size, largest_read)
+
+    def _block(
+        self, context: Context, data: Array, members: _Members, bounds: Indices, record: int, offset: int
+    ) -> Block:
+        count, width, stop = len(bounds) - 1, int(bounds[1]), int(bounds[-1])
+        ends = (members.starts + members.sizes)[bounds[1:] - 1]
+        origins, positions = (
+            self.origins(context, record, count),
+            _positions(ends + -ends % _BLOCK, record, offset),
+        )
+        contents = Ragged.within(data, members.starts[:stop], members.sizes[:stop, None], is_bytes=True)
+        keys, extensions = members.keys[bounds[:-1]], members.extensions[:stop].tolist()
+        fields = [_KEY, *extensions[:width]]
+        if (np.diff(bounds) == width).all() and len(set(fields)) > width and extensions == fields[1:] * count:
+            columns = [contents.take(bounds[:-1] + index) for index in range(width)]
+            return Block(dict_of(fields), [Objects(keys, text=True), *columns], origins, positions)
+        values = contents.rows()
+        spans = zip(keys, pairwise(bounds.tolist()), strict=True)
+        block = Block.of_rows(
+            [self._sample(key, extensions[a:b], values[a:b]) for key, (a, b) in spans], origins, positions
+        )
+        for index, fault in block.fault_map().items():
+            fault.locate(origins[index], context.run.labels)
+        return block
+
+    def _sample(self, key: str, extensions: list[str], values: Any) -> dict[str, Any] | Fault:
+        sample = {_KEY: key}
+        for extension, value in zip(extensions, values, strict=True):
+            if extension in sample:
+                error = DataLossError(f"sample {key!r} has the field {extension!r} twice")
+                return Fault(error, self.label, ours=True)
+            sample[extension] = value
+        return sample
+
+
+def _positions(ends: Indices, record: int, offset: int) -> Positions:
+    return Positions.of(lambda row: [record + row + 1, offset + int(ends[row])], len(ends))
+
+
+def _only_zeros(rest: Array, source: io.RawIOBase, error: Exception | None) -> tuple[bool, Exception | None]:
+    """Read to the file's end, which also checks a compressed stream. Returns the error that came after."""
+    while len(rest) and not rest.any() and not error:
+        rest = np.empty(_FIRST_READ, np.uint8)
+        read, error = fill(source, rest.data)
+        rest = rest[:read]
+    return not rest.any(), error
+
+
+def _problem(reason: int, needed: int, magic: bytes | None) -> str:
+    """Why reading stopped. `magic` is the file's beginning, if not even its first header was good."""
+    from infeed.formats.tar import kernels
+
+    if magic == b"\x1f\x8b":
+        return "the file looks compressed: pass compression_type='GZIP'"
+    if magic and reason == kernels.BAD_HEADER:
+        return "the first header is wrong: is this a tar archive, plain or gzip?"
+    if reason == kernels.MORE and needed > LARGEST_SAMPLE:
+        return f"a member or a sample takes {needed} bytes, above the limit of 4 GiB"
+    return {
+        kernels.MORE: "the archive is cut short",
+        kernels.END: "data follows the end-of-archive mark: a header is blank, or archives were joined by cat",
+        kernels.BAD_HEADER: "a member's header is damaged",
+        kernels.BAD_EXTENDED_HEADER: "an extended header is damaged, or above the limit of 16 MiB",
+        kernels.LONG_NAME: f"a member's name is above the limit of {kernels.LONGEST_NAME} bytes",
+        kernels.SPARSE: "a member is stored as a sparse file: make the archive without `--sparse`",
+    }[reason]

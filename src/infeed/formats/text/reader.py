@@ -1,0 +1,110 @@
+"""Lines of text. The state is the next line's number, and a place before it from which decoding can begin."""
+
+import codecs
+import io
+from dataclasses import dataclass
+from typing import Any
+
+from infeed.block.block import Block
+from infeed.block.columns import Objects
+from infeed.block.positions import Positions, State
+from infeed.block.row_errors import Fault
+from infeed.block.spec import Spec, TensorSpec
+from infeed.block.structure import LEAF
+from infeed.errors import DataLossError
+from infeed.formats.common.source import FileSource
+from infeed.io.opening import compression_of, fill, open_file
+from infeed.plan import sizing
+from infeed.plan.context import Context
+from infeed.plan.node import SpecOf
+from infeed.plan.stream import Stream
+
+LONGEST_LINE = 1 << 28
+_FIRST_READ = 1 << 14
+_LONG_LINE = 256
+# Stands for bytes that the encoding does not allow. A lone surrogate cannot come from valid text.
+_UNDECODABLE = "\udfff"
+codecs.register_error("infeed.mark", lambda error: (_UNDECODABLE, error.end))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TextFile(FileSource):
+    """A line ends at LF, CRLF or CR. A place is a byte offset, the decoder's flags, and lines to pass over."""
+
+    kind = "TextLineDataset"
+
+    encoding: str = "utf-8"
+    compression: str | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        return {"encoding": self.encoding}
+
+    def spec(self, of: SpecOf) -> Spec:
+        return TensorSpec((), str)
+
+    def records(self, context: Context, state: State) -> Stream:
+        line, offset, flags, passed = state or (0, 0, None, 0)
+        encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
+        decoder = io.IncrementalNewlineDecoder(
+            codecs.getincrementaldecoder(encoding)("infeed.mark"), translate=True
+        )
+        if flags is not None:
+            decoder.setstate((b"", flags))
+        partial, length, data = list[str](), 0, bytearray()
+        read_size = min(_FIRST_READ, sizing.READ_BYTES)
+        with open_file(self.file, compression_of(self.file.path, self.compression), offset) as source:
+            while True:
+                pending, flags = decoder.getstate()
+                # A line counts in the chunk where it ends: from there on, its tail is a line to pass over.
+                place = (offset - len(pending), flags, passed)
+                data = data if len(data) == read_size else bytearray(read_size)
+                count, error = fill(source, memoryview(data))
+                ended = count < read_size and not error
+                text = decoder.decode(data[:count] if count < read_size else data, ended)
+                *lines, rest = _split(text)
+                marked = not text.isascii() and _UNDECODABLE in text
+                if lines:
+                    lines[0] = "".join([*partial, lines[0]])
+                    marked, partial, length = marked or _UNDECODABLE in lines[0], [], 0
+                partial.append(rest)
+                length += len(rest)
+                if ended and length:
+                    lines.append("".join(partial))
+                    marked = marked or _UNDECODABLE in lines[-1]
+                if len(lines) > passed:
+                    yield self._block(context, lines[passed:], marked, line, place)
+                    line += len(lines) - passed
+                passed, offset = max(passed - len(lines), 0), offset + count
+                if length > LONGEST_LINE:
+                    raise self.damage(f"the line is longer than the limit of {LONGEST_LINE} characters", line)
+                if error:
+                    raise self.damage(error, line, offset) if isinstance(error, DataLossError) else error
+                if ended:
+                    return
+                read_size = min(4 * read_size, sizing.READ_BYTES)
+
+    def _block(
+        self, context: Context, lines: list[str], marked: bool, first: int, place: tuple[Any, ...]
+    ) -> Block:
+        offset, flags, passed = place
+        origins = self.origins(context, first, len(lines))
+        positions = Positions.of(lambda n: [first + n, offset, flags, passed + n], len(lines), 1)
+        if not marked:
+            return Block(LEAF, [Objects(lines, text=True)], origins, positions)
+        rows = [self._undecodable(first + n) if _UNDECODABLE in text else text for n, text in enumerate(lines)]
+        return Block.of_rows(rows, origins, positions)
+
+    def _undecodable(self, line: int) -> Fault:
+        problem = f"line {line + 1} is not {self.encoding} text: pass encoding= (or compression_type=)"
+        return Fault(self.damage(problem, line), self.label).locate(None, {})
+
+
+def _split(text: str) -> list[str]:
+    """`text.split("\\n")`, which looks at one character at a time; `find` is far quicker along a long line."""
+    lines, start = list[str](), 0
+    while (stop := text.find("\n", start)) >= 0:
+        if stop < _LONG_LINE * (len(lines) - 2):
+            return lines + text[start:].split("\n")
+        lines.append(text[start:stop])
+        start = stop + 1
+    return [*lines, text[start:]]

@@ -1,0 +1,1 @@
+"""Folders prepared by TensorFlow Datasets."""

@@ -1,0 +1,138 @@
+"""Folders prepared by TensorFlow Datasets: their metadata, and the parts of files that a split selects."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from infeed.block.positions import State
+from infeed.errors import DataLossError
+from infeed.formats.tfds.features import fields_of
+from infeed.formats.tfds.splits import selected
+from infeed.formats.tfrecord.reader import TFRecordFile
+from infeed.io.opening import open_file
+from infeed.io.paths import find_files, shown
+from infeed.ops.interleave.node import Interleave
+from infeed.plan.context import Context
+from infeed.plan.node import UNKNOWN_CARDINALITY, File
+from infeed.plan.stream import Stream
+
+_DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some rows of a file that holds `length` of them. As a path, it lets workers share the files out."""
+
+    file: File
+    rows: range
+    length: int
+
+    def __fspath__(self) -> str:
+        return self.file.path
+
+    @property
+    def nbytes(self) -> int:
+        """An estimate of the work."""
+        return self.file.size * len(self.rows) // self.length
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class PieceRecords(TFRecordFile):
+    kind = "TfdsDataset"
+
+    rows: range
+    length: int
+
+    def records(self, context: Context, state: State) -> Stream:
+        read, stop = state[0] if state else 0, self.rows.stop
+        # A piece that reaches the end of its file reads on, to see that the file ends there too.
+        partial = stop < self.length
+        if partial and read >= stop:
+            return
+        with closing(super().records(context, state)) as blocks:
+            for block in blocks:
+                first, read = read, read + len(block)
+                if read > self.rows.start and first < stop:
+                    yield block.slice(max(self.rows.start - first, 0), stop - first)
+                if partial and read >= stop:
+                    return
+                if read > stop:
+                    break
+        if read != stop:
+            found = "more" if read > stop else read
+            raise self.damage(
+                f"dataset_info.json lists {self.length} records, but there are {found}", min(read, stop)
+            )
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ReadPieces(Interleave):
+    kind = "TfdsDataset"
+
+    split: str
+    length: int
+
+    def arguments(self) -> dict[str, Any]:
+        return {"split": self.split, "num_parallel_reads": self.cycle_length if self.cycle_length > 1 else None}
+
+    def cardinality(self) -> int:
+        # A worker's share of the files has no known length.
+        return self.length if self.input.cardinality() >= 0 else UNKNOWN_CARDINALITY
+
+
+def _metadata(directory: str, name: str) -> Any:
+    try:
+        file = find_files(f"{directory}/{name}")[0]
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"{shown(directory)!r} has no {name}: name the folder of one version, such as "
+            "'tensorflow_datasets/mnist/3.0.1', prepared by TensorFlow Datasets 4 or later"
+        ) from None
+    with open_file(file, "") as source:
+        text = source.read()
+    try:
+        return json.loads(text or b"")
+    except (ValueError, RecursionError) as error:
+        raise DataLossError(f"{shown(file.path)} is not JSON: {error}") from None
+
+
+def _file_name(dataset: str, split: dict[str, Any], index: int) -> str:
+    count = len(split["shardLengths"])
+    own, total = (str(number).zfill(max(len(str(count)), 5)) for number in (index, count))
+    parts = {"DATASET": dataset, "SPLIT": split["name"], "FILEFORMAT": "tfrecord"}
+    parts |= {"SHARD_INDEX": own, "NUM_SHARDS": total, "SHARD_X_OF_Y": f"{own}-of-{total}"}
+    template: str = split.get("filepathTemplate") or _DEFAULT_TEMPLATE
+    return re.sub(r"\{(\w+)\}", lambda match: parts[match[1]], template)
+
+
+def _parts(info: dict[str, Any], expression: str) -> Iterator[tuple[str, range, int]]:
+    """The name, the selected rows and the length of each file that the expression reads."""
+    splits = {split["name"]: split for split in info.get("splits", ())}
+    lengths = {name: [int(size) for size in split.get("shardLengths", ())] for name, split in splits.items()}
+    for name, rows in selected(expression, lengths):
+        for index, (length, end) in enumerate(zip(lengths[name], accumulate(lengths[name]), strict=True)):
+            if own := range(max(rows.start - end + length, 0), min(rows.stop - end + length, length)):
+                yield _file_name(info["name"], splits[name], index), own, length
+
+
+def prepared(directory: str, expression: str) -> tuple[dict[str, Any], list[Piece]]:
+    """A folder's fields, and the pieces of a split expression."""
+    directory = directory.rstrip("/")
+    info, features = _metadata(directory, "dataset_info.json"), _metadata(directory, "features.json")
+    try:
+        formats = [info.get("fileFormat") or "tfrecord", *info.get("alternativeFileFormats", ())]
+        if "tfrecord" not in formats:
+            raise ValueError(
+                f"{shown(directory)!r} holds {formats[0]} files: prepare it with file_format='tfrecord'"
+            )
+        fields, parts = fields_of(features), list(_parts(info, expression))
+    except (AttributeError, KeyError, TypeError) as error:
+        raise DataLossError(
+            f"the metadata in {shown(directory)!r} is not as TensorFlow Datasets writes it ({error!r})"
+        ) from None
+    files = find_files([f"{directory}/{name}" for name, _, _ in parts]) if parts else []
+    return fields, [Piece(file, rows, length) for file, (_, rows, length) in zip(files, parts, strict=True)]

@@ -1,0 +1,177 @@
+"""TFRecord files. The state is the next record's number and its offset in the decompressed bytes."""
+
+import os
+import struct
+import zlib
+from dataclasses import dataclass
+from typing import IO, Any, Self
+
+import numpy as np
+
+from infeed.block.arrays import Array, Indices, address_of
+from infeed.block.block import Block
+from infeed.block.columns import Ragged
+from infeed.block.memory import HOST
+from infeed.block.positions import Positions, State
+from infeed.block.spec import Spec, TensorSpec
+from infeed.block.structure import LEAF
+from infeed.errors import DataLossError
+from infeed.formats.common.source import FileSource
+from infeed.io.opening import WINDOW_BITS, compression_of, fill, open_file
+from infeed.io.paths import PathLike, is_url
+from infeed.plan import sizing
+from infeed.plan.context import Context
+from infeed.plan.node import SpecOf
+from infeed.plan.stream import Stream
+
+# Protocol buffers have the same limit.
+LARGEST_RECORD = 2**31 - 1
+_FIRST_READ = 1 << 18
+_HEADER, _FOOTER, _FRAME = 12, 4, 16
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TFRecordFile(FileSource):
+    kind = "TFRecordDataset"
+
+    compression: str | None = None
+    buffer_size: int | None = None
+
+    def spec(self, of: SpecOf) -> Spec:
+        return TensorSpec((), bytes)
+
+    def records(self, context: Context, state: State) -> Stream:
+        from infeed.formats.tfrecord import kernels
+
+        record, offset = state or (0, 0)
+        compression = compression_of(self.file.path, self.compression)
+        largest_read = max(sizing.READ_BYTES, self.buffer_size or 0)
+        # Little is read of a file that is opened ahead, unless one read takes it all, or its bytes come anyway.
+        rest = self.file.size - offset
+        first_read = rest + 1 if 0 < rest < largest_read and not compression else _FIRST_READ
+        read_size, needed = largest_read if is_url(self.file.path) else min(first_read, largest_read), 0
+        left: Array = np.empty(0, np.uint8)
+        found = np.empty((2, 0), np.int64)
+        with open_file(self.file, compression, offset) as source:
+            while True:
+                # A stated length is believed only as fast as the bytes really come.
+                available = self.file.size - offset if not compression else 2 * len(left)
+                # After a large record comes just the next header, so that little is carried over.
+                least = len(left) + (_HEADER if needed > largest_read // 2 else read_size)
+                data = HOST.empty(max(least, min(needed + _HEADER, available)))
+                data[: len(left)] = left
+                read, error = fill(source, data.data[len(left) :])
+                size = len(left) + read
+                if len(found[0]) <= size // _FRAME:
+                    found = np.empty((2, size // _FRAME + 1), np.int64)
+                count, reason, length = kernels.scan(base := address_of(data), size, found[0], found[1])
+                used = int(found[0, count - 1] + found[1, count - 1]) + _FOOTER - base if count else 0
+                if count:
+                    addresses, lengths = spans = found[:, :count].copy()
+                    column = Ragged(data.dtype, addresses, lengths[:, None], data, flat=data, is_bytes=True)
+                    origins, positions = (
+                        self.origins(context, record, count),
+                        _positions(spans, record, offset - base),
+                    )
+                    yield Block(LEAF, [column], origins, positions, nbytes=used - count * _FRAME)
+                record, offset, left, needed = record + count, offset + used, data[used:size], length + _FRAME
+                if reason == kernels.BAD_LENGTH:
+                    raise self.damage(_bad_header(left, first=offset == 0), record, offset)
+                if reason == kernels.BAD_DATA:
+                    raise self.damage("the record's checksum is wrong", record, offset)
+                if not 0 <= length <= LARGEST_RECORD:
+                    raise self.damage(
+                        f"the record claims {length % 2**64} bytes, above the limit of 2 GiB", record, offset
+                    )
+                if error:
+                    raise self.damage(error, record, offset) if isinstance(error, DataLossError) else error
+                if size < len(data):
+                    if len(left):
+                        hint = _compression_hint(left) if offset == 0 and len(left) < _HEADER else None
+                        raise self.damage(hint or "the file ends inside a record", record, offset)
+                    return
+                read_size = min(4 * read_size, largest_read)
+
+
+def _positions(spans: Indices, record: int, shift: int) -> Positions:
+    """`shift` turns an address into an offset in the file."""
+    return Positions.of(
+        lambda row: [record + row + 1, shift + int(spans[:, row].sum()) + _FOOTER], spans.shape[1]
+    )
+
+
+def _compression_hint(start: Array) -> str | None:
+    magic = start[:2].tobytes()
+    is_zlib = len(magic) == 2 and magic[0] == 0x78 and int.from_bytes(magic) % 31 == 0
+    kind = "GZIP" if magic == b"\x1f\x8b" else "ZLIB" if is_zlib else None
+    return kind and f"the file looks compressed: pass compression_type={kind!r}"
+
+
+def _bad_header(start: Array, first: bool) -> str:
+    if first:
+        return _compression_hint(start) or "the first length's checksum is wrong: is this a TFRecord file?"
+    return "the checksum of the record's length is wrong"
+
+
+class TFRecordWriter:
+    """Writes records as TensorFlow reads them. The extension implies the compression, unless one is given.
+
+    >>> with TFRecordWriter("digits.tfrecord.gz") as writer:
+    ...     writer.write(b"a record")
+    """
+
+    def __init__(self, path: PathLike, compression_type: str | None = None) -> None:
+        from infeed.formats.tfrecord.kernels import masked_crc
+
+        name = os.fsdecode(path)
+        compression = compression_of(name, compression_type)
+        if compression and compression not in WINDOW_BITS:
+            raise ValueError(f"TFRecord files are written plain, as GZIP or as ZLIB, not as {compression}")
+        self._masked_crc = masked_crc
+        self._deflater = zlib.compressobj(wbits=WINDOW_BITS[compression]) if compression else None
+        self._file: IO[bytes] | None = None
+        if is_url(name):
+            import fsspec
+
+            self._file = fsspec.open(name, "wb", expand=False).open()
+        else:
+            self._file = open(name, "wb")  # noqa: SIM115
+
+    def _checksum(self, data: bytes) -> bytes:
+        address = address_of(np.frombuffer(data, np.uint8))
+        return struct.pack("<I", self._masked_crc(address, address + len(data)))
+
+    def _open_file(self) -> IO[bytes]:
+        if self._file is None:
+            raise ValueError("the writer is closed")
+        return self._file
+
+    def write(self, record: bytes) -> None:
+        """Append one record."""
+        file, data = self._open_file(), record if type(record) is bytes else memoryview(record).tobytes()
+        if len(data) > LARGEST_RECORD:
+            raise ValueError(f"the record has {len(data)} bytes, above the limit of 2 GiB")
+        length = struct.pack("<Q", len(data))
+        framed = b"".join((length, self._checksum(length), data, self._checksum(data)))
+        file.write(self._deflater.compress(framed) if self._deflater else framed)
+
+    def flush(self) -> None:
+        """Hand what has been written to the operating system."""
+        file = self._open_file()
+        file.write(self._deflater.flush(zlib.Z_SYNC_FLUSH) if self._deflater else b"")
+        file.flush()
+
+    def close(self) -> None:
+        """Finish the file."""
+        file, self._file = getattr(self, "_file", None), None
+        if file:
+            with file:
+                file.write(self._deflater.flush() if self._deflater else b"")
+
+    __del__ = close
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()

@@ -1,0 +1,1 @@
+"""Bytes: finding, opening and fetching local and remote files."""

@@ -1,0 +1,165 @@
+"""Opening a file as a stream of bytes, decompressed on the way."""
+
+import io
+import math
+import os
+import sys
+from collections.abc import Callable, Generator, Iterator
+from functools import partial
+from typing import Any
+
+from isal import isal_zlib
+
+from infeed.errors import DataLossError, import_extra
+from infeed.io.urls import is_url, links, shown
+from infeed.plan.node import File
+
+_EXTENSIONS = {
+    **dict.fromkeys((".gz", ".gzip", ".tgz"), "GZIP"),
+    **dict.fromkeys((".zlib", ".zz"), "ZLIB"),
+    **dict.fromkeys((".bz2", ".tbz2"), "BZ2"),
+    **dict.fromkeys((".xz", ".txz"), "XZ"),
+    **dict.fromkeys((".zst", ".zstd", ".tzst"), "ZSTD"),
+}
+WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
+_COMPRESSED_CHUNK = 1 << 17
+_LARGEST_PIECE = 1 << 20
+
+
+def file_name(path: str) -> str:
+    """The last part of a path or URL. Of a chain of URLs, that is the innermost file's."""
+    return os.path.basename(next(filter(is_url, links(shown(path)))) if is_url(path) else path)
+
+
+def compression_of(path: str, given: str | None = None) -> str:
+    """GZIP, ZLIB, BZ2, XZ, ZSTD or the empty string: the one given, or else what the extension implies."""
+    if given is None:
+        return _EXTENSIONS.get(os.path.splitext(file_name(path))[1].lower(), "")
+    if not isinstance(given, str) or given.upper() not in ("", *_EXTENSIONS.values()):
+        raise ValueError(
+            f"compression_type must be 'GZIP', 'ZLIB', 'BZ2', 'XZ', 'ZSTD', '' or None, not {given!r}"
+        )
+    return given.upper()
+
+
+def open_raw(file: File) -> io.RawIOBase:
+    """The file's own bytes, seekable."""
+    if is_url(file.path):
+        from infeed.io.remote.reading import open_remote
+
+        return open_remote(file)
+    return io.FileIO(file.path)
+
+
+def open_file(file: File, compression: str, offset: int = 0) -> io.RawIOBase:
+    """The file's contents from `offset` on. A compressed file gives all that it can before it raises."""
+    if compression:
+        return _Pieces(_inflated(file, compression, offset))
+    raw = open_raw(file)
+    if offset:
+        raw.seek(offset)
+    return raw
+
+
+def fill(source: io.RawIOBase, buffer: memoryview) -> tuple[int, Exception | None]:
+    """Read until the buffer is full or the file ends. Returns the bytes read, and the error that came after."""
+    count = 0
+    try:
+        while count < len(buffer) and (read := source.readinto(buffer[count:])):
+            count += read
+    except (DataLossError, OSError) as error:
+        return count, error
+    return count, None
+
+
+def _codec(compression: str) -> tuple[Callable[[], Any], Any]:
+    """What makes a decompressor for one stream, and what that raises for damage."""
+    if compression == "BZ2":
+        import bz2
+
+        return bz2.BZ2Decompressor, OSError
+    if compression == "XZ":
+        import lzma
+
+        return lzma.LZMADecompressor, lzma.LZMAError
+    if compression == "ZSTD":
+        zstd = import_extra("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd", "zstd")
+        # Large corpora are often packed with `zstd --long=31`.
+        options = {zstd.DecompressionParameter.window_log_max: 31}
+        return partial(zstd.ZstdDecompressor, options=options), zstd.ZstdError
+    return partial(isal_zlib.decompressobj, WINDOW_BITS[compression]), isal_zlib.error
+
+
+class _Damaged(Exception):
+    pass
+
+
+class _Inflater:
+    """Decompresses streams that follow one another, with or without zeros between them."""
+
+    def __init__(self, compression: str) -> None:
+        self._new_stream, self._error = _codec(compression)
+        self._stream: Any = self._new_stream()
+
+    @property
+    def inside_stream(self) -> bool:
+        return self._stream is not None
+
+    def feed(self, data: bytes) -> Iterator[bytes]:
+        more = False
+        while more or (data := data if self.inside_stream else data.lstrip(b"\0")):
+            self._stream = self._stream or self._new_stream()
+            try:
+                piece = self._stream.decompress(data, _LARGEST_PIECE)
+            except self._error as error:
+                raise _Damaged(error) from None
+            # Only zlib's kind hands back the input that it has not got to; the others keep it.
+            data, more = getattr(self._stream, "unconsumed_tail", b""), len(piece) == _LARGEST_PIECE
+            if self._stream.eof:
+                data, more, self._stream = self._stream.unused_data, False, None
+            yield piece
+
+
+def _inflated(file: File, compression: str, skip: int) -> Generator[memoryview, None, None]:
+    # A call that meets damage gives nothing, so the chunk at fault is then done again, a byte at a time.
+    careful_from = math.inf
+    while True:
+        inflater, position, produced = _Inflater(compression), 0, 0
+        try:
+            with open_raw(file) as raw:
+                while data := raw.read(int(max(1, min(_COMPRESSED_CHUNK, careful_from - position)))):
+                    for piece in inflater.feed(data):
+                        if piece and produced + len(piece) > skip:
+                            yield memoryview(piece)[max(skip - produced, 0) :]
+                        produced += len(piece)
+                    position += len(data)
+        except _Damaged as error:
+            if careful_from < math.inf:
+                raise DataLossError(
+                    f"the {compression} stream is damaged, or is no such stream ({error})"
+                ) from None
+            careful_from, skip = position, max(skip, produced)
+            continue
+        # A file of no bytes is empty, as in tf.data.
+        if inflater.inside_stream and position:
+            raise DataLossError(f"the {compression} stream is cut short")
+        return
+
+
+class _Pieces(io.RawIOBase):
+    def __init__(self, pieces: Generator[memoryview, None, None]) -> None:
+        self._pieces, self._piece = pieces, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._piece = self._piece or next(self._pieces, self._piece)
+        count = min(len(buffer), len(self._piece))
+        memoryview(buffer).cast("B")[:count] = self._piece[:count]
+        self._piece = self._piece[count:]
+        return count
+
+    def close(self) -> None:
+        self._pieces.close()
+        super().close()

@@ -1,0 +1,1 @@
+"""Remote objects, over HTTP and fsspec."""

@@ -1,0 +1,97 @@
+"""Which failed requests are tried again, and the errors that users see.
+
+A library's exception may hold the whole URL, so it is never raised or chained: it is told in a new one.
+"""
+
+import asyncio
+import errno
+import random
+import re
+from collections.abc import Awaitable, Callable
+from http.client import responses
+from typing import TypeVar
+
+from infeed.io.urls import shown, without_secrets
+
+T = TypeVar("T")
+# The longest pause in seconds before each further attempt. Any progress starts the list anew.
+PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 10.0, 10.0)
+_BY_STATUS: dict[int, type[OSError]] = {
+    **dict.fromkeys((401, 403, 407), PermissionError),
+    **dict.fromkeys((404, 410), FileNotFoundError),
+    **dict.fromkeys((408, 429, *range(500, 600)), ConnectionError),
+}
+_KEPT_KINDS = (FileNotFoundError, PermissionError, IsADirectoryError, ImportError, MemoryError, ValueError)
+# Each storage SDK has its own exception classes, and none of them is imported here.
+_NETWORK_CLASSES = re.compile(
+    "Connect|Timeout|Payload|Incomplete|HTTPClient|Transport|ServiceRe|^EOF|^gaierror"
+)
+_NETWORK_ERRNOS = (errno.EIO, errno.EBUSY, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
+# The jitter must not use up the numbers of a user's seeded `random`.
+_JITTER = random.SystemRandom()
+
+
+class Refused(Exception):
+    """The server answered with an error."""
+
+    def __init__(self, status: int) -> None:
+        super().__init__(f"the server answered {status} {responses.get(status, '')}".strip())
+        self.status = status
+
+
+class Changed(Exception):
+    """The object is not the one that was listed."""
+
+
+def _status(error: BaseException | None) -> int | None:
+    """The HTTP status in an SDK's error, or in its cause."""
+    if error is None:
+        return None
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        found = [response.get("ResponseMetadata", {}).get("HTTPStatusCode")]
+    else:
+        names = ("status", "status_code", "code")
+        found = [getattr(holder, "__dict__", {}).get(name) for holder in (error, response) for name in names]
+    return next((each for each in found if isinstance(each, int) and each >= 400), _status(error.__cause__))
+
+
+def _kind(error: Exception) -> type[Exception]:
+    names = [kind.__name__ for kind in type(error).__mro__]
+    if any(map(_NETWORK_CLASSES.search, names)):
+        return OSError if "Certificate" in names[0] else ConnectionError
+    if status := _status(error):
+        return _BY_STATUS.get(status, OSError)
+    if "Credential" in names[0]:
+        return PermissionError
+    if getattr(error, "errno", None) in _NETWORK_ERRNOS:
+        return ConnectionError
+    return next((kind for kind in _KEPT_KINDS if isinstance(error, kind)), OSError)
+
+
+def retold(error: Exception, url: str) -> Exception:
+    """A new error with no secret in it. A ConnectionError is worth another attempt."""
+    if isinstance(error, Changed):
+        # With an errno it counts as passing, since another worker may have read the object in time.
+        return OSError(errno.ESTALE, f"{shown(url)} has changed since it was listed: {error}")
+    text = str(error) if isinstance(error, Refused) else f"{type(error).__name__}: {error}".rstrip(": ")
+    return _kind(error)(f"{shown(url)}: {without_secrets(text, url)}")
+
+
+async def back_off(error: Exception, failures: int) -> None:
+    """Pause after this many failures in a row, or raise the last if there is to be no other attempt."""
+    if not isinstance(error, ConnectionError):
+        raise error
+    if failures > len(PAUSES):
+        raise ConnectionError(f"{error} (gave up after {failures} attempts)")
+    await asyncio.sleep(PAUSES[failures - 1] * _JITTER.uniform(0.5, 1))
+
+
+async def persistently(request: Callable[[], Awaitable[T]], url: str) -> T:
+    failures = 0
+    while True:
+        try:
+            return await request()
+        except Exception as caught:
+            error, failures = retold(caught, url), failures + 1
+        await back_off(error, failures)

@@ -1,0 +1,112 @@
+"""HTTP and HTTPS, on the session of fsspec's file system.
+
+fsspec's own reads would take a 5xx for a missing file, trust a server to honour Range, and miss a change.
+"""
+
+import functools
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import fsspec
+
+from infeed.errors import import_extra
+from infeed.io.remote.failures import Changed, Refused
+from infeed.io.remote.store import Listed, Pieces, Store
+
+SILENT_SECONDS = 30.0
+_BUFFER_BYTES = 1 << 18
+_CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+|\*)")
+_KEPT_IN_URLS = "%/:?@!$&'()*+,;=[]~"
+aiohttp, yarl = import_extra("aiohttp", "remote"), import_extra("yarl", "remote")
+
+
+async def _new_session(**options: Any) -> Any:
+    # A serial file keeps its connection while it is open, so a limit on connections could deadlock.
+    if "connector" not in options:
+        options["connector"] = aiohttp.TCPConnector(limit=0)
+    return aiohttp.ClientSession(**{"requote_redirect_url": False, **options})
+
+
+@functools.lru_cache(1024)
+def _verbatim(url: str) -> Any:
+    """The URL with its escapes as they are, because a signature covers them."""
+    parts = urlsplit(url)
+    origin = yarl.URL(f"{parts.scheme}://{parts.netloc}").with_path("")
+    target = quote(parts.path + (f"?{parts.query}" if parts.query else ""), _KEPT_IN_URLS)
+    return yarl.URL(str(origin).rstrip("/") + target, encoded=True)
+
+
+def _partial_span(content_range: str) -> tuple[int, int | None]:
+    """Where a partial answer begins, and the size of the whole object if it is stated."""
+    found = _CONTENT_RANGE.match(content_range)
+    if not found:
+        raise OSError("the server's partial answer has no valid Content-Range")
+    return int(found[1]), None if found[2] == "*" else int(found[2])
+
+
+def _span(response: Any) -> tuple[int, int | None]:
+    partial = response.status == 206
+    return _partial_span(response.headers.get("Content-Range", "")) if partial else (0, response.content_length)
+
+
+def _version(response: Any) -> str | None:
+    return str(response.headers.get("ETag", "")).removeprefix("W/") or response.headers.get("Last-Modified")
+
+
+class WebStore(Store):
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        scheme = url.partition(":")[0].lower()
+        self._system = fsspec.filesystem(
+            scheme, **{"get_client": _new_session, **fsspec.config.conf.get(scheme, {})}
+        )
+
+    @property
+    def may_be_pattern(self) -> bool:
+        return "?" not in self.url and bool(re.search(r"[*\[]", urlsplit(self.url).path))
+
+    @asynccontextmanager
+    async def _get(self, span: str | None) -> AsyncIterator[Any]:
+        silence = aiohttp.ClientTimeout(sock_connect=SILENT_SECONDS, sock_read=SILENT_SECONDS)
+        options = {"timeout": silence, "read_bufsize": _BUFFER_BYTES, **self._system.kwargs}
+        headers = {**options.pop("headers", {}), "Accept-Encoding": "identity"}
+        headers |= {"Range": f"bytes={span}"} if span else {}
+        session = await self._system.set_session()
+        async with session.get(_verbatim(self.url), headers=headers, auto_decompress=False, **options) as reply:
+            if reply.status not in (200, 206, 416):
+                raise Refused(reply.status)
+            yield reply
+
+    async def probe(self) -> Listed:
+        # A URL that is signed for GET refuses HEAD.
+        async with self._get("0-0") as response:
+            if response.status == 416:
+                return Listed(self.url, 0, None)
+            size, version, serial = _span(response)[1], _version(response), response.status == 200
+            if not serial:
+                await response.read()
+        if size is None:
+            async with self._get(None) as response:
+                size = sum([len(piece) async for piece in response.content.iter_any()])
+        return Listed(self.url, size, version, serial)
+
+    async def matches(self) -> list[Listed | str]:
+        """The links that match in the server's index pages."""
+        found = await self._system._glob(self.url, detail=True)
+        return [url for url, info in found.items() if info["type"] == "file" and "?" not in url]
+
+    async def pieces(self, listed: Listed, start: int, stop: int) -> Pieces:
+        async with self._get(f"{start}-{stop - 1}") as response:
+            if response.status == 416:
+                raise Changed(f"it had {listed.size} bytes, and now has fewer")
+            position, size = _span(response)
+            listed.check(size, _version(response))
+            if position > start:
+                raise OSError("the server sent another range than the one asked for")
+            while position < stop and (piece := await response.content.readany()):
+                if position + len(piece) > start:
+                    yield piece[max(start - position, 0) : stop - position]
+                position += len(piece)

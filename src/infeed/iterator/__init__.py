@@ -1,1 +1,0 @@
-"""Compile a plan, deliver its rows, save and load its state."""

@@ -1,0 +1,1 @@
+"""Operators that make, cut and undo batches."""

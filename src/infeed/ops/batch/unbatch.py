@@ -1,0 +1,52 @@
+"""The rows of each batch, one by one."""
+
+from dataclasses import dataclass
+
+from infeed.block import cutting
+from infeed.block.block import Block
+from infeed.block.columns import Objects
+from infeed.block.positions import State
+from infeed.block.spec import Spec, unbatched_spec
+from infeed.block.values import columns_of
+from infeed.ops.batch.batch import Batch
+from infeed.ops.batch.expanding import Parts, expanded
+from infeed.plan.context import Context
+from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node, SpecOf
+from infeed.plan.stream import Stream
+
+
+def unbatched(batches: Block, _number: int = 0) -> Parts:
+    sizes = cutting.batch_lengths(batches)
+    if not sizes.any():
+        return batches.structure, [], sizes
+    structure, columns = batches.structure, [cutting.unstack(column, sizes) for column in batches.columns]
+    objects = [column.array for column in columns if isinstance(column, Objects) and not column.text]
+    if any(isinstance(value, dict | tuple) for array in objects for value in array):
+        # A list of dicts has become rows that nest.
+        structure, columns = columns_of(list(structure.build_many([column.rows() for column in columns])))
+    return structure, columns, sizes
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Unbatch(Node):
+    kind = "unbatch"
+
+    def cardinality(self) -> int:
+        source = self.input
+        while source.transparent:
+            source = source.input
+        if isinstance(source, Batch) and not source.collate.arguments().get("collate_fn"):
+            rows = source.input.cardinality()
+            return rows - rows % source.size if rows > 0 and source.drop_remainder else rows
+        batches = source.cardinality()
+        return batches if batches in (0, INFINITE_CARDINALITY) else UNKNOWN_CARDINALITY
+
+    def spec(self, of: SpecOf) -> Spec:
+        return unbatched_spec(of(self.input))
+
+    @property
+    def row_local(self) -> bool:
+        return True
+
+    def stream(self, context: Context, state: State) -> Stream:
+        return expanded(context, self.input, state, unbatched)

@@ -1,0 +1,201 @@
+"""The open inner datasets of an interleave, and how their rows become one block.
+
+The state holds the input's state before the oldest open inner dataset, that one's number, the number of
+the next, and each open one's number and state. A restore reads those few input rows again.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from infeed.block.arrays import Indices, places_in_groups
+from infeed.block.block import Block
+from infeed.block.positions import Mark, Positions, State, fixed
+from infeed.block.row_errors import Fault
+from infeed.ops.interleave.inner import Input, OpenInner
+from infeed.plan.context import Context
+from infeed.plan.node import Node
+from infeed.plan.stream import Reader, Stream
+from infeed.runtime.threads.prefetcher import Lane, Lanes
+
+
+class Snapshot(NamedTuple):
+    """What a position needs of a feed, as it was before a block."""
+
+    number: int
+    before: Mark
+    mark: Mark
+    given: int
+
+
+class Feed:
+    """An open inner dataset. Rows are first claimed, and then cut off all at once."""
+
+    __slots__ = (
+        "_blocks",
+        "available",
+        "before",
+        "block_rows",
+        "claimed",
+        "given",
+        "lane",
+        "mark",
+        "number",
+        "row_bytes",
+    )
+
+    def __init__(self, number: int, before: Mark, lane: Lane, state: State) -> None:
+        self.number, self.before, self.lane = number, before, lane
+        self.mark = fixed(state)
+        self._blocks: list[Block] = []
+        self.available = self.claimed = self.given = self.block_rows = self.row_bytes = 0
+
+    def add(self, block: Block) -> None:
+        self._blocks.append(block)
+        self.available += len(block)
+        self.block_rows, self.row_bytes = len(block), block.nbytes // len(block)
+
+    def claim(self, count: int) -> None:
+        self.available -= count
+        self.claimed += count
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.number, self.before, self.mark, self.given)
+
+    def cut(self) -> list[Block]:
+        """The claimed rows."""
+        pieces = []
+        self.given += self.claimed
+        while self.claimed:
+            block = self._blocks.pop(0)
+            if len(block) > self.claimed:
+                self._blocks.insert(0, block.slice(self.claimed, len(block)))
+                block = block.slice(0, self.claimed)
+            pieces.append(block)
+            self.claimed -= len(block)
+        self.mark = pieces[-1].positions.mark(len(pieces[-1]) - 1)
+        return pieces
+
+
+def _owning(reader: Reader) -> Stream:
+    with reader:
+        yield from reader
+
+
+class Feeds:
+    """Opens the inner datasets in order, and `ahead` more than were asked for."""
+
+    def __init__(
+        self, context: Context, source: Node, lanes: Lanes, open_inner: OpenInner, ahead: int, state: State
+    ) -> None:
+        self.lanes, self._open_inner, self._ahead = lanes, open_inner, ahead
+        self.block_bytes = context.block_bytes
+        self._count: int = state["first"] if state else 0
+        reader = context._replace(replayed=True).open(source, state["input"] if state else None, slot=0)
+        self._mark = reader.mark
+        self._rows: deque[tuple[Input, Mark]] = deque()
+        self._opened: deque[Feed] = deque()
+        self.restored: dict[int, Feed] = {}
+        # The number of the feed that `open` gives next.
+        self.next = state["next"] if state else 0
+        wanted = dict(state["open"]) if state else {}
+        while self._count < self.next:
+            self._queue(reader.replay(self.next - self._count))
+            self.restored |= {
+                row.number: self._feed(row, before, wanted[row.number])
+                for row, before in self._rows
+                if row.number in wanted
+            }
+            self._rows.clear()
+        for feed in self.restored.values():
+            lanes.hurry(feed.lane)
+        self.input = lanes.add(_owning(reader))
+        lanes.hurry(self.input)
+
+    def _queue(self, block: Block) -> None:
+        for index, value in enumerate(block.rows()):
+            arguments = value if type(value) in (tuple, Fault) else (value,)
+            self._rows.append((Input(self._count + index, arguments, block.origins[index]), self._mark))
+            self._mark = block.positions.mark(index)
+        self._count += len(block)
+
+    def _feed(self, row: Input, before: Mark, state: State = None) -> Feed:
+        return Feed(row.number, before, self.lanes.add(self._open_inner(row, state)), state)
+
+    @property
+    def ready(self) -> bool:
+        """Whether `open` would return at once."""
+        return bool(self._opened or self._rows) or self.input.ready
+
+    def _open_one(self) -> bool:
+        if not self._rows and (block := self.lanes.take(self.input)):
+            self._queue(block)
+        if not self._rows:
+            return False
+        self._opened.append(self._feed(*self._rows.popleft()))
+        return True
+
+    def open(self) -> Feed | None:
+        """The next inner dataset, or None if the input has ended."""
+        if not self._opened and not self._open_one():
+            return None
+        feed = self._opened.popleft()
+        self.next += 1
+        if self._ahead:
+            self.lanes.hurry(feed.lane)
+            while len(self._opened) < self._ahead and (self._rows or self.input.blocks) and self._open_one():
+                pass
+        return feed
+
+    def refill(self, feed: Feed) -> bool:
+        """Wait for more of a feed's rows; False at its end."""
+        block = self.lanes.take(feed.lane)
+        if block:
+            feed.add(block)
+        return block is not None
+
+
+class Merged:
+    """The claimed rows of some feeds. Row i comes from `feeds[owners[i]]`; None means feed after feed."""
+
+    def __init__(self, feeds: Sequence[Feed], owners: Indices | None) -> None:
+        self._sizes = np.array([feed.claimed for feed in feeds])
+        self._places = {feed.number: place for place, feed in enumerate(feeds)}
+        self._owners = owners
+        pieces = [piece for feed in feeds for piece in feed.cut()]
+        self._block: Block | None = Block.join(pieces)
+        self._inner = self._block.positions
+
+    def block(self, state_after: Any) -> Block:
+        """The rows, once. From here on this object holds no payload."""
+        block, self._block = self._block, None
+        assert block is not None
+        if self._owners is not None:
+            block = block.take(places_in_groups(self._owners, self._sizes))
+        return block.at(Positions.of(state_after, len(block)))
+
+    def owner(self, row: int) -> int:
+        """The number of the feed that `row` came from."""
+        place = self._sizes.cumsum().searchsorted(row, "right") if self._owners is None else self._owners[row]
+        return list(self._places)[place]
+
+    def given(self, row: int) -> dict[int, int]:
+        """How many rows each feed has given, up to and including `row`."""
+        if self._owners is None:
+            counts = (row + 1 - self._sizes.cumsum() + self._sizes).clip(0, self._sizes)
+        else:
+            counts = np.bincount(self._owners[: row + 1], minlength=len(self._sizes))
+        return dict(zip(self._places, counts.tolist(), strict=True))
+
+    def state(self, given: dict[int, int], snapshots: Iterable[Snapshot], following: int) -> dict[str, Any]:
+        """The part of the state that does not depend on how the feeds are merged."""
+        starts = (self._sizes.cumsum() - self._sizes).tolist()
+        opened = sorted(snapshots, key=lambda snapshot: snapshot.number)
+        states = []
+        for each in opened:
+            count = given.get(each.number, 0)
+            state = self._inner.after(starts[self._places[each.number]] + count - 1) if count else each.mark()
+            states.append([each.number, state])
+        return {"input": opened[0].before(), "first": opened[0].number, "next": following, "open": states}

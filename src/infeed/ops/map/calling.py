@@ -1,0 +1,80 @@
+"""The one loop in which users' functions are called."""
+
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, Self
+
+from infeed.block.block import Block
+from infeed.block.results import Results, Room, Take
+from infeed.block.row_errors import Fault
+from infeed.block.structure import MIXED
+from infeed.plan import sizing
+from infeed.plan.context import Context
+
+Arguments = Iterable[tuple[Any, ...]]
+# The loop gives up the rest of a block after this many times the time that a block should take.
+_PATIENCE = 8
+
+
+class _Clock(threading.local):
+    """This thread's time inside the loop. Unlike the time around it, waiting for the GIL hardly adds to it."""
+
+    seconds = 0.0
+
+
+IN_FUNCTIONS = _Clock()
+
+
+def arguments_of(block: Block) -> Arguments:
+    """The arguments for each row of a fault-free block: a plain tuple is unpacked."""
+    rows = block.each_row()
+    if block.structure == MIXED:
+        return [row if type(row) is tuple else (row,) for row in rows]
+    return rows if block.structure.kind is tuple else zip(rows)
+
+
+def _call(function: Callable[..., Any], arguments: Arguments, results: Results, stage: str) -> None:
+    remaining, start = iter(arguments), perf_counter()
+    deadline = start + _PATIENCE * sizing.BLOCK_SECONDS
+    while True:
+        try:
+            # Unlike `starmap`, a generator does not take the function's StopIteration for its own end.
+            results.extend((function(*each) for each in remaining), deadline)
+            break
+        except Exception as error:
+            results.append(Fault(error, stage))
+        if perf_counter() > deadline:
+            break
+    IN_FUNCTIONS.seconds += perf_counter() - start
+
+
+def call_each(function: Callable[..., Any], arguments: Arguments, take: Take, stage: str) -> list[Any]:
+    """`take(function(*each))`, or a `Fault`, for as many arguments as there is time for, and at least one."""
+    results = Results(take, stage)
+    _call(function, arguments, results, stage)
+    return results.rows
+
+
+@dataclass(frozen=True)
+class EachRow:
+    """A step that calls a function on each row."""
+
+    function: Callable[..., Any]
+    take: Take | None
+    stage: str
+    room: Room
+
+    @classmethod
+    def within(cls, context: Context, function: Any, take: Take | None, stage: str, **more: Any) -> Self:
+        return cls(function, take, stage, context.room, **more)
+
+    def __call__(self, block: Block) -> Block:
+        return self.on(arguments_of(block), block)
+
+    def on(self, arguments: Arguments, block: Block) -> Block:
+        results = Results(self.take, self.stage)
+        results.expect(len(block), self.room)
+        _call(self.function, arguments, results, self.stage)
+        return results.block(block.origins)

@@ -1,0 +1,223 @@
+"""Runs a chain's tasks here or on an executor, and learns from each how to size and place the next."""
+
+import os
+import threading
+from collections.abc import Callable
+from time import perf_counter
+from typing import Self
+
+from infeed.block.block import Block
+from infeed.errors import WorkerError
+from infeed.ops.map.chain import Chain, Outcome
+from infeed.ops.map.worker_check import agrees
+from infeed.options import AUTOTUNE
+from infeed.plan import sizing
+from infeed.plan.context import Context, Executor
+from infeed.plan.metrics import ACCOUNTED, RECORDERS, Span, record
+from infeed.plan.sizing import Sizer
+from infeed.runtime.threads.task_queue import BUDGET_SHARE, Task
+from infeed.runtime.tuning import Choice, Tuner
+
+# A task for another process is longer, so that its round trip stays a small part.
+_REMOTE_TASK_FACTOR = 3
+# So is one among very many threads, which would otherwise queue for the GIL just to fetch their tasks.
+_THREADS_PER_FACTOR, _LARGEST_FACTOR = 32, 7
+
+
+class ChainRunner:
+    """Under AUTOTUNE, threads carry on until the processes are up, and for good if those cannot start."""
+
+    def __init__(
+        self,
+        context: Context,
+        chain: Chain,
+        parallelism: int | None = None,
+        executor: str | None = None,
+        choice: Choice | None = None,
+        sizer: Sizer | None = None,
+        task_factor: int = 1,
+    ) -> None:
+        self._run, self._meter, self._chain = context.run, context.meter, chain
+        # A stage that reads by index, such as a shuffle, runs chains of which it is no step.
+        own = chain.labels[-1] == self._meter.name
+        fused = chain.labels[: len(chain.labels) - own]
+        self._fused_meters = [self._meter.input(("fused", i, name), name) for i, name in enumerate(fused)]
+        self._meters = self._fused_meters + [self._meter] * own
+        self._sizer, self._task_factor, self._group_rows = (
+            sizer or context.sizer(),
+            task_factor,
+            context.group_rows,
+        )
+        self._lock = threading.RLock()
+        self._kind = None if executor == "threads" else executor
+        self._executor: Executor | None = None
+        self._remote = self._all_up = self._agreed = self._closed = False
+        self._tuner: Tuner | None = None
+        self._choice = choice if parallelism == AUTOTUNE else None
+        self._may_switch = executor is None and os.name == "posix" and not context.nested
+        self._workers = parallelism or 1
+        self.on_resize: Callable[[int], None] = lambda _: None
+
+    def __enter__(self) -> Self:
+        if self._kind:
+            self._executor = self._run.executor(self._kind, self._chain, self._meter.name)
+            self._remote = True
+        if self._choice:
+            cores = self._executor.cores if self._executor else self._run.cpu_budget
+            self._tuner = Tuner(self._choice, cores, self._run.ram_budget // BUDGET_SHARE, self._may_switch)
+            self._choice.processes |= self._remote
+        self._apply_choice()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._closed = True
+        if self._executor:
+            self._executor.close()
+
+    @property
+    def threads(self) -> int:
+        return self._workers * (self._executor.depth if self._executor and self._remote else 1)
+
+    def task_rows(self, start: int) -> int:
+        return self._sizer.whole_groups(start, self._group_rows)
+
+    def work(self, task: Task) -> list[Task]:
+        whole, executor = task.block, self._placement()
+        # Workers that are still starting say nothing about the rate.
+        steady = not self._executor or self._all_up
+        accounted, start = ACCOUNTED.seconds, perf_counter()
+        outcome = self._outcome(executor, (whole, task.step))
+        seconds = perf_counter() - start
+        ACCOUNTED.seconds = accounted + seconds
+        if RECORDERS:
+            self._trace(outcome, None if executor else start)
+        done = len(outcome.block)
+        task.block = outcome.block.at(whole.positions.slice(0, done))
+        for index, fault in task.block.fault_map().items():
+            fault.locate(task.block.origins[index], self._run.labels)
+        rest = []
+        for block, step in outcome.rest:
+            rest.append(Task(block.at(whole.positions.slice(done, done + len(block))), task.start + done, step))
+            done += len(block)
+        with self._lock:
+            self._count(outcome, seconds / executor.depth if executor and steady else 0.0)
+            self._learn(outcome, steady)
+        return rest
+
+    def _outcome(self, executor: Executor | None, work: tuple[Block, int]) -> Outcome:
+        if executor is None:
+            return self._chain(work)
+        if self._kind:
+            remote: Outcome = executor.call(work)
+            return remote
+        # Processes were the tuner's idea, so whatever goes wrong in them is tried again here.
+        outcome: Outcome | None = None
+        if self._agreed or agrees(self._chain, executor.call, *work):
+            self._agreed = True
+            try:
+                outcome = executor.call(work)
+            except WorkerError:
+                if self._executor is executor:
+                    raise
+            except Exception:
+                outcome = None
+        if outcome and len(outcome.block.fault_rows()) == len(
+            work[0].slice(0, len(outcome.block)).fault_rows()
+        ):
+            return outcome
+        local = self._chain(work)
+        count = min(len(local.block), len(outcome.block)) if outcome else 0
+        if (
+            not outcome
+            or local.block.slice(0, count).fault_map().keys()
+            != outcome.block.slice(0, count).fault_map().keys()
+        ):
+            with self._lock:
+                if self._executor is executor and not self._closed:
+                    self._stay_on_threads()
+                    self._apply_choice()
+        return local
+
+    def _trace(self, outcome: Outcome, local_start: float | None) -> None:
+        worker, start = outcome.began if local_start is None else ("", local_start)
+        for cost in outcome.costs:
+            record(Span(self._chain.labels[cost.step], "task", start, cost.seconds, cost.rows, worker))
+            start += cost.seconds
+
+    def _count(self, outcome: Outcome, occupied: float) -> None:
+        """A task `occupied` a worker process for longer than its steps took if moving its rows was slow."""
+        stretch = max(1.0, occupied / (sum([cost.seconds for cost in outcome.costs]) or 1.0))
+        for cost in outcome.costs:
+            meter = self._meters[cost.step]
+            meter.work += cost.seconds
+            meter.load += cost.seconds * stretch / self._workers
+            meter.cpu += cost.cpu_seconds
+            if meter is not self._meter:
+                meter.rows += cost.rows
+                meter.nbytes += cost.nbytes
+
+    def _learn(self, outcome: Outcome, steady: bool) -> None:
+        rows = len(outcome.block)
+        nbytes = int(rows * outcome.largest_row_bytes)
+        cpu = sum([cost.cpu_seconds for cost in outcome.costs])
+        wall = sum([cost.seconds for cost in outcome.costs])
+        self._sizer.update(rows, nbytes, max(cpu * self._chain.measures_cpu, outcome.function_seconds))
+        # A short task of infeed's own code is all CPU time, and is sized by its bytes.
+        self._chain.measures_cpu = (
+            bool(self._tuner or outcome.function_seconds) or wall > self._sizer.seconds / 2
+        )
+        if self._tuner and steady and not self._closed and self._tuner.record(rows, nbytes, wall, cpu):
+            self._apply_choice()
+
+    def _apply_choice(self) -> None:
+        if self._tuner:
+            self._workers = self._tuner.choice.workers
+            if self._tuner.choice.processes and not self._executor:
+                try:
+                    self._executor = self._run.executor("processes", self._chain, self._meter.name)
+                except (TypeError, OSError):
+                    self._stay_on_threads()
+            elif self._remote and not self._tuner.choice.processes:
+                self._remote = False
+        if self._executor:
+            self._all_up = False
+            # Back on threads, one worker stays for the calls that are on their way to it.
+            self._executor.resize(1 if self._tuner and not self._tuner.choice.processes else self._workers)
+        factor = max(
+            _REMOTE_TASK_FACTOR if self._remote else self._task_factor, self.threads / _THREADS_PER_FACTOR
+        )
+        self._sizer.seconds = sizing.BLOCK_SECONDS * min(factor, _LARGEST_FACTOR)
+        for meter in self._meters:
+            meter.parallelism = self._workers
+            meter.executor = (self._kind or "processes") if self._remote else "threads" * (self._workers > 1)
+        self.on_resize(self.threads)
+
+    def _stay_on_threads(self) -> None:
+        assert self._tuner is not None
+        self._tuner.may_switch = self._tuner.choice.processes = False
+        executor, self._executor, self._remote = self._executor, None, False
+        if executor:
+            executor.close()
+
+    def _placement(self) -> Executor | None:
+        if self._executor and not self._all_up:
+            with self._lock:
+                self._check_workers()
+        return self._executor if self._remote else None
+
+    def _check_workers(self) -> None:
+        if self._closed or self._all_up or not self._executor:
+            return
+        try:
+            if not self._executor.ready():
+                return
+        except Exception:
+            if self._remote:
+                raise
+            self._stay_on_threads()
+        if self._tuner:
+            self._remote = self._tuner.choice.processes
+            self._tuner.restart()
+            self._apply_choice()
+        self._all_up = True

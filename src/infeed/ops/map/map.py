@@ -1,0 +1,147 @@
+"""A user's function on each row, or on whole columns."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from infeed.block.block import Block
+from infeed.block.columns import Column, Dense, Objects, Ragged
+from infeed.block.row_errors import Fault
+from infeed.block.spec import Signature, Spec
+from infeed.block.structure import MIXED, flatten
+from infeed.block.values import as_array, capture, column_of
+from infeed.ops.map.calling import EachRow, call_each
+from infeed.ops.map.chain import Step
+from infeed.ops.map.node import Transform
+from infeed.plan.context import Context
+from infeed.plan.node import SpecOf, SpecUnknown, function_name
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Map(Transform):
+    kind = "map"
+
+    function: Any
+    signature: Signature | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        return {"function": function_name(self.function)}
+
+    def spec(self, of: SpecOf) -> Spec:
+        if self.signature is None:
+            raise SpecUnknown
+        return self.signature.spec
+
+    def step(self, context: Context) -> Step:
+        return EachRow.within(context, self.function, self.signature, self.label)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class SignatureCheck(Map):
+    """Holds the rows of an operator that has no loop of its own to its `output_signature`."""
+
+    kind = "output_signature"
+
+    def arguments(self) -> dict[str, Any]:
+        return {}
+
+    def step(self, context: Context) -> Step:
+        return self._check
+
+    def _check(self, block: Block) -> Block:
+        assert self.signature is not None
+        rows = call_each(self.signature, zip(block.rows()), _unchanged, self.label)
+        return Block.of_rows(rows, block.origins[: len(rows)])
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BatchedMap(Map):
+    """`ragged` says, by path, whether an input leaf's size is unknown, where the plan tells."""
+
+    # Nothing can stop a call halfway, should its rows turn out to be large.
+    most_task_rows = 2048
+
+    ragged: Mapping[str, bool]
+
+    def hints(self) -> dict[str, Any]:
+        return {**super().hints(), "batched": True}
+
+    def step(self, context: Context) -> Step:
+        return _WholeColumns(self.function, self.signature, self.ragged, self.label)
+
+
+@dataclass(frozen=True)
+class _WholeColumns:
+    function: Callable[..., Any]
+    signature: Signature | None
+    ragged: Mapping[str, bool]
+    stage: str
+
+    def __call__(self, block: Block) -> Block:
+        block = block.uniform()
+        if block.structure != MIXED and not any(map(_has_several_dtypes, block.columns)):
+            ragged = map(self.ragged.get, block.structure.paths())
+            # The function may write to its columns, and a failure needs them again.
+            columns = block.structure.build(map(_as_argument, block.shared().columns, ragged))
+            arguments = columns if type(columns) is tuple else (columns,)
+            (result,) = call_each(
+                self.function, [arguments], lambda value: self._take(value, block), self.stage
+            )
+            if isinstance(result, Block):
+                return result
+            if len(block) == 1:
+                return Block.of_rows([result], block.origins)
+        # Halving finds the rows at fault, so that block boundaries do not decide which rows fail.
+        middle = len(block) // 2
+        return Block.join([self(block.slice(0, middle)), self(block.slice(middle, len(block)))])
+
+    def _take(self, value: Any, block: Block) -> Block:
+        structure, leaves = flatten(dict(value) if hasattr(value, "keys") else value)
+        columns = [
+            _as_column(leaf, field, len(block)) for leaf, field in zip(leaves, structure.fields(), strict=True)
+        ]
+        result = Block(structure, columns, block.origins)
+        if self.signature is None:
+            return result
+        rows = [row if isinstance(row, Fault) else self.signature(row) for row in result.rows()]
+        return Block.of_rows(rows, block.origins)
+
+
+def _has_several_dtypes(column: Column) -> bool:
+    """Such numbers would be promoted in one array, by whichever rows happen to share their block."""
+    if not isinstance(column, Objects) or column.text:
+        return False
+    return (
+        all(isinstance(row, np.generic) for row in column.array)
+        and len({row.dtype for row in column.array}) > 1
+    )
+
+
+def _as_argument(column: Column, ragged: bool | None) -> Any:
+    """An array for rows of a known shape or scalars; a list for text and for rows whose sizes may vary."""
+    if isinstance(column, Dense) and (column.array.ndim == 1 or ragged is False):
+        return column.array
+    if ragged is False and isinstance(column, Ragged) and not column.is_bytes:
+        return column.gathered().reshape(len(column), *column.shapes[0])
+    rows = list(column.rows())
+    scalars = all(isinstance(row, np.generic) for row in rows)
+    return np.array(rows) if scalars or (ragged is False and isinstance(rows[0], np.ndarray)) else rows
+
+
+def _as_column(value: Any, field: str, count: int) -> Column:
+    array = np.asarray(value) if hasattr(value, "to_numpy") else as_array(value)
+    has_rows = isinstance(value, list) or (array is not None and array.ndim > 0)
+    if not has_rows or len(value) != count:
+        found = f"{len(value)} rows" if has_rows else f"a {type(value).__name__}"
+        raise ValueError(
+            f"a batched function must return one row for each of its {count}, but {field} is {found}"
+        )
+    if array is not None and array.dtype.kind not in "OSUT":
+        return Dense(array.copy())
+    return column_of([capture(row) for row in value])

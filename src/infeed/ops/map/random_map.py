@@ -1,0 +1,60 @@
+"""A user's function on each row, with a random generator that belongs to that row and epoch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import add
+from typing import Any
+
+import numpy as np
+
+from infeed.block.block import Block
+from infeed.block.hashing import hash_ints, hash_text
+from infeed.block.origins import KEY
+from infeed.ops.map.calling import EachRow, arguments_of
+from infeed.ops.map.chain import Step
+from infeed.ops.map.map import Map
+from infeed.plan.context import Context
+from infeed.plan.node import Entropy
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class RandomMap(Map):
+    kind = "random_map"
+
+    seed: int | Entropy
+
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), "seed": self.seed}
+
+    def step(self, context: Context) -> Step:
+        key = row_stream_key(context, self.seed, self.kind)
+        return _EachRowWithGenerator.within(context, self.function, self.signature, self.label, key=key)
+
+
+def row_stream_key(context: Context, seed: int | Entropy, kind: str) -> int:
+    """Passes and outer rows are in the origins, not in this key, so that the stage can move past a repeat."""
+    return hash_ints(context.seed(seed), hash_text(kind), context.epoch)
+
+
+def row_generators(key: int, block: Block) -> Iterator[np.random.Generator]:
+    """A generator for each row, good until the next: re-keying one is ten times cheaper than building one."""
+    from infeed.ops.map.row_seeds import RowSeeds
+
+    seeds: Any = RowSeeds()
+    bits = np.random.Philox(seeds)
+    generator, state = np.random.Generator(bits), bits.state
+    seeds.key = state["state"]["key"]
+    words = seeds.key.view(np.int64)
+    words[0] = key
+    for words[1] in block.origins[:, KEY].tolist():
+        bits.state, seeds.spawned = state, 0
+        yield generator
+
+
+@dataclass(frozen=True, kw_only=True)
+class _EachRowWithGenerator(EachRow):
+    key: int
+
+    def __call__(self, block: Block) -> Block:
+        generators = zip(row_generators(self.key, block))
+        return self.on(map(add, arguments_of(block), generators), block)

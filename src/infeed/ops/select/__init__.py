@@ -1,0 +1,1 @@
+"""Operators that keep some rows and drop the others."""

@@ -1,0 +1,1 @@
+"""Operators that give one worker its rows of each training step."""

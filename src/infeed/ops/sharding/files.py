@@ -1,0 +1,84 @@
+"""Keeping one worker's file names, dealt by size so that the workers end close together."""
+
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from infeed.block.arrays import Indices
+from infeed.block.block import Block
+from infeed.block.hashing import hash_counters
+from infeed.block.origins import RECORD
+from infeed.block.positions import State
+from infeed.ops.sources.range import counted
+from infeed.plan.context import Context
+from infeed.plan.node import Node
+from infeed.plan.stream import Stream
+
+_MOST_SWAPS = 200
+_CLOSE_ENOUGH = 0.005
+
+
+def deal(sizes: Indices, workers: int, key: int) -> Indices:
+    """A worker for each file. The key varies the deal among those that balance about as well."""
+    noise = hash_counters(key, np.arange(len(sizes) + workers)) / 2.0**63
+    loads = [(0, rank, worker) for rank, worker in enumerate(noise[len(sizes) :].argsort().tolist())]
+    owners = np.empty(len(sizes), np.int64)
+    for file in (-(sizes + 1.0) * (1 + noise[: len(sizes)] / 4)).argsort(kind="stable").tolist():
+        load, rank, owners[file] = loads[0]
+        heapq.heapreplace(loads, (load + int(sizes[file]) + 1, rank, int(owners[file])))
+    for _ in range(_MOST_SWAPS):
+        if not _swap(sizes, owners, workers):
+            break
+    return owners
+
+
+def _swap(sizes: Indices, owners: Indices, workers: int) -> bool:
+    """Exchange the pair of files that brings the fullest and the emptiest worker closest."""
+    loads = np.bincount(owners, sizes, workers)
+    full, empty = loads.argmax(), loads.argmin()
+    gap = loads[full] - loads[empty]
+    given, taken = np.flatnonzero(owners == full)[:256], np.flatnonzero(owners == empty)[:256]
+    if gap <= _CLOSE_ENOUGH * loads[full] or not len(taken):
+        return False
+    gaps = np.abs(gap - 2 * (sizes[given, None] - sizes[taken]))
+    row, column = np.unravel_index(gaps.argmin(), gaps.shape)
+    if gaps[row, column] >= gap:
+        return False
+    owners[given[row]], owners[taken[column]] = empty, full
+    return True
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FileShare(Node):
+    """Every worker reads all the names. The state is the number of its own that have gone."""
+
+    kind = "shard_files"
+
+    workers: int
+    worker: int
+    size_of: Callable[[Any], int | None]
+
+    def arguments(self) -> dict[str, Any]:
+        return {"worker": self.worker, "workers": self.workers}
+
+    def names(self, context: Context) -> Block | None:
+        with context._replace(partitioned=True).open(self.input) as reader:
+            blocks = list(reader)
+        return Block.join(blocks) if blocks else None
+
+    def sizes(self, names: Block) -> Sequence[int | None]:
+        return [self.size_of(name) for name in names.shared().rows()]
+
+    def owners(self, names: Block, salt: int = 0) -> Indices:
+        # The order of the names keys the deal, so each shuffled pass has its own. So does the pass: a
+        # worker that kept its files in an endless repeat would serve them too often if they had few rows.
+        key = int(hash_counters(salt, names.origins[:, RECORD] + (np.arange(len(names)) << 32)).sum())
+        return deal(np.array([1 if size is None else size for size in self.sizes(names)]), self.workers, key)
+
+    def stream(self, context: Context, state: State) -> Stream:
+        if (names := self.names(context)) is not None:
+            own = counted(names.take(np.flatnonzero(self.owners(names, context.salt) == self.worker)), 0)
+            yield own.slice(state or 0, len(own))

@@ -1,0 +1,1 @@
+"""Sources of rows from Python data."""

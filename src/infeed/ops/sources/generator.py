@@ -1,0 +1,118 @@
+"""Rows from a Python iterator. It cannot seek, so a restore replays it, unless it saves its own state."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from time import perf_counter
+from typing import Any
+
+from infeed.block.origins import new_origins
+from infeed.block.positions import Positions, State
+from infeed.block.results import Results
+from infeed.block.row_errors import Fault
+from infeed.block.spec import Signature, Spec
+from infeed.block.values import fields_as_tuple, with_own_objects
+from infeed.ops.sources import foreign_state
+from infeed.plan import sizing
+from infeed.plan.context import Context
+from infeed.plan.node import Node, SpecOf, SpecUnknown, function_name
+from infeed.plan.stream import Cancelled, Stream
+from infeed.runtime.threads.thread_affinity import on_one_thread
+
+_FAILED = "failed"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Generated(Node):
+    """The state is the number of rows, and how many of them came after the iterator's own saved state."""
+
+    kind = "from_generator"
+    thread_bound = True
+
+    make: Callable[[], Any]
+    signature: Signature | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        return {"function": function_name(self.make)}
+
+    def spec(self, of: SpecOf) -> Spec:
+        if self.signature is None:
+            raise SpecUnknown
+        return self.signature.spec
+
+    def begin(self, context: Context, saved: Any) -> tuple[Iterator[Any], Any]:
+        """The iterator, and the object whose `state_dict` tells where it is, if any."""
+        return iter(self.make()), None
+
+    def stream(self, context: Context, state: State) -> Stream:
+        blocks = self._blocks(context, state)
+        return on_one_thread(context.run, self.label, blocks) if context.changes_thread else blocks
+
+    def _blocks(self, context: Context, state: State) -> Stream:
+        if state == _FAILED:
+            return
+        number, since, saved = state or (0, 0, None)
+        try:
+            iterator, stateful = self.begin(context, saved)
+        except Exception as error:
+            if state:
+                raise
+            iterator, stateful = _raising(error), None
+        label, sizer, first = context.label(self.label), context.sizer(), number
+        try:
+            self._replay(context, iterator, since)
+            ended = False
+            while not ended:
+                if stateful and (number or since):
+                    saved, since = foreign_state.snapshot(stateful), 0
+                start, wanted = perf_counter(), sizer.whole_groups(number - first, context.group_rows)
+                results = Results(self.signature, self.label, fields_as_tuple)
+                results.expect(wanted, context.room)
+                ended, failed = self._pull(iterator, results, wanted, start + 2 * sizing.BLOCK_SECONDS)
+                seconds, count = perf_counter() - start, len(results)
+                if count:
+                    block = results.block(new_origins(label, range(number, number + count), context.salt))
+                    block = block.with_values(block.structure, with_own_objects(block.columns))
+                    for index, fault in block.fault_map().items():
+                        fault.locate(block.origins[index], context.run.labels)
+                    sizer.update(count, block.nbytes, seconds)
+                    yield block.at(_positions(number, since, saved, count, failed))
+                    number, since = number + count, since + count
+        finally:
+            getattr(iterator, "close", lambda: None)()
+
+    def _replay(self, context: Context, iterator: Iterator[Any], count: int) -> None:
+        for _ in islice(iterator, count):
+            count -= 1
+            if context.run.closed:
+                raise Cancelled
+        if count:
+            raise ValueError(
+                f"the state does not fit the data: {self.label} ends {count} rows earlier than it did"
+            )
+
+    def _pull(
+        self, iterator: Iterator[Any], results: Results, limit: int, deadline: float
+    ) -> tuple[bool, bool]:
+        """Whether the iterator has ended, and whether by an error."""
+        try:
+            return results.extend(islice(iterator, limit), deadline) and len(results) < limit, False
+        except Exception as error:
+            results.append(Fault(error, self.label, sticky=True))
+            return True, True
+
+
+def _positions(number: int, since: int, saved: Any, rows: int, failed: bool) -> Positions:
+    def state_after(count: int) -> State:
+        return (
+            _FAILED
+            if failed and count == rows
+            else [number + count, since + count, foreign_state.checked(saved)]
+        )
+
+    return Positions.of(state_after, rows, 1)
+
+
+def _raising(error: Exception) -> Iterator[Any]:
+    yield from ()
+    raise error

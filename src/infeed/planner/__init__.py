@@ -1,0 +1,1 @@
+"""Turns the plan that a user wrote into the plan that runs."""

@@ -1,0 +1,185 @@
+"""Automatic sharding: from a plan of global batches to a plan of one worker's steps."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from infeed.block.arrays import Array
+from infeed.block.block import Block
+from infeed.io.paths import size_of
+from infeed.ops.batch.batch import Batch
+from infeed.ops.batch.collate import Stack
+from infeed.ops.combine.concatenate import Concatenate
+from infeed.ops.combine.repeat import Repeat
+from infeed.ops.interleave.node import Interleave
+from infeed.ops.sharding.files import FileShare
+from infeed.ops.sharding.layout import Layout
+from infeed.ops.sharding.replicas import Collect
+from infeed.ops.sharding.rows import Deal, DealBatches, Portion
+from infeed.options import AutoShardPolicy
+from infeed.plan.node import INFINITE_CARDINALITY, Node
+
+# AUTO takes FILE if the fullest worker has at most this much more than the mean.
+_IMBALANCE = 0.05
+
+ReadNames = Callable[[FileShare], Block | None]
+
+
+@dataclass(frozen=True)
+class Sharded:
+    """`layout` spans all the workers under DATA, and this one alone otherwise."""
+
+    plan: Node
+    policy: AutoShardPolicy
+    reason: str
+    layout: Layout
+
+
+class _NotByFile(Exception):
+    pass
+
+
+def shard(
+    plan: Node, policy: AutoShardPolicy, layout: Layout, has_group: bool, read_names: ReadNames
+) -> Sharded:
+    size, replicas = plan.batch_size, layout.workers * layout.replicas
+    layout = replace(layout, width=-(-(size or 0) // replicas))
+
+    def by_data(reason: str) -> Sharded:
+        return Sharded(_steps_of(plan, layout), AutoShardPolicy.DATA, reason, layout)
+
+    if layout.workers == 1:
+        return by_data("there is one worker")
+    if policy is AutoShardPolicy.DATA:
+        return by_data("it was asked for")
+    if policy is AutoShardPolicy.AUTO and not has_group:
+        return by_data("there is no process group in which to agree on the end")
+    own = replace(layout, workers=1, worker=0)
+    try:
+        if size is not None and size < replicas:
+            raise _NotByFile(f"the batch size, {size}, is below the number of replicas, {replicas}")
+        if policy is AutoShardPolicy.OFF:
+            return Sharded(_own_steps(plan, layout, own, push_down=False), policy, "it was asked for", own)
+        divided = _divide_files(plan, layout)
+        reason = _check_files(divided, read_names, automatic=policy is AutoShardPolicy.AUTO)
+    except _NotByFile as why:
+        if policy is AutoShardPolicy.AUTO:
+            return by_data(str(why))
+        raise ValueError(
+            f"AutoShardPolicy.{policy.name} cannot be used, because {why}: use DATA or AUTO"
+        ) from None
+    return Sharded(_own_steps(divided, layout, own, push_down=True), AutoShardPolicy.FILE, reason, own)
+
+
+def _at_batch(node: Node, change: Callable[[Batch], Node]) -> Node | None:
+    """Replace the batching, if all that comes after it leaves the batches as they are."""
+    if isinstance(node, Batch):
+        return change(node)
+    if not (node.opaque or node.transparent or isinstance(node, Concatenate)):
+        return None
+    inputs = [changed for each in node.inputs if (changed := _at_batch(each, change))]
+    return node.over(*inputs) if len(inputs) == len(node.inputs) else None
+
+
+def _dealt(batch: Batch, layout: Layout, sizes: tuple[int, ...]) -> Node:
+    deal = Deal(inputs=batch.inputs, layout=layout, sizes=sizes, drop_remainder=batch.drop_remainder)
+    return Collect(inputs=(deal,), layout=layout, collate=batch.collate, shown_as=batch.label)
+
+
+def _split(plan: Node, layout: Layout) -> Node:
+    deal = DealBatches(inputs=(plan,), layout=layout)
+    return Collect(inputs=(deal,), layout=layout, collate=Stack(), shown_as="split")
+
+
+def _steps_of(plan: Node, layout: Layout) -> Node:
+    """Each batch becomes a step. Rows are picked before they are batched, where that is exact."""
+    return _at_batch(plan, lambda batch: _dealt(batch, layout, (batch.size,))) or _split(plan, layout)
+
+
+def _own_steps(plan: Node, everyone: Layout, own: Layout, push_down: bool) -> Node:
+    pushed = (
+        _at_batch(plan, lambda batch: _dealt(batch, own, everyone.quotas(batch.size)))
+        if push_down and plan.batch_size
+        else None
+    )
+    return pushed or _split(Portion(inputs=(plan,), layout=everyone), own)
+
+
+def _lists_files(plan: Node) -> bool:
+    return not any(isinstance(node, Interleave) for node in plan.walk()) and bool(plan.inputs or not plan.files)
+
+
+def _divide_files(node: Node, layout: Layout, names: bool = False) -> Node:
+    """Put a `FileShare` on the names that the lowest interleave reads, below any repeat of them."""
+    repeated = any(isinstance(each, Repeat) for each in node.walk())
+    if names and not (repeated and node.row_local):
+        if node.cardinality() == INFINITE_CARDINALITY or any(each.thread_bound for each in node.walk()):
+            raise _NotByFile(f"the file names come from {node.label}, and may never end")
+        return FileShare(inputs=(node,), workers=layout.workers, worker=layout.worker, size_of=size_of)
+    if not node.inputs:
+        raise _NotByFile(f"{node.label} reads " + ("a single file" if node.files else "no list of files"))
+    if not node.row_local:
+        drops = " with drop_remainder (tail='drop' does that over all workers)" * bool(
+            node.arguments().get("drop_remainder")
+        )
+        raise _NotByFile(f"{node.label}{drops} would give other rows if each worker ran it on its own files")
+    names = names or (isinstance(node, Interleave) and _lists_files(node.input))
+    return node.over(*[_divide_files(each, layout, names) for each in node.inputs])
+
+
+def _check_files(plan: Node, read_names: ReadNames, automatic: bool) -> str:
+    shares = [node for node in plan.walk() if isinstance(node, FileShare)]
+    dealt = [_files_and_bytes(share, read_names, automatic) for share in shares]
+    counts, loads = sum(dealt[1:], dealt[0])
+    # A worker that mixes sources must have some of each, or the mixture's weights would change.
+    mixes = any(len(node.inputs) > 1 and not isinstance(node, Concatenate) for node in plan.walk())
+    for each in [files for files, _ in dealt] if mixes else [counts]:
+        if not each.all():
+            raise _NotByFile(f"there are {int(each.sum())} files for {len(each)} workers")
+    if not automatic:
+        return "it was asked for"
+    if plan.batch_size is None:
+        raise _NotByFile("the batches have no one size")
+    balanced = [nbytes for _, nbytes in dealt] if mixes else [loads]
+    imbalance = max(each.max() / each.mean() - 1 if each.all() else 1.0 for each in balanced)
+    if imbalance > _IMBALANCE:
+        raise _NotByFile(f"the files do not balance: one worker would get {imbalance:.0%} more than the mean")
+    return f"the {int(counts.sum())} files balance within {imbalance:.1%}"
+
+
+def _files_and_bytes(share: FileShare, read_names: ReadNames, automatic: bool) -> Array:
+    """What each worker gets in the first pass."""
+    if (names := read_names(share)) is None:
+        return np.zeros((2, share.workers))
+    sizes = share.sizes(names)
+    if automatic and None in sizes:
+        raise _NotByFile("the rows that the interleave reads are not the names of files")
+    owners, nbytes = share.owners(names), [size or 0 for size in sizes]
+    return np.array([np.bincount(owners, weights, share.workers) for weights in (None, nbytes)], float)
+
+
+def counting_only(plan: Node) -> Node:
+    """The same steps and states, without making the batches."""
+    if not isinstance(plan, Collect):
+        return plan.over(*map(counting_only, plan.inputs))
+    source = plan.input
+    while source.movable:
+        source = source.input
+    return replace(plan, inputs=(source,), collate=None)
+
+
+def run_on_every_row(plan: Node) -> list[str]:
+    """The users' functions that every worker calls on all the rows, under DATA."""
+    found = []
+    for deal in plan.walk():
+        if isinstance(deal, Deal | DealBatches):
+            stages = [stage for node in deal.input.walk() for stage in (*getattr(node, "fused", ()), node)]
+            for stage in stages:
+                names = [
+                    value
+                    for key, value in stage.arguments().items()
+                    if key in ("function", "predicate", "collate_fn")
+                ]
+                found += [f"{stage.label}({name})" for name in names]
+    return found

@@ -1,1 +1,0 @@
-"""Pure plan-to-plan rules."""

@@ -1,0 +1,212 @@
+"""Pickling between a trainer and its own workers. Nothing read from a data file or a state comes here."""
+
+import functools
+import io
+import os
+import pickle
+import random
+import secrets
+import sys
+import traceback
+import weakref
+from collections.abc import Sequence
+from types import FunctionType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from infeed.block.arrays import address_of
+from infeed.block.row_errors import Fault
+from infeed.block.values import as_array
+from infeed.runtime.executors.module_state import reached_globals, restore_globals
+
+_SMALLEST_OUT_OF_BAND = 1 << 14
+# A class from a script or a notebook goes to the workers by value. It comes back by number, since
+# unpickling it by value would overwrite the trainer's class with a copy.
+_SENT_CLASSES: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
+_RECEIVED_CLASSES: "weakref.WeakKeyDictionary[type, int]" = weakref.WeakKeyDictionary()
+
+
+class RemoteTraceback(Exception):
+    """The cause of an exception from a worker: its traceback there, as text."""
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, buffers: list[memoryview], function: bool, reply: bool) -> None:
+        def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+            small = buffer.raw().nbytes < _SMALLEST_OUT_OF_BAND
+            if not small:
+                buffers.append(buffer.raw())
+            return small
+
+        super().__init__(file, protocol=5, buffer_callback=keep_in_band)
+        self.local_classes: dict[int, type] = {}
+        self.code: list[Any] = []
+        self._function, self._reply = function, reply
+
+    def reducer_override(self, value: Any) -> Any:
+        if self._function and isinstance(value, type | FunctionType):
+            self.code.append(value)
+        if isinstance(value, type):
+            if self._reply and value in _RECEIVED_CLASSES:
+                return _sent_class, (_RECEIVED_CLASSES[value],)
+            if getattr(sys.modules.get(value.__module__), value.__qualname__, None) is not value or (
+                value.__module__ == "__main__"
+            ):
+                self.local_classes[id(value)] = _SENT_CLASSES[id(value)] = value
+        elif type(value) is Fault:
+            return _fault, (portable(value.error), value.stage, value.sticky, value.ours, value.located)
+        elif self._function and (reduced := _reduce_captured(value)):
+            return reduced
+        return super().reducer_override(value)
+
+
+def dumps(value: Any, *, function: bool = False, reply: bool = False) -> tuple[bytes, list[memoryview]]:
+    """The pickle, and the large buffers that stay outside it. `function` is for code with its captures."""
+    file, buffers = io.BytesIO(), list[memoryview]()
+    pickler = _Pickler(file, buffers, function, reply)
+    pickler.dump(value)
+    pickler.dump([each for each in reached_globals(pickler.code) if _travels(each[2])])
+    pickler.dump(dict(pickler.local_classes))
+    return file.getvalue(), buffers
+
+
+def dumps_result(value: Any) -> tuple[bytes, list[memoryview]]:
+    """A worker's reply that says it has succeeded."""
+    try:
+        return dumps((True, value), reply=True)
+    except Exception as error:
+        raise TypeError(f"a function's result cannot be pickled ({error}): use executor='threads'") from error
+
+
+def dumps_failure(error: BaseException) -> tuple[bytes, list[memoryview]]:
+    return dumps((False, portable(error)), reply=True)
+
+
+def loads(data: bytes, buffers: Sequence[Any], *, in_worker: bool) -> Any:
+    unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
+    value = unpickler.load()
+    if in_worker:
+        restore_globals(unpickler.load())
+        _RECEIVED_CLASSES.update({kind: number for number, kind in unpickler.load().items()})
+    return value
+
+
+def _sent_class(number: int) -> type:
+    return _SENT_CLASSES[number]
+
+
+def _fault(error: Exception, stage: str, sticky: bool, ours: bool, located: bool) -> Fault:
+    fault = Fault(error, stage, sticky=sticky, ours=ours)
+    fault.located = located
+    return fault
+
+
+def _travels(value: Any) -> bool:
+    try:
+        cloudpickle.dumps(value, protocol=5, buffer_callback=lambda _: False)
+    except Exception:
+        return False
+    return True
+
+
+class _Portable:
+    def __init__(self, *reduced: Any) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _exception, self._reduced
+
+
+def portable(error: BaseException) -> Any:
+    """Something that unpickles as `error`, whatever its constructor takes, with its traceback as the cause."""
+    # The built-in base knows the fields that are not in `args`, such as an OSError's file name.
+    base: Any = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+    arguments = base.__reduce__(error)[1]
+    text = "".join(traceback.format_exception(error)) if error.__traceback__ or error.__cause__ else ""
+    return _Portable(
+        type(error),
+        base,
+        tuple(argument if _travels(argument) else repr(argument) for argument in arguments),
+        {name: value for name, value in vars(error).items() if _travels(value)},
+        text,
+    )
+
+
+def _exception(kind: Any, base: Any, arguments: tuple[Any, ...], fields: dict[str, Any], text: str) -> Any:
+    error = base.__new__(kind, *arguments)
+    base.__init__(error, *arguments)
+    vars(error).update(fields)
+    error.__cause__ = RemoteTraceback(f"in a worker:\n{text}") if text else None
+    return error
+
+
+def _reduce_captured(value: Any) -> tuple[Any, ...] | None:
+    """Memory maps are mapped again, tensors share their memory, and generators get a stream of their own."""
+    if isinstance(value, np.memmap) and value.filename and value.mode != "c" and os.path.exists(value.filename):
+        whole = value
+        while isinstance(whole.base, np.memmap):
+            whole = whole.base
+        offset = whole.offset + address_of(value) - address_of(whole)
+        return _mapped, (os.fspath(value.filename), value.dtype, value.shape, offset, value.strides)
+    if hasattr(type(value), "cache_info") and value.__module__ == "__main__":
+        return _memoised, (value.__wrapped__, value.cache_parameters())
+    torch = sys.modules.get("torch")
+    if torch and type(value) is getattr(torch, "Tensor", None) and not value.requires_grad:
+        array = None if value.dtype == torch.bfloat16 else as_array(value)
+        return None if array is None else (_tensor, (array,))
+    if _is_generator(value) and not isinstance(value, random.SystemRandom):
+        return _reseeded_copy, (cloudpickle.dumps(value),)
+    return None
+
+
+def _mapped(path: str, dtype: Any, shape: tuple[int, ...], offset: int, strides: tuple[int, ...]) -> Any:
+    return np.ndarray(shape, dtype, np.memmap(path, mode="c"), offset, strides)
+
+
+def _memoised(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _tensor(array: Any) -> Any:
+    import torch
+
+    return torch.from_numpy(array)
+
+
+def _is_generator(value: Any) -> bool:
+    torch_generator = getattr(sys.modules.get("torch"), "Generator", random.Random)
+    return isinstance(value, random.Random | np.random.Generator | np.random.RandomState | torch_generator)
+
+
+def _reseeded_copy(data: bytes) -> Any:
+    generator = pickle.loads(data)
+    _reseed(generator)
+    return generator
+
+
+def _reseed(generator: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)().state
+    elif hasattr(generator, "manual_seed"):
+        generator.manual_seed(secrets.randbits(63))
+    else:
+        generator.seed()
+
+
+def reseed_global_generators() -> None:
+    """Give fresh streams to the global generators, and to those that modules keep at their top level."""
+    generators = [random, np.random]
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] not in sys.stdlib_module_names:
+            values = list(getattr(module, "__dict__", {}).values())
+            # By type, since `isinstance` would wake every lazy proxy.
+            generators += [
+                value for value in values if type(value).__name__ in _GENERATOR_NAMES and _is_generator(value)
+            ]
+    for generator in generators:
+        _reseed(generator)
+
+
+_GENERATOR_NAMES = frozenset({"Random", "Generator", "RandomState"})

@@ -1,0 +1,139 @@
+"""What the process and Ray executors share: which worker gets a call, and what becomes of workers at the end.
+
+Each worker has `depth` seats. A caller takes a free seat, blocks in it until its reply has come, and gives
+it back. A worker offers its seats once it has loaded the function.
+"""
+
+import threading
+import time
+from typing import Any, Generic, TypeVar
+
+from infeed.plan.context import Runtime
+from infeed.plan.metrics import apart
+from infeed.runtime.executors.idle_workers import Shed, Worker
+
+W = TypeVar("W", bound=Worker)
+_DRAIN_SECONDS = 0.5
+
+
+class Pool(Generic[W]):
+    depth = 2
+
+    def __init__(self, run: Runtime, shed: Shed, stage: str) -> None:
+        self.run, self.shed, self.stage = run, shed, stage
+        self.cores = run.cpu_budget
+        self._changed = threading.Condition()
+        self._workers: list[W] = []
+        self._free_seats: dict[W, list[int]] = {}
+        self._size = 0
+        self._error: BaseException | None = None
+        self._closed = False
+        self._forget = run.on_close(self._abort)
+
+    def hire(self) -> W:
+        raise NotImplementedError
+
+    def load(self, worker: W) -> None:
+        raise NotImplementedError
+
+    def ask(self, worker: W, seat: int, argument: Any) -> Any:
+        raise NotImplementedError
+
+    def unload(self, worker: W) -> None:
+        raise NotImplementedError
+
+    def resize(self, workers: int) -> None:
+        with self._changed:
+            self._size = workers
+            while len(self._workers) < workers and not self._closed:
+                self._workers.append(worker := self.hire())
+                self.run.spawn(f"{self.stage} start", lambda worker=worker: self._bring_up(worker))  # type: ignore[misc]
+            self._dismiss_surplus()
+
+    def _dismiss_surplus(self) -> None:
+        while len(self._workers) > self._size and self._is_idle(self._workers[-1]):
+            del self._free_seats[self._workers[-1]]
+            self._workers.pop().kill()
+
+    def _is_idle(self, worker: W) -> bool:
+        return len(self._free_seats.get(worker, ())) == self.depth
+
+    def _bring_up(self, worker: W) -> None:
+        error = None
+        try:
+            self.load(worker)
+        except Exception as caught:
+            error = caught
+        with self._changed:
+            if error:
+                self._error = error
+            else:
+                self._free_seats[worker] = list(range(self.depth))
+            self._changed.notify_all()
+
+    def ready(self) -> bool:
+        if self._error:
+            raise self._error
+        return len(self._free_seats) >= self._size
+
+    def call(self, argument: Any, affinity: int | None = None) -> Any:
+        with apart(f"a worker of {self.stage}"):
+            return self._call(argument, affinity)
+
+    def _call(self, argument: Any, affinity: int | None) -> Any:
+        with self._changed:
+            while (worker := self._vacant(affinity)) is None:
+                self.ready()
+                self.run.wait(self._changed)
+            seat = self._free_seats[worker].pop()
+        try:
+            return self.ask(worker, seat, argument)
+        finally:
+            with self._changed:
+                self._free_seats[worker].append(seat)
+                self._dismiss_surplus()
+                self._changed.notify_all()
+
+    def _vacant(self, affinity: int | None) -> W | None:
+        if self._closed:
+            raise RuntimeError(f"the workers of {self.stage} have been closed")
+        workers = self._workers[: self._size] if affinity is None else [self._workers[affinity % self._size]]
+        best = max(workers, key=lambda worker: len(self._free_seats.get(worker, ())))
+        return best if self._free_seats.get(best) else None
+
+    def _abort(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+            doomed = [] if self.run.finished else list(self._workers)
+        for worker in doomed:
+            worker.kill()
+
+    def close(self) -> None:
+        """Keep the workers that come free soon for the next epoch, unless the iterator was abandoned."""
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+            if not self._abandoned():
+                self._changed.wait_for(
+                    lambda: all(map(self._is_idle, self._workers)), deadline - time.monotonic()
+                )
+            workers, self._workers = self._workers, []
+        for worker in workers:
+            if self._is_idle(worker) and not self._abandoned() and self._unloads(worker):
+                self.shed.park(worker)
+            else:
+                worker.kill()
+        if self._abandoned():
+            self.shed.clear()
+        self._forget()
+
+    def _abandoned(self) -> bool:
+        return self.run.closed and not self.run.finished
+
+    def _unloads(self, worker: W) -> bool:
+        try:
+            self.unload(worker)
+        except Exception:
+            return False
+        return True

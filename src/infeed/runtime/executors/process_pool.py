@@ -1,0 +1,57 @@
+"""The process executor."""
+
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from infeed.plan.context import Runtime
+from infeed.runtime.executors import pickling
+from infeed.runtime.executors.channel import memory_file, write_buffers
+from infeed.runtime.executors.idle_workers import Shed
+from infeed.runtime.executors.pool import Pool
+from infeed.runtime.executors.worker_process import CHANNELS, WorkerProcess, worker_environment
+
+
+def pickled_function(function: Callable[[Any], Any], stage: str) -> tuple[bytes, list[memoryview]]:
+    try:
+        return pickling.dumps(function, function=True)
+    except Exception as error:
+        raise TypeError(
+            f"{stage} cannot run in other processes, because its function cannot be pickled ({error}): "
+            "use executor='threads'"
+        ) from error
+
+
+class ProcessPool(Pool[WorkerProcess]):
+    """The arrays that the function has captured are written once, to a file that all the workers map."""
+
+    depth = CHANNELS
+
+    def __init__(self, run: Runtime, shed: Shed, function: Callable[[Any], Any], stage: str) -> None:
+        self._data, buffers = pickled_function(function, stage)
+        self._captures = memory_file()
+        self._close_captures = weakref.finalize(self, os.close, self._captures)
+        self._spans = list(zip(write_buffers(self._captures, buffers), map(len, buffers), strict=True))
+        super().__init__(run, shed, stage)
+
+    def hire(self) -> WorkerProcess:
+        worker: WorkerProcess | None
+        while (worker := self.shed.take(WorkerProcess.kind)) and not worker.alive:
+            worker.kill()
+        return worker or WorkerProcess()
+
+    def load(self, worker: WorkerProcess) -> None:
+        argument = (list(sys.path), os.getcwd(), worker_environment(), self._data, self._spans)
+        worker.request(0, "load", argument, self.stage, self._captures if self._spans else None)
+
+    def ask(self, worker: WorkerProcess, seat: int, argument: Any) -> Any:
+        return worker.request(seat, "call", argument, self.stage)
+
+    def unload(self, worker: WorkerProcess) -> None:
+        worker.request(0, "unload", None, self.stage)
+
+    def close(self) -> None:
+        super().close()
+        self._close_captures()

@@ -1,0 +1,129 @@
+"""The trainer's handle on one worker process."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from infeed.errors import WorkerError
+from infeed.runtime.executors import pickling
+from infeed.runtime.executors.channel import Channel, memory_file
+
+# With two channels, the next request is waiting when a worker finishes one.
+CHANNELS = 2
+_THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
+_OTHER_THREAD_COUNTS = (
+    "NUMEXPR_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+)
+ONE_THREAD = dict.fromkeys(_THREAD_COUNTS + _OTHER_THREAD_COUNTS, "1")
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[2:]; from infeed.runtime.executors.worker_main import main; "
+    "main(*map(int, sys.argv[1].split()))"
+)
+
+
+def worker_environment() -> dict[str, str]:
+    # With one hash seed, the workers agree on `hash` and on the order of sets. A second JAX process that
+    # took the GPU's memory would end the training job.
+    return {"PYTHONHASHSEED": "1", **os.environ, **ONE_THREAD, "JAX_PLATFORMS": "cpu"}
+
+
+class WorkerProcess:
+    """A new interpreter, never a fork. Its own session keeps Ctrl-C away from it."""
+
+    kind = "processes"
+
+    def __init__(self) -> None:
+        lifeline, self._lifeline = os.pipe()
+        sockets = [socket.socketpair() for _ in range(CHANNELS)]
+        self.channels = [Channel(ours, memory_file(), self._check) for ours, _ in sockets]
+        theirs = [lifeline]
+        for (_, connection), channel in zip(sockets, self.channels, strict=True):
+            theirs += [connection.fileno(), channel.file]
+        self._lock = threading.RLock()
+        self._users = 0
+        self.killed = False
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _BOOT, " ".join(map(str, theirs)), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=theirs,
+                start_new_session=True,
+                env=worker_environment(),
+            )
+        finally:
+            os.close(lifeline)
+            for _, connection in sockets:
+                connection.close()
+
+    @property
+    def alive(self) -> bool:
+        return not self.killed and self._process.poll() is None
+
+    def _check(self) -> None:
+        if not self.alive:
+            raise EOFError
+
+    def request(self, number: int, verb: str, argument: Any, stage: str, file: int | None = None) -> Any:
+        """Send a request over a channel that the caller has to itself, followed by `file` if there is one."""
+        channel = self.channels[number]
+        request = pickling.dumps((verb, argument))
+        with self._talking(stage):
+            channel.send_pickled(*request)
+            reply = channel.receive_pickled()
+            if file is not None:
+                socket.send_fds(channel.connection, [b"f"], [file])
+                reply = channel.receive_pickled()
+        succeeded, value = pickling.loads(*reply, in_worker=False)
+        if not succeeded:
+            raise value
+        return value
+
+    @contextlib.contextmanager
+    def _talking(self, stage: str) -> Iterator[None]:
+        with self._lock:
+            self._users += 1
+        try:
+            self._check()
+            yield
+        except (EOFError, ConnectionError):
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
+            self.kill()
+            status = self._process.returncode
+            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else "exited"
+            raise WorkerError(f"a worker process of {stage} {how} (exit status {status})") from None
+        except BaseException:
+            # The channel is left in the middle of a message.
+            self.kill()
+            raise
+        finally:
+            with self._lock:
+                self._users -= 1
+                self._free()
+
+    def kill(self) -> None:
+        with self._lock:
+            if not self.killed:
+                self.killed = True
+                # Also if it has just died: what it started lives on in its group.
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+                self._process.wait()
+                os.close(self._lifeline)
+            self._free()
+
+    def _free(self) -> None:
+        # Not while a thread uses them: their numbers could be given to other files.
+        if self.killed and not self._users and self._lifeline >= 0:
+            self._lifeline = -1
+            for channel in self.channels:
+                channel.close()

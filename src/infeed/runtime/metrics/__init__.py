@@ -1,0 +1,1 @@
+"""Statistics, bottleneck reports and traces."""

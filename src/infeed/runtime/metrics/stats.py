@@ -1,0 +1,148 @@
+"""A snapshot of an iterator's meters."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from infeed.plan.metrics import Meter
+from infeed.runtime.metrics import stats_table
+from infeed.runtime.metrics.bottleneck import (
+    Place,
+    as_read,
+    caveat,
+    delivery,
+    in_order,
+    kind_and_name,
+    slowest,
+    what_to_try,
+    workers,
+)
+
+# A loop that waits for less of its time than this has little to gain from a faster input.
+_INPUT_BOUND_SHARE = 0.1
+# Start-up is left out of the verdict once the loop has run for this share of the time that it took.
+_SETTLED_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class StageStats:
+    """`rows` and `bytes` are what the stage gave; after batching, a row is a batch.
+
+    `busy_seconds` is its own work, summed over its workers. `waiting_seconds` is how long the next stage
+    waited at its buffer, and `buffer_fill`, from 0 to 1, how full that buffer was on average, if it has one.
+    `depth` counts the interleaves that it is inside.
+    """
+
+    name: str
+    kind: str
+    label: str
+    depth: int
+    rows: int
+    bytes: int
+    busy_seconds: float
+    waiting_seconds: float
+    parallelism: int
+    executor: str | None
+    buffer_fill: float | None
+    skipped_errors: int
+
+
+def _stage(place: Place) -> StageStats:
+    meter, host = place.meter, place.host
+    kind, name = kind_and_name(meter.name)
+    return StageStats(
+        name=name,
+        kind=kind,
+        label=meter.name,
+        depth=len(place.within),
+        rows=meter.rows,
+        bytes=meter.nbytes,
+        busy_seconds=meter.busy + meter.work,
+        waiting_seconds=meter.waiting,
+        parallelism=workers(host),
+        executor=host.executor or None,
+        buffer_fill=min(meter.fill / meter.fills, 1.0) if meter.fills else None,
+        skipped_errors=meter.skipped,
+    )
+
+
+class Stats:
+    """What each stage has done in this epoch so far, and which limits the rate. It prints as a table.
+
+    `bottleneck` is the slowest stage's `name=`, or else its kind. `input_bound` says whether the training
+    loop waits for it, `waited_share` for how much of its time, and `advice` what to try.
+
+    >>> import time
+    >>> from infeed import Dataset
+    >>> rows = iter(Dataset.range(5).map(lambda x: time.sleep(0.02), name="nap"))
+    >>> _ = list(rows)
+    >>> rows.stats().bottleneck, rows.stats().advice
+    ('nap', 'pass it num_parallel_calls=AUTOTUNE')
+    """
+
+    def __init__(self, root: Meter, elapsed: float) -> None:
+        whole = as_read(root)
+        judged, first = whole.copy(), whole.at_first_item or whole
+        self.elapsed_seconds, self.waited_seconds, self.startup_seconds = elapsed, whole.waiting, first.waiting
+        self._settled = first is not whole and elapsed - first.waiting > _SETTLED_SHARE * first.waiting
+        if self._settled:
+            judged.add(as_read(first), -1)
+            elapsed -= first.waiting
+        if last := delivery(judged):
+            whole.inputs["delivery"] = judged.inputs["delivery"] = last
+        self.stages = [_stage(place) for place in in_order(whole)]
+        self._judged_seconds = elapsed
+        self.waited_share = min(judged.waiting / elapsed, 1.0) if elapsed > 0 else 0.0
+        self.input_bound = self.waited_share >= _INPUT_BOUND_SHARE
+        place = slowest(judged, elapsed, self.input_bound) if elapsed > 0 else None
+        self._slowest = self.stages[list(in_order(judged)).index(place)] if place else None
+        self.bottleneck = self._slowest.name if self._slowest else None
+        if not place:
+            self.advice = "read some rows first"
+        elif self.input_bound:
+            self.advice = what_to_try(place, judged, elapsed)
+        else:
+            self.advice = "the input is not what limits training" + caveat(place, elapsed)
+
+    def _verdict(self) -> list[str]:
+        if not self._slowest:
+            return ["Nothing has been read yet."]
+        seconds, startup = (
+            stats_table.duration(self._judged_seconds),
+            stats_table.duration(self.startup_seconds),
+        )
+        waited = f"The training loop waited for {self.waited_share:.0%} of {seconds}"
+        waited += f", after {startup} of start-up." if self._settled else ", start-up included."
+        if self.input_bound:
+            return [waited, f"The bottleneck is {self._slowest.label}.", f"To speed it up, {self.advice}."]
+        return [waited, f"So {self.advice}.", f"The slowest stage is {self._slowest.label}."]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for a logger. `stages` is keyed by name; a name that repeats gets `_2`, `_3` and so on."""
+        stages: dict[str, Any] = {}
+        for stage in self.stages:
+            key, number = stage.name, 1
+            while key in stages:
+                key = f"{stage.name}_{(number := number + 1)}"
+            stages[key] = asdict(stage)
+        return {
+            "bottleneck": self.bottleneck,
+            "input_bound": self.input_bound,
+            "advice": self.advice,
+            "waited_share": self.waited_share,
+            "waited_seconds": self.waited_seconds,
+            "startup_seconds": self.startup_seconds,
+            "elapsed_seconds": self.elapsed_seconds,
+            "stages": stages,
+        }
+
+    def _table(self) -> stats_table.Table:
+        return stats_table.Table(self.stages, self._slowest if self.input_bound else None, self._verdict())
+
+    def __repr__(self) -> str:
+        return self._table().text()
+
+    def __rich__(self) -> Any:
+        return self._table().styled()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()

@@ -1,0 +1,1 @@
+"""Running streams and tasks on threads."""
