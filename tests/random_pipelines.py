@@ -24,8 +24,8 @@ class Pipeline:
         return self.text
 
     def then(self, text, build, rows, **changes):
-        def meaning(salt):
-            return rows(self.rows(salt), salt)
+        def meaning(pass_key):
+            return rows(self.rows(pass_key), pass_key)
 
         return replace(self, text=f"{self}.{text}", build=lambda: build(self.build()), rows=meaning, **changes)
 
@@ -83,7 +83,7 @@ def longer(draw, p, unordered):
     a, b = draw(st.integers(1, 5)), draw(st.integers(1, 3))
     calls = draw(st.sampled_from([None, 1, 3, AUTOTUNE]))
     deterministic = False if unordered else None
-    step = {"sticky": p.has_sticky or p.may_fail}
+    step = {"marks_lost_rows": p.has_sticky or p.may_fail}
     choices = {
         "map": lambda: p.then(
             f"map({calls})",
@@ -109,13 +109,13 @@ def longer(draw, p, unordered):
         "shuffle": lambda: p.then(
             f"shuffle({a * b})",
             lambda d: d.shuffle(a * b, seed=b),
-            lambda rows, salt: reference.shuffle(rows, a * b, b, salt),
+            lambda rows, pass_key: reference.shuffle(rows, a * b, b, pass_key),
         ),
         "repeat": lambda: replace(
             p,
             text=f"{p}.repeat({b})",
             build=lambda: p.build().repeat(b),
-            rows=lambda salt: reference.repeat(p.rows, b, p.repeats, salt),
+            rows=lambda pass_key: reference.repeat(p.rows, b, p.repeats, pass_key),
             repeats=p.repeats + 1,
         ),
         "prefetch": lambda: p.then(f"prefetch({a})", lambda d: d.prefetch(a), lambda rows, _: rows),
@@ -123,13 +123,13 @@ def longer(draw, p, unordered):
             f"interleave({a}, {b}, {calls})",
             lambda d: d.interleave(_inner, a, b, calls, deterministic),
             lambda rows, _: reference.interleave(rows, _inner_rows, a, b),
-            has_sticky=step["sticky"],
+            has_sticky=step["marks_lost_rows"],
         ),
         "concatenate": lambda: replace(
             p,
             text=f"({p}).twice()",
             build=lambda: p.build().concatenate(p.build()),
-            rows=lambda salt: p.rows(salt) * 2,
+            rows=lambda pass_key: p.rows(pass_key) * 2,
             repeats=2 * p.repeats,
         ),
     }
@@ -149,8 +149,8 @@ def longer(draw, p, unordered):
             "batches": lambda: p.then(
                 f"padded_batch({a}).shuffle({b}).unbatch()",
                 lambda d: d.padded_batch(a).shuffle(b, seed=1).unbatch(),
-                lambda rows, salt: reference.unbatch(
-                    reference.shuffle(reference.group(rows, [a], False, reference.pad), b, 1, salt)
+                lambda rows, pass_key: reference.unbatch(
+                    reference.shuffle(reference.group(rows, [a], False, reference.pad), b, 1, pass_key)
                 ),
             ),
             "rebatch": lambda: p.then(
@@ -162,7 +162,7 @@ def longer(draw, p, unordered):
                 p,
                 text=f"zip({p}, range({3 * a}))",
                 build=lambda: Dataset.zip(p.build(), Dataset.range(3 * a).map(row)).map(_merged),
-                rows=lambda salt: reference.zip_(p.rows(salt), map(row, range(3 * a)), _merged),
+                rows=lambda pass_key: reference.zip_(p.rows(pass_key), map(row, range(3 * a)), _merged),
             ),
             "enumerate": lambda: p.then(
                 "enumerate()",

@@ -39,8 +39,8 @@ def take_while(rows, predicate):
     return rows[: min(refused, default=len(rows))]
 
 
-def shuffle(rows, size, seed, salt):
-    key = hash_ints(seed, hash_text("shuffle"), 0, salt)
+def shuffle(rows, size, seed, pass_key):
+    key = hash_ints(seed, hash_text("shuffle"), 0, pass_key)
     buffer, result = rows[:size], []
     for step, row in enumerate(rows[size:]):
         slot = (_hash(key, step) % 2**64 >> 24) * size >> 40
@@ -49,8 +49,8 @@ def shuffle(rows, size, seed, salt):
     return result + [buffer[slot] for slot in sorted(range(len(buffer)), key=lambda slot: _hash(~key, slot))]
 
 
-def repeat(dataset, count, depth, salt):
-    salts = [signed(salt + _hash(depth, number) - _hash(depth, 0)) for number in range(count)]
+def repeat(dataset, count, depth, pass_key):
+    salts = [signed(pass_key + _hash(depth, number) - _hash(depth, 0)) for number in range(count)]
     return [row for each in salts for row in dataset(each)]
 
 

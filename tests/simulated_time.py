@@ -14,7 +14,7 @@ from collections import deque
 from types import SimpleNamespace
 from unittest import mock
 
-from infeed.runtime.resources import Run
+from infeed.runtime.resources import IteratorResources
 from infeed.runtime.threads import prefetcher, task_queue
 
 
@@ -23,7 +23,7 @@ class _Thread(threading.local):
     cpu_seconds = 0.0
 
 
-class Clock:
+class EpochCounter:
     def __init__(self):
         self.now, self.thread = 1.0, _Thread()
         self._lock, self._awake = threading.RLock(), 1
@@ -85,7 +85,7 @@ class _Condition:
 
 @contextlib.contextmanager
 def simulated_time():
-    clock, real_spawn = Clock(), Run.spawn
+    clock, real_spawn = EpochCounter(), IteratorResources.spawn
     clock.thread.takes_part = True
 
     def spawn(run, name, target):
@@ -102,7 +102,7 @@ def simulated_time():
     threads = SimpleNamespace(**vars(threading) | {"Condition": lambda lock: _Condition(clock, lock)})
     readings = {"perf_counter": lambda: clock.now, "thread_time": lambda: clock.thread.cpu_seconds}
     changes = [
-        (Run, "spawn", spawn),
+        (IteratorResources, "spawn", spawn),
         (task_queue, "threading", threads),
         (prefetcher, "threading", threads),
     ] + [

@@ -150,8 +150,8 @@ def test_an_unseeded_decode_resumes():
 
 def test_a_fixed_decode_is_not_unseeded():
     dataset = labelled().decode_image("image", size=4, crop=CenterCrop())
-    assert dataset.plan.entropy is None
-    assert labelled().decode_image("image", flip=True).plan.entropy is not None
+    assert dataset.plan.auto_seed is None
+    assert labelled().decode_image("image", flip=True).plan.auto_seed is not None
     loaders = [infeed.distribute(dataset.batch(4), num_workers=2, worker_index=index) for index in range(2)]
     labels = [step.batch["label"][step.mask] for steps in zip(*loaders, strict=True) for step in steps]
     assert np.concatenate(labels).tolist() == list(range(LENGTH))

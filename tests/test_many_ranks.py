@@ -41,7 +41,7 @@ def agree(size):
 
     def take_part(rank):
         group, counts = Group(Cluster(size, rank, stores[rank]), 0, timeout=SCRIPT_SECONDS), []
-        group.offer_seeds([7])
+        group.propose_seeds([7])
         assert group.seeds() == [7]
         for number in range(ROUNDS):
             offer = {"rank": rank, "steps": [[rank + number, 0, 0]] * (2 + rank % 3)}

@@ -13,7 +13,7 @@ from faulty_server import Cut, Server
 from helpers import EVENT_SECONDS, eventually, restored, run_script
 
 import infeed
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.io import read_ahead
 from infeed.io.opening import compression_of, open_raw
 from infeed.io.paths import find_files, shown, size_of
@@ -110,7 +110,7 @@ def test_back_off_runs_out_with_a_passing_error(server, fault):
         server.faults.extend([fault] * 20)
         with pytest.raises(ConnectionError, match="gave up after 5 attempts") as caught:
             file.read()
-        assert Fault(caught.value).passing
+        assert RowError(caught.value).transient
         server.faults.clear()
         assert file.read() == DATA
 
@@ -137,7 +137,7 @@ def test_a_refusal_fails_at_once(server, status, kind):
             with pytest.raises(kind, match=f"/data: the server answered {status}") as caught:
                 attempt()
             assert len(server.requests) == 1
-            assert not Fault(caught.value).passing
+            assert not RowError(caught.value).transient
 
 
 @pytest.mark.parametrize("ranges", [True, False])

@@ -125,7 +125,7 @@ def test_a_function_may_change_a_large_row_of_a_source():
 @pytest.mark.parametrize("size", [2, 64])
 def test_a_kept_batch_of_large_rows_holds_few_others(size):
     batches = Dataset.range(20 * 64).map(lambda i: np.full(LARGE // 4, i)).batch(size)
-    assert max(batch.base.nbytes // batch.nbytes for batch in batches) <= sizing.BATCHES_IN_SLAB
+    assert max(batch.base.nbytes // batch.nbytes for batch in batches) <= sizing.BATCHES_IN_BUFFER
 
 
 def test_a_buffer_frees_its_rows_from_their_slab():

@@ -14,9 +14,9 @@ from simulated_time import simulated_time
 import infeed
 from infeed import AUTOTUNE, Dataset
 from infeed.devices.base import Device
-from infeed.plan.metrics import Meter, apart
+from infeed.plan.metrics import Metrics, apart
 from infeed.runtime.metrics.stats import Stats
-from infeed.runtime.resources import Run
+from infeed.runtime.resources import IteratorResources
 
 ROWS = 48
 WAYS = {
@@ -100,7 +100,7 @@ def test_names_the_slow_stage(clock, slow, way):
 
 @pytest.mark.parametrize("slow", ["files", "inner", "first"])
 def test_names_it_on_an_executor(clock, monkeypatch, slow):
-    monkeypatch.setattr(Run, "executor", Here)
+    monkeypatch.setattr(IteratorResources, "executor", Here)
     stats = finished(iter(pipeline(clock, slow, "processes")))
     assert (stats.bottleneck, by_name(stats)[slow].executor) == (slow, "processes"), stats
 
@@ -202,7 +202,7 @@ def test_says_when_the_input_is_not_the_limit(clock, way):
 
 
 def test_warns_of_a_function_that_may_take_the_gil_from_the_loop():
-    root = Meter("consumer", inputs={0: Meter("map 'spin'", elapsed=7, work=7, load=7, cpu=7)})
+    root = Metrics("consumer", inputs={0: Metrics("map 'spin'", elapsed=7, work=7, load=7, cpu=7)})
     assert "unless map 'spin' holds the GIL" in Stats(root, 10).advice
 
 

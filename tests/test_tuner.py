@@ -3,7 +3,7 @@
 import pytest
 
 from infeed.runtime import tuning
-from infeed.runtime.tuning import Choice, Tuner
+from infeed.runtime.tuning import TunedParallelism, Tuner
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def tuned(monkeypatch):
 
     def run(rate_of, cpu, cores, may_switch=True, choice=None, tasks=3000):
         """The settings tried, given the tasks a second under each, and a task's CPU seconds."""
-        tuner = Tuner(choice or Choice(), cores, 1 << 30, may_switch)
+        tuner = Tuner(choice or TunedParallelism(), cores, 1 << 30, may_switch)
         tried = [(tuner.choice.workers, tuner.choice.processes)]
         for _ in range(tasks):
             rate = rate_of(*tried[-1])
@@ -53,6 +53,6 @@ def test_one_that_waits_gets_threads_while_they_help_and_the_next_epoch_keeps_th
     def served(workers, _):
         return 50 * min(workers, 32)
 
-    choice = Choice()
+    choice = TunedParallelism()
     assert tuned(served, 1e-5, 2, choice=choice, tasks=1500) == [(n, False) for n in (2, 8, 32, 128, 32)]
     assert tuned(served, 1e-5, 2, choice=choice, tasks=500) == [(32, False)]

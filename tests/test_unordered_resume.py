@@ -11,7 +11,7 @@ from helpers import EVENT_SECONDS, restored
 
 import infeed
 from infeed import Dataset, MultiDeviceIterator
-from infeed.plan.order_log import Tape
+from infeed.plan.order_log import OrderLog
 
 INPUTS, ROWS = 4, 30
 ALL = list(range(INPUTS * ROWS))
@@ -144,9 +144,9 @@ def test_each_error_ahead_of_a_batch_comes_once(calls, count):
 
 
 def test_a_later_script_replaces_the_one_that_an_earlier_restore_left():
-    tape = Tape(restored=True)
-    assert tape.load({"before": {"before": 7, "scripts": {"/ 0": [1]}}, "scripts": {"/ 0": [1, 2]}}) == 7
-    assert tape.bookmark()(7) == {"before": 7, "scripts": {"/ 0": [1, 2]}}
+    order_log = OrderLog(restored=True)
+    assert order_log.load({"before": {"before": 7, "scripts": {"/ 0": [1]}}, "scripts": {"/ 0": [1, 2]}}) == 7
+    assert order_log.attach_order_log()(7) == {"before": 7, "scripts": {"/ 0": [1, 2]}}
 
 
 def test_a_failed_batch_of_unordered_rows_covers_the_same_rows_after_a_restore():

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from infeed.block.arrays import Array
-from infeed.dataset.images import checked_recipe
+from infeed.dataset.images import checked_options
 from infeed.formats.images import nvjpeg
 from infeed.formats.images.geometry import CenterCrop, RandomResizedCrop
 from infeed.formats.images.pictures import MAX_PIXELS
@@ -30,8 +30,8 @@ def decode(
     >>> decode(file.getvalue(), size=(1, 2)).tolist()
     [[[255, 0, 0], [255, 0, 0]]]
     """
-    recipe = checked_recipe(size, crop, flip, interpolation)
-    return recipe.decode(data, np.random.default_rng(rng) if recipe.is_random else None)
+    options = checked_options(size, crop, flip, interpolation)
+    return options.decode(data, np.random.default_rng(rng) if options.is_random else None)
 
 
 def on_device(images: Iterable[Any], device: Any) -> Any:

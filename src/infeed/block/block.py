@@ -12,25 +12,25 @@ from infeed.block import detaching
 from infeed.block.arrays import Array, Indices
 from infeed.block.columns import Column, Objects
 from infeed.block.positions import NO_POSITIONS, Positions
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.block.structure import LEAF, MIXED, Structure
 from infeed.block.values import columns_of
 
 _NO_ROWS = np.empty(0, np.int64)
 
 
-def _is_good(faults: list[Any]) -> Array:
-    return np.fromiter(map(not_, faults), bool, len(faults))
+def _is_good(row_errors: list[Any]) -> Array:
+    return np.fromiter(map(not_, row_errors), bool, len(row_errors))
 
 
 class Block:
     """Never changed once made.
 
-    `faults` is None, or a list with a `Fault` at each poison row and None elsewhere. It is no array, since
-    the garbage collector must see the cycles that tracebacks make. The columns hold a filler for a poison row.
+    `row_errors` is None, or a list with a `RowError` at each error row and None elsewhere. It is no array,
+    since the garbage collector must see the cycles that tracebacks make. An error row's columns hold a filler.
     """
 
-    __slots__ = ("_nbytes", "columns", "faults", "origins", "positions", "structure")
+    __slots__ = ("_nbytes", "columns", "origins", "positions", "row_errors", "structure")
 
     def __init__(
         self,
@@ -38,31 +38,31 @@ class Block:
         columns: Sequence[Column],
         origins: Indices,
         positions: Positions = NO_POSITIONS,
-        faults: list[Any] | None = None,
+        row_errors: list[Any] | None = None,
         nbytes: int = -1,
     ) -> None:
         self.structure, self.columns, self.origins, self.positions = structure, columns, origins, positions
-        self.faults = faults if faults and any(faults) else None
+        self.row_errors = row_errors if row_errors and any(row_errors) else None
         self._nbytes = nbytes
 
     @staticmethod
     def of_rows(rows: Sequence[Any], origins: Indices, positions: Positions = NO_POSITIONS) -> "Block":
-        """A block of captured elements, in which a `Fault` stands for a poison row."""
-        if Fault not in set(map(type, rows)):
+        """A block of captured elements, in which a `RowError` stands for an error row."""
+        if RowError not in set(map(type, rows)):
             return Block(*columns_of(rows), origins, positions)
-        faults = {index: row for index, row in enumerate(rows) if type(row) is Fault}
-        good = [row for row in rows if type(row) is not Fault]
-        return Block.around_faults(columns_of(good) if good else None, faults, origins, positions)
+        row_errors = {index: row for index, row in enumerate(rows) if type(row) is RowError}
+        good = [row for row in rows if type(row) is not RowError]
+        return Block.around_errors(columns_of(good) if good else None, row_errors, origins, positions)
 
     @staticmethod
-    def around_faults(
+    def around_errors(
         good: tuple[Structure, Sequence[Column]] | None,
-        faults: Mapping[int, Fault],
+        row_errors: Mapping[int, RowError],
         origins: Indices,
         positions: Positions = NO_POSITIONS,
     ) -> "Block":
-        """A block with poison rows at the keys of `faults`, and the rows of `good`, if any, between them."""
-        marks = list(map(faults.get, range(len(origins))))
+        """A block with error rows at the keys of `row_errors`, and the rows of `good`, if any, between them."""
+        marks = list(map(row_errors.get, range(len(origins))))
         if good is None:
             return Block(LEAF, [Objects([None] * len(origins))], origins, positions, marks)
         indices = np.maximum(_is_good(marks).cumsum() - 1, 0)
@@ -74,11 +74,13 @@ class Block:
             return blocks[0]
         origins = np.concatenate([block.origins for block in blocks])
         positions = Positions.joined([block.positions for block in blocks])
-        if any(block.faults is not None for block in blocks):
-            marks = chain.from_iterable(block.faults or [None] * len(block) for block in blocks)
-            good = [part for block in blocks if len(part := block.without_faults())]
-            faults = {index: fault for index, fault in enumerate(marks) if fault}
-            return Block.around_faults(Block.join(good).values if good else None, faults, origins, positions)
+        if any(block.row_errors is not None for block in blocks):
+            marks = chain.from_iterable(block.row_errors or [None] * len(block) for block in blocks)
+            good = [part for block in blocks if len(part := block.without_errors())]
+            row_errors = {index: row_error for index, row_error in enumerate(marks) if row_error}
+            return Block.around_errors(
+                Block.join(good).values if good else None, row_errors, origins, positions
+            )
         structure = blocks[0].structure
         if any(block.structure != structure for block in blocks):
             return Block.of_rows([row for block in blocks for row in block.rows()], origins, positions)
@@ -99,7 +101,7 @@ class Block:
         return self.structure, self.columns
 
     def rows(self) -> list[Any]:
-        """The elements, which share this block's memory, with its `Fault` in place of each poison row."""
+        """The elements, which share this block's memory, with its `RowError` in place of each error row."""
         return self._elements([column.rows() for column in self.columns])
 
     def each_row(self) -> Iterable[Any]:
@@ -112,29 +114,29 @@ class Block:
 
     def _elements(self, leaves: Sequence[Sequence[Any]]) -> list[Any]:
         rows = list(self.structure.build_many(leaves, len(self)))
-        if self.faults is not None:
-            for index in self.fault_rows().tolist():
-                rows[index] = self.faults[index]
+        if self.row_errors is not None:
+            for index in self.error_rows().tolist():
+                rows[index] = self.row_errors[index]
         return rows
 
-    def fault_rows(self) -> Indices:
-        return _NO_ROWS if self.faults is None else np.flatnonzero(~_is_good(self.faults))
+    def error_rows(self) -> Indices:
+        return _NO_ROWS if self.row_errors is None else np.flatnonzero(~_is_good(self.row_errors))
 
     def good_rows(self) -> Indices:
-        return np.arange(len(self)) if self.faults is None else np.flatnonzero(_is_good(self.faults))
+        return np.arange(len(self)) if self.row_errors is None else np.flatnonzero(_is_good(self.row_errors))
 
     def first_run(self) -> "Block":
-        """The good rows before the first poison row; or that row alone, if it is the first."""
-        if self.faults is None:
+        """The good rows before the first error row; or that row alone, if it is the first."""
+        if self.row_errors is None:
             return self
-        return self.slice(0, next(index for index, fault in enumerate(self.faults) if fault) or 1)
+        return self.slice(0, next(index for index, row_error in enumerate(self.row_errors) if row_error) or 1)
 
-    def fault_map(self) -> dict[int, Fault]:
-        faults = self.faults
-        return {} if faults is None else {index: faults[index] for index in self.fault_rows().tolist()}
+    def error_map(self) -> dict[int, RowError]:
+        row_errors = self.row_errors
+        return {} if row_errors is None else {index: row_errors[index] for index in self.error_rows().tolist()}
 
-    def without_faults(self) -> "Block":
-        return self if self.faults is None else self.take(self.good_rows())
+    def without_errors(self) -> "Block":
+        return self if self.row_errors is None else self.take(self.good_rows())
 
     def slice(self, start: int, stop: int) -> "Block":
         """A view of consecutive rows."""
@@ -145,7 +147,7 @@ class Block:
             [column.slice(start, stop) for column in self.columns],
             self.origins[start:stop],
             self.positions.slice(start, stop),
-            None if self.faults is None else self.faults[start:stop],
+            None if self.row_errors is None else self.row_errors[start:stop],
         )
 
     def take(self, indices: Indices) -> "Block":
@@ -155,26 +157,26 @@ class Block:
             [column.take(indices) for column in self.columns],
             self.origins.take(indices, axis=0),
             self.positions.take(indices),
-            None if self.faults is None else [self.faults[index] for index in indices.tolist()],
+            None if self.row_errors is None else [self.row_errors[index] for index in indices.tolist()],
         )
 
     def select(self, wanted: Array) -> "Block":
         """The rows that the boolean array marks, and every sticky fault."""
-        for index, fault in self.fault_map().items():
-            wanted[index] |= fault.sticky
+        for index, row_error in self.error_map().items():
+            wanted[index] |= row_error.marks_lost_rows
         indices = wanted.nonzero()[0]
         if len(indices) and indices[-1] - indices[0] + 1 == len(indices):
             return self.slice(int(indices[0]), int(indices[-1]) + 1)
         return self.take(indices)
 
     def at(self, positions: Positions) -> "Block":
-        return Block(self.structure, self.columns, self.origins, positions, self.faults, self._nbytes)
+        return Block(self.structure, self.columns, self.origins, positions, self.row_errors, self._nbytes)
 
     def with_origins(self, origins: Indices) -> "Block":
-        return Block(self.structure, self.columns, origins, self.positions, self.faults, self._nbytes)
+        return Block(self.structure, self.columns, origins, self.positions, self.row_errors, self._nbytes)
 
     def with_values(self, structure: Structure, columns: Sequence[Column]) -> "Block":
-        return Block(structure, columns, self.origins, self.positions, self.faults)
+        return Block(structure, columns, self.origins, self.positions, self.row_errors)
 
     def shared(self) -> "Block":
         """The same rows, for someone who may change them while this block is kept."""
@@ -183,7 +185,7 @@ class Block:
     def detached(self) -> "Block":
         """The same rows without positions, holding on to no memory but their own."""
         columns = [detaching.detached(column) for column in self.columns]
-        return Block(self.structure, columns, self.origins.copy(), NO_POSITIONS, self.faults)
+        return Block(self.structure, columns, self.origins.copy(), NO_POSITIONS, self.row_errors)
 
     def uniform(self) -> "Block":
         """This fault-free block by column, if its rows nest alike after all; else still MIXED."""

@@ -272,7 +272,7 @@ def shared(column: Column) -> Column:
     return column.borrowed() if isinstance(column, Ragged) else column.copied()
 
 
-def lent(column: Column, indices: Indices) -> Column:
+def take_borrowed(column: Column, indices: Indices) -> Column:
     """Like `shared(column.take(indices))`, but large dense rows stay where they are until they are batched."""
     if not isinstance(column, Dense):
         return shared(column.take(indices))

@@ -17,11 +17,11 @@ WHOLE_RECORD = -1
 BATCH = -2
 
 
-def new_origins(label: int, records: Indices | range, salt: int) -> Indices:
+def new_origins(label: int, records: Indices | range, pass_key: int) -> Indices:
     numbers = np.arange(records.start, records.stop, records.step) if isinstance(records, range) else records
     origins = np.array([[label, 0, WHOLE_RECORD, 0]]).repeat(len(numbers), axis=0)
     origins[:, RECORD] = numbers
-    np.add(numbers, salt, out=origins[:, KEY])
+    np.add(numbers, pass_key, out=origins[:, KEY])
     return origins
 
 

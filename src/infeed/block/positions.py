@@ -11,11 +11,11 @@ from infeed.block.arrays import Indices
 
 # Plain JSON data. None is the start of any stream.
 State = Any
-Mark = Callable[[], State]
+LazyState = Callable[[], State]
 StateAfter = Callable[[int], State]
 
 
-def fixed(state: State) -> Mark:
+def fixed(state: State) -> LazyState:
     return lambda: state
 
 
@@ -34,7 +34,7 @@ class Positions:
     def joined(cls, positions: Sequence["Positions"]) -> "Positions":
         return cls([part for each in positions for part in each._parts])
 
-    def mark(self, row: int) -> Mark:
+    def mark(self, row: int) -> LazyState:
         """The state just after `row`, for later."""
         for state_after, rows in self._parts:
             if row < len(rows):

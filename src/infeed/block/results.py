@@ -10,26 +10,26 @@ from infeed.block.arrays import Array, Indices
 from infeed.block.block import Block
 from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Ragged
 from infeed.block.memory import HOST
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.block.structure import LEAF
 from infeed.block.values import IMMUTABLE, capture, is_small_array, new_like
 
 Take = Callable[[Any], Any]
 
 
-class Room(NamedTuple):
+class BatchCapacity(NamedTuple):
     """The most that may be set aside in one piece for rows that are going to be stacked."""
 
     rows: int = 0
     nbytes: int = 0
 
 
-class _Slabs:
+class _BatchBuffers:
     """Room for `rows` rows, in which each large field's values lie end to end, so that batches are views."""
 
     def __init__(self, rows: int, most_bytes: int) -> None:
         self._rows, self._most_bytes = rows, most_bytes
-        self._slabs: list[Array] = []
+        self._buffers: list[Array] = []
         self._row, self._field = -1, 0
 
     def capture(self, value: Any) -> Any:
@@ -39,17 +39,17 @@ class _Slabs:
     def _room(self, array: Array) -> Array:
         if self._row == 0 and self._rows * array.nbytes <= self._most_bytes:
             self._most_bytes -= self._rows * array.nbytes
-            self._slabs.append(HOST.empty(self._rows * array.size, array.dtype).reshape(-1, *array.shape))
+            self._buffers.append(HOST.empty(self._rows * array.size, array.dtype).reshape(-1, *array.shape))
         field, self._field = self._field, self._field + 1
-        if field < len(self._slabs):
-            room: Array = self._slabs[field][self._row]
+        if field < len(self._buffers):
+            room: Array = self._buffers[field][self._row]
             if room.dtype == array.dtype and room.shape == array.shape:
                 return room
         return new_like(array)
 
 
 class Results:
-    """Rows, and a `Fault` for each that failed.
+    """Rows, and a `RowError` for each that failed.
 
     `take` makes a row of a value; None means `capture`. A list goes through `from_list` before that.
     """
@@ -65,10 +65,10 @@ class Results:
     def __len__(self) -> int:
         return len(self.rows) + len(self._bytes)
 
-    def expect(self, rows: int, room: Room) -> None:
+    def expect(self, rows: int, room: BatchCapacity) -> None:
         """There will be no more rows than this."""
         if self._captures and rows <= room.rows and rows * LARGE_ROW_BYTES <= room.nbytes:
-            self._take = _Slabs(rows, room.nbytes).capture
+            self._take = _BatchBuffers(rows, room.nbytes).capture
 
     def extend(self, values: Iterator[Any], deadline: float) -> bool:
         """Take values until the deadline, and say whether they ended first. Their exception passes through."""
@@ -85,7 +85,7 @@ class Results:
                     value = from_list(value)
                 append(value if type(value) in ready else take(value))
             except Exception as error:
-                append(Fault(error, self._stage))
+                append(RowError(error, self._stage))
             # The next call can then have this memory, which is in the cache.
             del value
             if now() > deadline:

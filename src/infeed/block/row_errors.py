@@ -1,4 +1,4 @@
-"""The errors that poison rows carry."""
+"""The errors that error rows carry."""
 
 from collections.abc import Mapping
 
@@ -6,30 +6,32 @@ from infeed.block.arrays import Indices
 from infeed.block.origins import describe
 
 
-class Fault:
+class RowError:
     """Why a row failed. The row keeps its place, and the error is raised when it is delivered.
 
-    A `sticky` fault stands for rows that are missing, such as the rest of a damaged file, so operators
-    that select rows pass it on even when they do not select it. `ours` marks infeed's own messages,
+    A `marks_lost_rows` fault stands for rows that are missing, such as the rest of a damaged file, so operators
+    that select rows pass it on even when they do not select it. `internal` marks infeed's own messages,
     which get the row's origin in their text; a user's exception gets a note.
     """
 
-    __slots__ = ("error", "located", "ours", "stage", "sticky")
+    __slots__ = ("error", "internal", "located", "marks_lost_rows", "stage")
 
-    def __init__(self, error: Exception, stage: str = "", *, sticky: bool = False, ours: bool = False) -> None:
+    def __init__(
+        self, error: Exception, stage: str = "", *, marks_lost_rows: bool = False, internal: bool = False
+    ) -> None:
         if isinstance(error, StopIteration):
             # Raised as itself, it would end the user's loop without a word.
             cause, error = error, RuntimeError("the function raised StopIteration")
             error.__cause__ = cause
-        self.error, self.stage, self.sticky, self.ours = error, stage, sticky, ours
+        self.error, self.stage, self.marks_lost_rows, self.internal = error, stage, marks_lost_rows, internal
         self.located = False
 
-    def locate(self, origin: Indices | None, labels: Mapping[int, str]) -> "Fault":
+    def locate(self, origin: Indices | None, labels: Mapping[int, str]) -> "RowError":
         """Add the stage and the row's origin to the error, once."""
         if not self.located:
             self.located = True
             place = f"in {self.stage}" + ("" if origin is None else f", at {describe(origin, labels)}")
-            if self.ours:
+            if self.internal:
                 self.error.args = (f"{self.error} ({place})",)
             else:
                 self.note(f"raised {place}")
@@ -41,7 +43,7 @@ class Fault:
         object.__setattr__(self.error, "__notes__", notes)
 
     @property
-    def passing(self) -> bool:
+    def transient(self) -> bool:
         """Whether another attempt, or another worker, might not meet this fault."""
         if isinstance(self.error, FileNotFoundError | IsADirectoryError | PermissionError):
             return False

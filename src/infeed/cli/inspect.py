@@ -12,7 +12,7 @@ from rich.table import Table
 
 from infeed.cli import terminal
 from infeed.cli.profile import MOST_FIELDS
-from infeed.cli.reader_spec import Recipe, recipes_for
+from infeed.cli.reader_spec import ReaderSpec, reader_specs_for
 from infeed.cli.survey import survey
 from infeed.cli.terminal import printable
 from infeed.errors import DataLossError
@@ -23,7 +23,7 @@ _BARS = " ▁▂▃▄▅▆▇█"
 _FIGURES = ("min", "median", "p99", "max")
 
 
-def _surveyed(recipe: Recipe, first_rows: int) -> dict[str, Any]:
+def _surveyed(reader_spec: ReaderSpec, first_rows: int) -> dict[str, Any]:
     columns = TextColumn("Checking {task.fields[rows]:,} rows"), BarColumn(), TaskProgressColumn()
     errors = terminal.console(stderr=True)
     with Progress(
@@ -31,7 +31,7 @@ def _surveyed(recipe: Recipe, first_rows: int) -> dict[str, Any]:
     ) as bar:
         task = bar.add_task("", total=None, rows=0)
         return survey(
-            recipe,
+            reader_spec,
             first_rows,
             lambda rows, done, total: bar.update(task, rows=rows, completed=done, total=total),
         )
@@ -88,7 +88,7 @@ def _show(out: Console, report: dict[str, Any]) -> None:
 def run_inspect(paths: Sequence[str], format_name: str | None, first_rows: int, as_json: bool) -> int:
     out = terminal.console()
     try:
-        reports = [_surveyed(recipe, first_rows) for recipe in recipes_for(paths, format_name)]
+        reports = [_surveyed(reader_spec, first_rows) for reader_spec in reader_specs_for(paths, format_name)]
     except (DataLossError, OSError, ValueError, ImportError) as error:
         if as_json:
             out.out(json.dumps({"ok": False, "error": str(error), "datasets": []}))

@@ -61,7 +61,7 @@ Features = dict[str, Feature]
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ReaderSpec:
     """One description gives both the dataset that is inspected and the Python that is printed."""
 
     format: str
@@ -140,12 +140,12 @@ def _tfds_splits(path: str) -> list[str] | None:
         raise infeed.DataLossError(f"{shown(file.path)} lists no splits ({error!r})") from None
 
 
-def recipes_for(paths: Sequence[str], given: str | None) -> list[Recipe]:
+def reader_specs_for(paths: Sequence[str], given: str | None) -> list[ReaderSpec]:
     """A recipe for each kind of file among the paths, and for each split of a TFDS folder."""
-    recipes, groups = [], dict[tuple[str, str | None], list[str]]()
+    reader_specs, groups = [], dict[tuple[str, str | None], list[str]]()
     for path in paths:
         if given in (None, "tfds") and (splits := _tfds_splits(path)):
-            recipes += [Recipe("tfds", [path], {"split": split}) for split in splits]
+            reader_specs += [ReaderSpec("tfds", [path], {"split": split}) for split in splits]
             continue
         if given == "tfds":
             raise FileNotFoundError(f"{shown(path)!r} has no dataset_info.json that lists splits")
@@ -156,5 +156,7 @@ def recipes_for(paths: Sequence[str], given: str | None) -> list[Recipe]:
         ).items():
             groups.setdefault(kind, []).append(name)
     for (format_name, compression), members in groups.items():
-        recipes.append(Recipe(format_name, members, {"compression_type": compression} if compression else {}))
-    return recipes
+        reader_specs.append(
+            ReaderSpec(format_name, members, {"compression_type": compression} if compression else {})
+        )
+    return reader_specs

@@ -15,7 +15,7 @@ from infeed.block.origins import LABEL
 from infeed.block.structure import MIXED
 from infeed.cli.examples import features_in
 from infeed.cli.profile import ITEMS, Field, Path, Profile
-from infeed.cli.reader_spec import Feature, Recipe
+from infeed.cli.reader_spec import Feature, ReaderSpec
 from infeed.execution.execution import Execution
 from infeed.execution.iterator import compiled
 from infeed.io.paths import shown
@@ -28,15 +28,15 @@ _MOST_ITEMS, _MOST_CHARACTERS, _MOST_KEYS = 12, 80, 100
 OnProgress = Callable[[int, int, int], None]
 
 
-def _with_features(recipe: Recipe) -> Recipe:
+def _with_features(reader_spec: ReaderSpec) -> ReaderSpec:
     records, size = [], 0
-    dataset = recipe.dataset(num_parallel_reads=infeed.AUTOTUNE).ignore_errors(log_warning=False)
+    dataset = reader_spec.dataset(num_parallel_reads=infeed.AUTOTUNE).ignore_errors(log_warning=False)
     with iter(dataset.take(_SAMPLE_RECORDS)) as iterator:
         for record in iterator:
             records.append(record)
             if (size := size + len(record)) > _SAMPLE_BYTES:
                 break
-    return replace(recipe, features=features_in(records))
+    return replace(reader_spec, features=features_in(records))
 
 
 class _Scan:
@@ -61,11 +61,11 @@ class _Scan:
                 )
 
     def _add(self, block: Block, labels: dict[int, str]) -> None:
-        for fault in block.fault_map().values():
+        for row_error in block.error_map().values():
             self.problem_count += 1
             if len(self.problems) < _MOST_PROBLEMS:
-                self.problems.append(f"{type(fault.error).__name__}: {fault.error}")
-        if not len(good := block.without_faults()):
+                self.problems.append(f"{type(row_error.error).__name__}: {row_error.error}")
+        if not len(good := block.without_errors()):
             return
         self.profile.add(good.columns[0] if good.structure == MIXED else good.structure.build(good.columns))
         # The files come one after another, so each is one run of rows.
@@ -77,9 +77,9 @@ class _Scan:
             self._file_bytes += good.nbytes * len(run) // len(good)
 
 
-def _narrowed(recipe: Recipe, fields: dict[Path, Field]) -> Recipe:
+def _narrowed(reader_spec: ReaderSpec, fields: dict[Path, Field]) -> ReaderSpec:
     """Give a shape to each feature whose length never varied, and make `fields` describe the rows read so."""
-    parts = [dict(part) for part in recipe.features]
+    parts = [dict(part) for part in reader_spec.features]
     for place, part in enumerate(parts):
         for key, feature in part.items():
             path: Path = (key,) if len(parts) == 1 else (place, key)
@@ -94,11 +94,11 @@ def _narrowed(recipe: Recipe, fields: dict[Path, Field]) -> Recipe:
                 kind = feature.dtype + "[]" * (1 + (size > 1))
                 fields[path].types = Counter({kind: fields[path].types.total()})
                 del fields[values]
-    return replace(recipe, features=tuple(parts))
+    return replace(reader_spec, features=tuple(parts))
 
 
-def _name(path: Path, recipe: Recipe) -> str:
-    keys = [("context", "sequences")[path[0]], *path[1:]] if len(recipe.features) == 2 else path
+def _name(path: Path, reader_spec: ReaderSpec) -> str:
+    keys = [("context", "sequences")[path[0]], *path[1:]] if len(reader_spec.features) == 2 else path
     return "".join("[]" if key is ITEMS else f".{key}" for key in keys).removeprefix(".")
 
 
@@ -117,20 +117,20 @@ def _preview(value: Any) -> Any:
     return value if plain else str(value)
 
 
-def survey(recipe: Recipe, first_rows: int, on_progress: OnProgress) -> dict[str, Any]:
-    recipe = _with_features(recipe) if recipe.format == "tfrecord" else recipe
-    scan = _Scan(recipe.dataset(), on_progress)
-    recipe, rows = _narrowed(recipe, scan.profile.fields), scan.rows.total()
+def survey(reader_spec: ReaderSpec, first_rows: int, on_progress: OnProgress) -> dict[str, Any]:
+    reader_spec = _with_features(reader_spec) if reader_spec.format == "tfrecord" else reader_spec
+    scan = _Scan(reader_spec.dataset(), on_progress)
+    reader_spec, rows = _narrowed(reader_spec, scan.profile.fields), scan.rows.total()
     return {
-        "format": recipe.format,
-        "records": [None, "Example", "SequenceExample"][len(recipe.features)],
-        "options": recipe.options,
+        "format": reader_spec.format,
+        "records": [None, "Example", "SequenceExample"][len(reader_spec.features)],
+        "options": reader_spec.options,
         "rows": rows,
         "bytes": sum(scan.sizes.values()),
         "files": [{"path": path, "bytes": size, "rows": scan.rows[path]} for path, size in scan.sizes.items()],
         "fields": [
             {
-                "name": _name(path, recipe),
+                "name": _name(path, reader_spec),
                 "types": sorted(found.types),
                 "missing": found.nulls if ITEMS in path else rows - found.types.total(),
                 "lengths": found.distribution(),
@@ -140,9 +140,9 @@ def survey(recipe: Recipe, first_rows: int, on_progress: OnProgress) -> dict[str
         "all_fields_listed": scan.profile.complete,
         "first_rows": [
             _preview(row)
-            for row in recipe.dataset().ignore_errors(log_warning=False).take(min(first_rows, rows))
+            for row in reader_spec.dataset().ignore_errors(log_warning=False).take(min(first_rows, rows))
         ],
         "problem_count": scan.problem_count,
         "problems": scan.problems,
-        "python": recipe.code(),
+        "python": reader_spec.code(),
     }

@@ -8,11 +8,11 @@ from infeed.block.spec import Spec
 from infeed.dataset import checks
 from infeed.execution.execution import element_spec
 from infeed.execution.iterator import DatasetIterator, compiled
-from infeed.execution.pipeline import Clock, Pipeline
+from infeed.execution.pipeline import EpochCounter, Pipeline
 from infeed.options import Options
 from infeed.plan.node import INFINITE_CARDINALITY, Node, static_spec
 from infeed.planner.describe import before_and_after
-from infeed.runtime.executors.idle_workers import Shed
+from infeed.runtime.executors.idle_workers import IdleWorkers
 
 if TYPE_CHECKING:
     from infeed.dataset.dataset import Dataset
@@ -105,15 +105,17 @@ def derived(plan: Node, inputs: Sequence[DatasetBase] = (), *, random: bool = Fa
     if plan.name is not None and not isinstance(plan.name, str):
         raise TypeError(f"name must be a str, not {plan.name!r}")
     if not inputs:
-        return Pipeline(plan, _NO_OPTIONS, (Clock(provisional=not random),), Shed())
+        return Pipeline(plan, _NO_OPTIONS, (EpochCounter(provisional=not random),), IdleWorkers())
     parents = [each.pipeline for each in inputs]
     options = reduce(lambda earlier, later: earlier.merge(later).freeze(), [each.options for each in parents])
     clocks = tuple(dict.fromkeys(clock for each in parents for clock in each.clocks if not clock.provisional))
     # The inner datasets of an interleave may be random, so it does not share its source's count either.
-    if not clocks and (random or plan.entropy):
-        clocks = (Clock(provisional=not random),)
+    if not clocks and (random or plan.auto_seed):
+        clocks = (EpochCounter(provisional=not random),)
     # The workers belong to the stage that needs them, and end with it.
     needs_workers = getattr(plan, "parallelism", None) and not any(
         getattr(n, "parallelism", None) for n in plan.input.walk()
     )
-    return Pipeline(plan, options, clocks or parents[0].clocks, Shed() if needs_workers else parents[0].shed)
+    return Pipeline(
+        plan, options, clocks or parents[0].clocks, IdleWorkers() if needs_workers else parents[0].idle_workers
+    )

@@ -7,7 +7,7 @@ from infeed.block.spec import Signature, Spec
 from infeed.io.opening import compression_of
 from infeed.ops.interleave.node import DEFAULT_CYCLE_LENGTH
 from infeed.options import AUTOTUNE
-from infeed.plan.node import Entropy
+from infeed.plan.node import AutoSeed
 
 # Of inputs open at once, and of replicas.
 MOST_PARTS = 1 << 20
@@ -51,8 +51,8 @@ def function(name: str, value: Any) -> Any:
     return value
 
 
-def seed(value: Any) -> int | Entropy:
-    return Entropy() if value is None else integer("seed", value)
+def seed(value: Any) -> int | AutoSeed:
+    return AutoSeed() if value is None else integer("seed", value)
 
 
 def signature(spec: Spec | None) -> Signature | None:

@@ -22,10 +22,10 @@ from infeed.dataset.parsing import ParsingOperators
 from infeed.io.paths import PathLike, find_files
 from infeed.ops.combine.zip import Zip
 from infeed.ops.sources import tensor_slices
-from infeed.ops.sources.generator import Generated
-from infeed.ops.sources.iterable import Iterated, Source
+from infeed.ops.sources.generator import GeneratorSource
+from infeed.ops.sources.iterable import IterableSource, Source
 from infeed.ops.sources.range import Range
-from infeed.ops.sources.sequence import Items
+from infeed.ops.sources.sequence import SequenceSource
 
 
 class Dataset(
@@ -89,7 +89,9 @@ class Dataset(
         ['a', 'b']
         """
         make = partial(checks.function("generator", generator), *args)
-        return Dataset._derive(Generated(make=make, signature=checks.signature(output_signature), name=name))
+        return Dataset._derive(
+            GeneratorSource(make=make, signature=checks.signature(output_signature), name=name)
+        )
 
     @staticmethod
     def from_iterable(
@@ -103,7 +105,7 @@ class Dataset(
         if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
             raise TypeError(f"from_iterable needs something to iterate over, not a {type(iterable).__name__}")
         return Dataset._derive(
-            Iterated(make=Source(iterable), signature=checks.signature(output_signature), name=name)
+            IterableSource(make=Source(iterable), signature=checks.signature(output_signature), name=name)
         )
 
     @staticmethod
@@ -129,7 +131,7 @@ class Dataset(
         indices = Dataset._derive(Range(values=builtins.range(len(sequence)), source="from_sequence"))
         how = checks.execution(num_parallel_calls, None, executor)
         return indices._then(
-            Items, function=sequence, signature=checks.signature(output_signature), **how, name=name
+            SequenceSource, function=sequence, signature=checks.signature(output_signature), **how, name=name
         )
 
     @staticmethod

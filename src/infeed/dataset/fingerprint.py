@@ -25,14 +25,14 @@ from infeed.block.columns import Dense, Objects, Ragged
 from infeed.block.values import as_array
 from infeed.dataset.base import DatasetBase
 from infeed.ops.cache.encoding import bytes_of
-from infeed.ops.sources.tensor_slices import Lookup
-from infeed.plan.node import Entropy, File, Node
+from infeed.ops.sources.tensor_slices import TensorSlices
+from infeed.plan.node import AutoSeed, File, Node
 from infeed.planner.describe import signature
 from infeed.runtime.executors.module_state import names_in, nested_code
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, type(...)})
 _NOT_ABOUT_ROWS = frozenset(
-    {"name", "parallelism", "executor", "deterministic", "choice", "pace", "store", "filename"}
+    {"name", "parallelism", "executor", "deterministic", "choice", "latency", "store", "filename"}
 )
 _LOADS = frozenset({"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"})
 _HASHED_BYTES = 1 << 24
@@ -99,7 +99,7 @@ class _Digests:
             return ascii(value).encode()
         if type(value) is bytes:
             return hashlib.sha256(value).digest()
-        if isinstance(value, Node) and value.transparent:
+        if isinstance(value, Node) and value.is_passthrough:
             return self.of(value.input)
         if id(value) not in self._known:
             self._known[id(value)] = value, b"cycle"
@@ -136,14 +136,14 @@ class _Digests:
             yield from _array(array)
         elif isinstance(value, FunctionType | MethodType | BuiltinFunctionType | CodeType | ModuleType | type):
             yield from _program(value)
-        elif not isinstance(value, Entropy):
+        elif not isinstance(value, AutoSeed):
             yield from _object(value)
 
 
 def _node(node: Node) -> Iterator[Any]:
     yield node.files
     yield from (getattr(node, field.name) for field in fields(node) if field.name not in _NOT_ABOUT_ROWS)
-    for column in node.columns if isinstance(node, Lookup) else ():
+    for column in node.columns if isinstance(node, TensorSlices) else ():
         values: Any = column.array if isinstance(column, Objects | Dense) and column.array.ndim == 1 else ()
         if len(values) and isinstance(values[0], str | bytes | os.PathLike) and _file(values[0]):
             yield [_file(path) for path in values if isinstance(path, str | bytes | os.PathLike)]

@@ -8,7 +8,7 @@ from infeed.errors import import_extra
 from infeed.formats.images.geometry import Crop, Size
 from infeed.formats.images.node import DecodeImage
 from infeed.formats.images.nvjpeg import TORCH_MODES
-from infeed.formats.images.options import INTERPOLATIONS, Recipe
+from infeed.formats.images.options import INTERPOLATIONS, DecodeOptions
 from infeed.formats.images.pictures import checked_size
 from infeed.options import AUTOTUNE
 from infeed.plan.node import static_spec
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from infeed.dataset.dataset import Dataset
 
 
-def checked_recipe(size: Any, crop: Any, flip: Any, interpolation: Any) -> Recipe:
+def checked_options(size: Any, crop: Any, flip: Any, interpolation: Any) -> DecodeOptions:
     if size is not None:
         sides = size if isinstance(size, tuple | list) else (size, size)
         if len(sides) != 2:
@@ -29,7 +29,7 @@ def checked_recipe(size: Any, crop: Any, flip: Any, interpolation: Any) -> Recip
         raise TypeError(f"flip must be True or False, not {flip!r}")
     if interpolation not in INTERPOLATIONS:
         raise ValueError(f"interpolation must be one of {INTERPOLATIONS}, not {interpolation!r}")
-    return Recipe(size, crop, bool(flip), interpolation)
+    return DecodeOptions(size, crop, bool(flip), interpolation)
 
 
 class ImageOperators(DatasetBase):
@@ -60,7 +60,7 @@ class ImageOperators(DatasetBase):
         >>> [row["image"].shape for row in rows.decode_image("image", size=32, crop=RandomResizedCrop())]
         [(32, 32, 3)]
         """
-        recipe, checked_seed = checked_recipe(size, crop, flip, interpolation), checks.seed(seed)
+        options, checked_seed = checked_options(size, crop, flip, interpolation), checks.seed(seed)
         if decoder not in ("cpu", "nvjpeg"):
             raise ValueError(f"decoder must be 'cpu' or 'nvjpeg', not {decoder!r}")
         if decoder == "nvjpeg" and (size is None or interpolation not in TORCH_MODES):
@@ -71,12 +71,12 @@ class ImageOperators(DatasetBase):
         decoded = self._then(
             DecodeImage,
             path=() if key is None else tuple(key) if isinstance(key, tuple | list) else (key,),
-            recipe=recipe,
+            options=options,
             decoder=decoder,
-            seed=checked_seed if recipe.is_random else None,
+            seed=checked_seed if options.is_random else None,
             **checks.execution(num_parallel_calls, True, executor),
             name=name,
-            random=recipe.is_random,
+            random=options.is_random,
         )
         # Where the fields are known, this refuses a wrong key.
         static_spec(decoded.plan)

@@ -15,7 +15,7 @@ from infeed.block.positions import State, fixed
 from infeed.block.structure import flatten
 from infeed.distributed.group import Group, Tag, Withdrawn
 from infeed.distributed.local_steps import LocalStep, LocalSteps, emptied
-from infeed.distributed.proposals import Offer
+from infeed.distributed.proposals import StepProposal
 from infeed.errors import WorkerError
 from infeed.plan.context import Context
 from infeed.plan.metrics import apart, working
@@ -32,7 +32,7 @@ Counted = tuple[LocalStep, int | Callable[[], int]]
 
 
 @dataclass(frozen=True)
-class Rules:
+class StepPolicy:
     """How steps are counted. With `own_rows`, each worker reads rows of its own and may end early."""
 
     workers: int
@@ -55,7 +55,7 @@ def no_rows(worker: int) -> ValueError:
 
 
 def alone(
-    context: Context, local: LocalSteps, state: State, rules: Rules
+    context: Context, local: LocalSteps, state: State, rules: StepPolicy
 ) -> Generator[list[Counted], None, None]:
     """Without a group. A worker with rows of its own can only assume that the others' are alike."""
     guesses, is_empty = rules.own_rows and rules.workers > 1, state is None
@@ -74,32 +74,32 @@ def alone(
         raise no_rows(rules.worker)
 
 
-class Opening:
+class FirstRound:
     """The first round of an epoch, on a thread of its own."""
 
     def __init__(self, group: Group, tag: Tag, about: dict[str, Any]) -> None:
         self.group, self.tag, self._about = group, tag, about
-        self.verdict: Future[Offer] = Future()
+        self.decision: Future[StepProposal] = Future()
         self._thread: threading.Thread | None = None
         self._withdrawn = False
 
-    def offer(self, offer: Offer) -> None:
+    def proposal(self, proposal: StepProposal) -> None:
         """Only the first offer counts: a second iterator over the same start has the same one."""
         if self._thread is None:
             self._thread = threading.Thread(
-                target=self._exchange, args=(offer,), name="infeed opening", daemon=True
+                target=self._exchange, args=(proposal,), name="infeed opening", daemon=True
             )
             self._thread.start()
 
-    def _exchange(self, offer: Offer) -> None:
+    def _exchange(self, proposal: StepProposal) -> None:
         try:
-            self.verdict.set_result(
-                self.group.exchange(self.tag, 0, {**offer, "about": self._about}, lambda: self._withdrawn)
+            self.decision.set_result(
+                self.group.exchange(self.tag, 0, {**proposal, "about": self._about}, lambda: self._withdrawn)
             )
         except Withdrawn:
-            self.verdict.set_result({"error": "the epoch was given up before the other ranks had begun it"})
+            self.decision.set_result({"error": "the epoch was given up before the other ranks had begun it"})
         except Exception as error:
-            self.verdict.set_result({"error": str(error)})
+            self.decision.set_result({"error": str(error)})
 
     def withdraw(self) -> None:
         self._withdrawn = True
@@ -107,11 +107,16 @@ class Opening:
             self._thread.join(1)
 
 
-class Lockstep:
+class StepCoordinator:
     """`entered` is set when the consumer asks for a second step. No later round starts before that."""
 
     def __init__(
-        self, context: Context, local: LocalSteps, rules: Rules, opening: Opening, entered: threading.Event
+        self,
+        context: Context,
+        local: LocalSteps,
+        rules: StepPolicy,
+        opening: FirstRound,
+        entered: threading.Event,
     ) -> None:
         self._context, self._local, self._rules = context, local, rules
         self._opening, self._group, self._entered = opening, opening.group, entered
@@ -125,20 +130,20 @@ class Lockstep:
         self._from_start = state is None
         tag, finished = self._opening.tag, False
         try:
-            self._opening.offer(self._offer(source, 1))
+            self._opening.proposal(self._proposal(source, 1))
             may_peek = self._may_peek()
             self._group.committed |= not may_peek
-            ranks = self._context.meter.input("ranks", "other ranks")
+            ranks = self._context.metrics.input("ranks", "other ranks")
             with working(ranks):
-                peeked = not self._wait(self._opening.verdict, _PEEK_SECONDS if may_peek else None)
+                peeked = not self._wait(self._opening.decision, _PEEK_SECONDS if may_peek else None)
             if peeked:
                 yield [(self._ready[0], self._first_count if self._rules.own_rows else self._ready[0].count)]
                 with working(ranks):
-                    self._wait(self._opening.verdict, None)
-            verdict, number = self._opening.verdict.result(), 0
+                    self._wait(self._opening.decision, None)
+            decision, number = self._opening.decision.result(), 0
             while True:
                 finished = True
-                steps, ended = self._accept(verdict, first=number == 0)
+                steps, ended = self._accept(decision, first=number == 0)
                 finished = ended
                 if steps and not (peeked and number == 0):
                     yield steps
@@ -147,9 +152,9 @@ class Lockstep:
                 with apart("the training loop"):
                     self._wait(self._entered, None)
                 number += 1
-                offer = self._offer(source, _MOST_STEPS_IN_A_ROUND)
+                proposal = self._proposal(source, _MOST_STEPS_IN_A_ROUND)
                 with working(ranks):
-                    verdict = self._group.exchange(tag, number, offer, lambda: self._context.run.closed)
+                    decision = self._group.exchange(tag, number, proposal, lambda: self._context.run.closed)
         except Withdrawn:
             raise Cancelled from None
         finally:
@@ -166,7 +171,7 @@ class Lockstep:
             return not rules.is_short(count)
         return not rules.drop or (self._opening.tag[2] == 0 and count >= rules.least_own)
 
-    def _wait(self, event: "Future[Offer] | threading.Event", seconds: float | None) -> bool:
+    def _wait(self, event: "Future[StepProposal] | threading.Event", seconds: float | None) -> bool:
         for _ in iter(int, 1) if seconds is None else range(int(seconds / 0.05)):
             if event.wait(0.05) if isinstance(event, threading.Event) else wait([event], 0.05).done:
                 return True
@@ -177,11 +182,11 @@ class Lockstep:
     def _first_count(self) -> int:
         self._group.blocked = self._group.committed = True
         try:
-            return self._counts(self._opening.verdict.result(), first=True)[0]
+            return self._counts(self._opening.decision.result(), first=True)[0]
         finally:
             self._group.blocked = self._group.committed = False
 
-    def _offer(self, source: Iterator[list[LocalStep]], most: int) -> Offer:
+    def _proposal(self, source: Iterator[list[LocalStep]], most: int) -> StepProposal:
         """The steps that are ready, at least one; a worker that has ended offers empty ones."""
         try:
             self._ready = self._ready or next(source, [])
@@ -199,7 +204,7 @@ class Lockstep:
         )
         if self._rules.drop and not self._ready:
             steps = [[-_NOT_FULL, *steps[0][1:]]]
-        return {"rank": self._group.rank, "steps": steps, "ballot": _ballot(self._rules.worker)}
+        return {"rank": self._group.rank, "steps": steps, "checksum": _checksum(self._rules.worker)}
 
     def _summary(self, step: LocalStep | None) -> list[int]:
         if step is None:
@@ -209,25 +214,25 @@ class Lockstep:
             shapes = hash_text(repr([getattr(leaf, "shape", None) for leaf in flatten(step.batches)[1]]))
         return [step.count, step.digest, shapes]
 
-    def _counts(self, verdict: Offer, first: bool) -> list[int]:
-        if "error" in verdict:
-            raise self._error or WorkerError(verdict["error"])
+    def _counts(self, decision: StepProposal, first: bool) -> list[int]:
+        if "error" in decision:
+            raise self._error or WorkerError(decision["error"])
         rules = self._rules
         # Ranks that hold one model between them have offered the same rows.
         copies = self._group.size // rules.workers
-        if first and verdict["ballot"] != copies * sum(map(_ballot, range(rules.workers))):
+        if first and decision["checksum"] != copies * sum(map(_checksum, range(rules.workers))):
             raise WorkerError(
                 f"each worker_index below {rules.workers} must be passed by {copies} of the ranks"
             )
-        counts = [step[0] // (copies if rules.own_rows else self._group.size) for step in verdict["steps"]]
+        counts = [step[0] // (copies if rules.own_rows else self._group.size) for step in decision["steps"]]
         if first and rules.own_rows and self._opening.tag[2] == 0 and rules.is_short(counts[0]):
             raise WorkerError("some worker has too few rows for even one full step, and tail is 'drop'")
         return counts
 
-    def _accept(self, verdict: Offer, first: bool) -> tuple[list[Counted], bool]:
+    def _accept(self, decision: StepProposal, first: bool) -> tuple[list[Counted], bool]:
         """The steps that the verdict covers, and whether the epoch ends after them."""
         steps: list[Counted] = []
-        for index, count in enumerate(self._counts(verdict, first)):
+        for index, count in enumerate(self._counts(decision, first)):
             if self._rules.is_short(count):
                 return steps, True
             if self._ready:
@@ -241,6 +246,6 @@ class Lockstep:
         return steps, False
 
 
-def _ballot(worker: int) -> int:
+def _checksum(worker: int) -> int:
     """Summed over the ranks, these tell whether every worker is there equally often."""
     return hash_ints(worker) % 2**32

@@ -10,12 +10,12 @@ from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from infeed.block.positions import Mark, State, fixed
-from infeed.block.row_errors import Fault
+from infeed.block.positions import LazyState, State, fixed
+from infeed.block.row_errors import RowError
 from infeed.devices.base import Device, arrived
 from infeed.execution.execution import Execution, interrupted
 from infeed.execution.pipeline import Pipeline
-from infeed.execution.state import Fingerprint
+from infeed.execution.state import StateSerializer
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.planner.rules.optimize import optimize, prefetched
@@ -28,20 +28,20 @@ MISSING = object()
 
 
 @dataclass(slots=True)
-class _Turn:
+class _QueuedElement:
     number: int
     element: Any
-    before: Mark
-    after: Mark
+    before: LazyState
+    after: LazyState
     sent: bool = False
 
 
-def _send(turn: _Turn, device: Device) -> None:
-    if not turn.sent and type(turn.element) is not Fault and turn.element is not _RAISED:
+def _send(turn: _QueuedElement, device: Device) -> None:
+    if not turn.sent and type(turn.element) is not RowError and turn.element is not _RAISED:
         try:
             turn.element = device.send(turn.element)
         except Exception as error:
-            turn.element = Fault(error)
+            turn.element = RowError(error)
     turn.sent = True
 
 
@@ -51,18 +51,18 @@ class _Producer:
     state: State
     first: int
     devices: Sequence[Device]
-    queues: Sequence[deque[_Turn]]
+    queues: Sequence[deque[_QueuedElement]]
     on_device: int
 
-    def __call__(self, context: Context) -> Generator[list[_Turn], None, None]:
+    def __call__(self, context: Context) -> Generator[list[_QueuedElement], None, None]:
         turns = self._turns(context)
         if not self.on_device:
             return turns
         return ahead(
-            context._replace(meter=context.meter.input("devices", "to devices")), turns, self.on_device
+            context._replace(metrics=context.metrics.input("devices", "to devices")), turns, self.on_device
         )
 
-    def _turns(self, context: Context) -> Generator[list[_Turn], None, None]:
+    def _turns(self, context: Context) -> Generator[list[_QueuedElement], None, None]:
         number, count = self.first, len(self.devices)
         try:
             with context._replace(replayed=True).open(self.plan, self.state) as reader:
@@ -70,7 +70,9 @@ class _Producer:
                 while block := reader.read(count if self.on_device else None):
                     turns = []
                     for index, element in enumerate(block.rows()):
-                        turns.append(turn := _Turn(number, element, before, block.positions.mark(index)))
+                        turns.append(
+                            turn := _QueuedElement(number, element, before, block.positions.mark(index))
+                        )
                         if self.on_device and len(self.queues[number % count]) <= self.on_device:
                             _send(turn, self.devices[number % count])
                         number, before = number + 1, turn.after
@@ -80,13 +82,13 @@ class _Producer:
                 device.settle()
 
 
-class Dealer:
+class DeviceQueues:
     """The position that the iterators with one `shared_name` share. Callers hold `lock`."""
 
     def __init__(self, pipeline: Pipeline, devices: Sequence[Device], on_host: int, on_device: int) -> None:
         self.pipeline, self.devices = pipeline, devices
         self.lock = threading.RLock()
-        self._fingerprint = Fingerprint(pipeline.plan)
+        self._fingerprint = StateSerializer(pipeline.plan)
         self._plan = prefetched(optimize(pipeline.plan), max(on_host, on_device) * len(devices))
         self._on_device = 0 if all(device.is_host for device in devices) else on_device
         self._seeds = pipeline.seeds()
@@ -100,7 +102,7 @@ class Dealer:
             taken,
             set(raised),
         )
-        self._queues: list[deque[_Turn]] = [deque() for _ in self.devices]
+        self._queues: list[deque[_QueuedElement]] = [deque() for _ in self.devices]
         self._open()
 
     def _open(self, able: bool = True) -> None:
@@ -125,9 +127,9 @@ class Dealer:
         self._mark, self._next = self._earliest()
         for queue in self._queues:
             queue.clear()
-        self.pipeline.shed.clear()
+        self.pipeline.idle_workers.clear()
 
-    def _head(self, device: int) -> _Turn | None:
+    def _head(self, device: int) -> _QueuedElement | None:
         queue, count = self._queues[device], len(self.devices)
         while not queue:
             try:
@@ -148,11 +150,11 @@ class Dealer:
         _send(queue[0], self.devices[device])
         return queue[0]
 
-    def _raise_fault(self, turn: _Turn | None) -> None:
-        if turn and type(fault := turn.element) is Fault:
+    def _raise_error(self, turn: _QueuedElement | None) -> None:
+        if turn and type(row_error := turn.element) is RowError:
             turn.element = _RAISED
             self._raised.add(turn.number)
-            raise fault.release()
+            raise row_error.release()
 
     def _pop(self, device: int) -> Any:
         turn = self._queues[device].popleft()
@@ -163,7 +165,7 @@ class Dealer:
     def take_one(self, device: int) -> Any:
         """The device's next element, or MISSING."""
         while turn := self._head(device):
-            self._raise_fault(turn)
+            self._raise_error(turn)
             if (element := self._pop(device)) is not _RAISED:
                 return element
         return MISSING
@@ -174,14 +176,14 @@ class Dealer:
         while True:
             heads = [self._head(device) for device in range(len(self.devices))]
             for turn in heads:
-                self._raise_fault(turn)
+                self._raise_error(turn)
             if not (all(heads) if whole else any(heads)):
                 return None
             elements = [self._pop(device) if turn else _RAISED for device, turn in enumerate(heads)]
             if any(element is not _RAISED for element in elements):
                 return [None if element is _RAISED else element for element in elements]
 
-    def _earliest(self) -> tuple[Mark, int]:
+    def _earliest(self) -> tuple[LazyState, int]:
         """The position and the number of the first element that has not been taken."""
         turn = min((queue[0] for queue in self._queues if queue), key=lambda turn: turn.number, default=None)
         return (turn.before, turn.number) if turn else (self._mark, self._next)

@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from infeed.distributed.cluster import Cluster
-from infeed.distributed.proposals import Offer, combine, diverged
+from infeed.distributed.proposals import StepProposal, combine, diverged
 from infeed.errors import WorkerError
 
 _LOGGER = logging.getLogger("infeed")
@@ -84,7 +84,7 @@ class Group:
                 f"the key-value store cannot be reached, so rank 0 has probably ended: {error}"
             ) from error
 
-    def offer_seeds(self, seeds: list[int]) -> None:
+    def propose_seeds(self, seeds: list[int]) -> None:
         if self.rank == 0:
             self._store.set(self._key("seeds", 0), json.dumps(seeds))
 
@@ -96,7 +96,9 @@ class Group:
             raise WorkerError(found["error"])
         return list(found)
 
-    def exchange(self, tag: Tag, number: int, offer: Offer, withdrawn: Callable[[], bool]) -> Offer:
+    def exchange(
+        self, tag: Tag, number: int, proposal: StepProposal, withdrawn: Callable[[], bool]
+    ) -> StepProposal:
         """Take part in a round, and return its verdict."""
 
         def of_this_round(letter: Any) -> Any:
@@ -106,22 +108,22 @@ class Group:
             if self._record["tag"] != tag:
                 self._post(tag=tag)
             for child in self._children:
-                offer = combine(
-                    offer, self._await(child, lambda r: of_this_round(r and r.get("offer")), tag, withdrawn)
+                proposal = combine(
+                    proposal, self._await(child, lambda r: of_this_round(r and r.get("offer")), tag, withdrawn)
                 )
             if self.rank:
-                self._post(offer=[tag, number, offer])
+                self._post(proposal=[tag, number, proposal])
                 parent = (self.rank - 1) // _FAN_OUT
-                offer = self._await(
+                proposal = self._await(
                     parent, lambda _: of_this_round(self._read("inbox", self.rank)), tag, withdrawn
                 )
             for child in self._children:
-                self._store.set(self._key("inbox", child), json.dumps([tag, number, offer]))
-            if not self._has_agreed and "error" not in offer:
+                self._store.set(self._key("inbox", child), json.dumps([tag, number, proposal]))
+            if not self._has_agreed and "error" not in proposal:
                 self._has_agreed = True
                 if self.rank == 0:
                     self._store.delete(self._key("seeds", 0))
-        return offer
+        return proposal
 
     def _await(
         self,
@@ -157,7 +159,7 @@ class Group:
             time.sleep(pause)
             pause = min(1.3 * pause, _LONGEST_POLL)
 
-    def _trouble(self, rank: int, record: Any, tag: Tag | None) -> Offer | None:
+    def _trouble(self, rank: int, record: Any, tag: Tag | None) -> StepProposal | None:
         closed = record.get("closed") if record else rank in self._met
         left = bool(record and tag and (record["left"] >= tag[0] or record["tag"][0] > tag[0]))
         elsewhere = record and tag and record["tag"][0] == tag[0] and record["tag"] != tag

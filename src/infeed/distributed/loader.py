@@ -7,7 +7,7 @@ from infeed.block.spec import unbatched_spec
 from infeed.dataset import checks
 from infeed.dataset.dataset import Dataset
 from infeed.distributed import cluster as clusters
-from infeed.distributed.loader_state import Schedule, Start
+from infeed.distributed.loader_state import LoaderState, Start
 from infeed.distributed.placement import Placement
 from infeed.distributed.step_iterator import Progress, StepIterator
 from infeed.ops.batch.batch import Batch
@@ -23,50 +23,55 @@ _TIMEOUT_SECONDS = 30.0
 class Loader:
     """Iterable, once for each epoch. A peek at the first step, on one rank or on all, is not an epoch."""
 
-    def __init__(self, schedule: Schedule, masked: bool = True, latest: list[Progress] | None = None) -> None:
-        self._schedule, self._masked = schedule, masked
+    def __init__(
+        self, loader_state: LoaderState, masked: bool = True, latest: list[Progress] | None = None
+    ) -> None:
+        self._loader_state, self._masked = loader_state, masked
         self._latest = [] if latest is None else latest
 
     def __iter__(self) -> StepIterator:
-        return StepIterator(self._schedule, self._masked, self._latest)
+        return StepIterator(self._loader_state, self._masked, self._latest)
 
     def batches(self) -> "Loader":
         """The same loader, giving bare batches instead of `Step`s."""
-        if self._schedule.tail == "pad":
+        if self._loader_state.tail == "pad":
             raise ValueError(
                 "without a mask, padding would pass for real rows: use tail='drop' or tail='ragged'"
             )
-        return Loader(self._schedule, False, self._latest)
+        return Loader(self._loader_state, False, self._latest)
 
     def set_epoch(self, epoch: int, step: int | None = None) -> None:
         """Make the next iteration start at this epoch and step, by default its first. Call it on every rank.
 
         Straight after `load_state_dict`, naming the loaded epoch without a step keeps the loaded position.
         """
-        schedule, epoch = self._schedule, checks.integer("epoch", epoch, 0)
-        if step is not None or not schedule.was_loaded or epoch != schedule.start.epoch:
-            schedule.start, schedule.was_loaded = Start(epoch, checks.integer("step", step or 0, 0)), False
+        loader_state, epoch = self._loader_state, checks.integer("epoch", epoch, 0)
+        if step is not None or not loader_state.was_loaded or epoch != loader_state.start.epoch:
+            loader_state.start, loader_state.was_loaded = (
+                Start(epoch, checks.integer("step", step or 0, 0)),
+                False,
+            )
         self._latest.clear()
 
     def state_dict(self) -> dict[str, str]:
         """The position after the last step delivered; once an epoch has ended, the start of the next."""
         running = self._latest and not self._latest[0].ended
-        return self._schedule.write(self._latest[0].place() if running else self._schedule.start)
+        return self._loader_state.write(self._latest[0].place() if running else self._loader_state.start)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a saved position. Call it on every rank."""
-        self._schedule.load(state)
+        self._loader_state.load(state)
         self._latest.clear()
 
     def _length(self) -> int:
-        schedule = self._schedule
-        if schedule.rules.own_rows and schedule.workers > 1:
+        loader_state = self._loader_state
+        if loader_state.rules.own_rows and loader_state.workers > 1:
             return UNKNOWN_CARDINALITY
-        steps, per_step = schedule.local.plan.cardinality(), schedule.local.per_step
-        if steps < 0 or schedule.tail != "drop":
+        steps, per_step = loader_state.local.plan.cardinality(), loader_state.local.per_step
+        if steps < 0 or loader_state.tail != "drop":
             return -(-steps // per_step) if steps > 0 else steps
-        plan = schedule.pipeline.plan
-        while plan.movable or plan.opaque:
+        plan = loader_state.pipeline.plan
+        while plan.is_pure_map or plan.ignores_values:
             plan = plan.input
         if not isinstance(plan, Batch):
             return UNKNOWN_CARDINALITY
@@ -74,7 +79,9 @@ class Loader:
             return steps // per_step
         # Where the short batch comes is known only if nothing has picked or moved the batches.
         return (
-            (steps - 1) // per_step if _only_maps_above(schedule.pipeline.plan, plan) else UNKNOWN_CARDINALITY
+            (steps - 1) // per_step
+            if _only_maps_above(loader_state.pipeline.plan, plan)
+            else UNKNOWN_CARDINALITY
         )
 
     def __len__(self) -> int:
@@ -88,32 +95,33 @@ class Loader:
 
     def explain(self) -> str:
         """The sharding policy and why, the plan before and after rewriting, and work that workers repeat."""
-        schedule = self._schedule
+        loader_state = self._loader_state
         lines = [
-            f"Worker {schedule.worker} of {schedule.workers}, with {schedule.placement.replicas} replicas.",
-            f"Sharding: {schedule.policy}, because {schedule.reason}.",
-            before_and_after(schedule.pipeline.plan, schedule.local.plan),
+            f"Worker {loader_state.worker} of {loader_state.workers}, "
+            f"with {loader_state.placement.replicas} replicas.",
+            f"Sharding: {loader_state.policy}, because {loader_state.reason}.",
+            before_and_after(loader_state.pipeline.plan, loader_state.local.plan),
         ]
         if (
-            schedule.policy == "DATA"
-            and schedule.workers > 1
-            and (repeated := run_on_every_row(schedule.local.plan))
+            loader_state.policy == "DATA"
+            and loader_state.workers > 1
+            and (repeated := run_on_every_row(loader_state.local.plan))
         ):
             lines.append(f"Every worker runs these on every row: {', '.join(repeated)}.")
         return "\n".join(lines)
 
     def stats(self) -> Stats:
         """The statistics of the latest iteration."""
-        if self._schedule.stats is None:
+        if self._loader_state.stats is None:
             raise ValueError("there are no statistics before the first step")
-        return self._schedule.stats()
+        return self._loader_state.stats()
 
     def close(self) -> None:
         """Close its iterators, leave the process group and end idle workers, as garbage collection does."""
-        for iterator in list(self._schedule.iterators):
+        for iterator in list(self._loader_state.iterators):
             iterator.close()
-        self._schedule.close()
-        self._schedule.pipeline.shed.clear()
+        self._loader_state.close()
+        self._loader_state.pipeline.idle_workers.clear()
 
     def __enter__(self) -> Self:
         return self
@@ -123,7 +131,7 @@ class Loader:
 
 
 def _only_maps_above(plan: Node, node: Node) -> bool:
-    return plan is node or (plan.movable and _only_maps_above(plan.input, node))
+    return plan is node or (plan.is_pure_map and _only_maps_above(plan.input, node))
 
 
 def _loader(
@@ -162,7 +170,9 @@ def _loader(
         raise ValueError(f"no step would be full: the batch size, {size}, is below the {replicas} replicas")
     if (spec := static_spec(dataset.plan)) is not None:
         unbatched_spec(spec)
-    return Loader(Schedule(dataset.pipeline, placement, cluster, (workers, worker), tail, by_function, timeout))
+    return Loader(
+        LoaderState(dataset.pipeline, placement, cluster, (workers, worker), tail, by_function, timeout)
+    )
 
 
 def distribute(

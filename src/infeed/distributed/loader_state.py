@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from infeed.block.positions import State
 from infeed.distributed.cluster import Cluster
-from infeed.distributed.coordinator import Opening, Rules
+from infeed.distributed.coordinator import FirstRound, StepPolicy
 from infeed.distributed.group import Group
 from infeed.distributed.local_steps import LocalSteps
 from infeed.distributed.placement import Placement
 from infeed.execution.execution import evaluate
 from infeed.execution.pipeline import Pipeline
-from infeed.execution.state import KEY, Fingerprint, digest
+from infeed.execution.state import KEY, StateSerializer, digest
 from infeed.ops.sharding.layout import Layout
 from infeed.options import AutoShardPolicy
 from infeed.planner.rules.optimize import optimize, prefetched
@@ -34,7 +34,7 @@ class Start(NamedTuple):
     position: State = None
 
 
-class Schedule:
+class LoaderState:
     def __init__(
         self,
         pipeline: Pipeline,
@@ -47,7 +47,7 @@ class Schedule:
     ) -> None:
         self.pipeline, self.placement, self.tail = pipeline, placement, tail
         self.workers, self.worker = workers
-        self._by_function, self._fingerprint = by_function, Fingerprint(pipeline.plan)
+        self._by_function, self._fingerprint = by_function, StateSerializer(pipeline.plan)
         has_group = self.workers > 1 and cluster.store is not None and cluster.size % self.workers == 0
         # Ranks with the same index must get the same rows, whatever the policy.
         self._twins = cluster.size > self.workers
@@ -55,14 +55,14 @@ class Schedule:
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.stats: Callable[[], Stats] | None = None
         self._attempt = 0
-        self._openings: list[Opening] = []
+        self._openings: list[FirstRound] = []
         self._seeds: list[int] | None = None
         if not has_group and (self._twins or (self.workers > 1 and not by_function)):
             self._use_fixed_seeds()
         self._shard(pipeline.options.distribute.auto_shard_policy, has_group)
         self.group = Group(cluster, next(_LOADERS), timeout) if has_group else None
         if self.group:
-            self.group.offer_seeds(pipeline.seeds())
+            self.group.propose_seeds(pipeline.seeds())
             if self.group.rank == 0:
                 # It must keep to these, even if loading another loader's state changes the operators' own.
                 self._seeds = pipeline.seeds()
@@ -71,7 +71,7 @@ class Schedule:
     def _use_fixed_seeds(self) -> None:
         """With nobody to agree with, seeds that everyone knows are the only ones that make a partition."""
         for node in self.pipeline.plan.walk():
-            if node.entropy and node.arguments().get("reshuffle_each_iteration") is False:
+            if node.auto_seed and node.arguments().get("reshuffle_each_iteration") is False:
                 raise ValueError(
                     f"without a process group, workers cannot share this {node.label}'s order: give it a seed"
                 )
@@ -100,22 +100,22 @@ class Schedule:
         else:
             least_own = min(layout.quotas(full)) if full else 0
         same_shapes = bool(self.placement.sharded)
-        self.rules = Rules(
+        self.rules = StepPolicy(
             self.workers, self.worker, own_rows, self.tail == "drop", full, least_own, replicas, same_shapes
         )
-        self.partitioned = self._twins or (self.workers > 1 and not own_rows)
+        self.requires_determinism = self._twins or (self.workers > 1 and not own_rows)
 
     def seeds(self) -> list[int]:
         if self._seeds is None:
-            if self.group and self.group.rank and self.pipeline.entropies():
+            if self.group and self.group.rank and self.pipeline.auto_seeds():
                 theirs = self.group.seeds()
                 # Plans that differ are found out in the first round, with a better message.
-                if len(theirs) == len(self.pipeline.entropies()):
+                if len(theirs) == len(self.pipeline.auto_seeds()):
                     self.pipeline.adopt(theirs)
             self._seeds = self.pipeline.seeds()
         return self._seeds
 
-    def opening(self, start: Start) -> Opening | None:
+    def opening(self, start: Start) -> FirstRound | None:
         """The first round of an iteration from `start`."""
         if self.group is None:
             return None
@@ -140,7 +140,7 @@ class Schedule:
                     "pipelines": self._fingerprint.plan,
                     **about,
                 }
-            self._openings[:] = [Opening(self.group, tag, about)]
+            self._openings[:] = [FirstRound(self.group, tag, about)]
         return self._openings[0]
 
     def enter(self, start: Start) -> None:
@@ -151,7 +151,7 @@ class Schedule:
 
     def give_up(self, entered: bool) -> None:
         """An iteration has failed. If that was in its first round, the next one needs a round of its own."""
-        if not entered and self._openings and self._openings[0].verdict.done():
+        if not entered and self._openings and self._openings[0].decision.done():
             self._attempt += 1
 
     @property
@@ -191,7 +191,7 @@ class Schedule:
             )
 
 
-def _close(group: Group | None, openings: list[Opening]) -> None:
+def _close(group: Group | None, openings: list[FirstRound]) -> None:
     for opening in openings:
         opening.withdraw()
     if group:

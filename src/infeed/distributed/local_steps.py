@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from infeed.block.block import Block
-from infeed.block.positions import Mark, State
-from infeed.block.row_errors import Fault
-from infeed.execution.execution import split_at_faults
+from infeed.block.positions import LazyState, State
+from infeed.block.row_errors import RowError
+from infeed.execution.execution import split_at_errors
 from infeed.ops.sharding.layout import COUNT, DIGEST, Layout
 from infeed.plan.context import Context
 from infeed.plan.node import Node
@@ -24,7 +24,7 @@ class LocalStep:
     rows: list[int]
     count: int
     digest: int
-    mark: Mark
+    mark: LazyState
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ class LocalSteps:
         """Some steps at a time. A failed step is raised, after those before it."""
         held: list[LocalStep] = []
         with context.open(self.plan, state) as reader:
-            for block in (part for whole in reader for part in split_at_faults(whole)):
-                if block.faults is not None:
-                    fault: Fault = block.faults[0]
-                    raise fault.release()
+            for block in (part for whole in reader for part in split_at_errors(whole)):
+                if block.row_errors is not None:
+                    row_error: RowError = block.row_errors[0]
+                    raise row_error.release()
                 if self.per_step == 1:
                     yield self._steps(block)
                     continue
@@ -64,21 +64,23 @@ class LocalSteps:
         state, wanted = self.plan.state_at(step * self.per_step), step * self.per_step
         if state is not None:
             return state
-        with context._replace(partitioned=True).open(counting_only(self.plan), slot="seek") as reader:
+        with context._replace(requires_determinism=True).open(counting_only(self.plan), slot="seek") as reader:
             while wanted and (block := reader.read(wanted)):
                 wanted -= len(block)
             return reader.mark()
 
     def filler(self, context: Context) -> LocalStep | None:
         """A step with no real rows, made from the worker's first; None if it has no rows at all."""
-        steps = self.read(context._replace(meter=context.meter.input("filler", "filler"), tape=None), None)
+        steps = self.read(
+            context._replace(metrics=context.metrics.input("filler", "filler"), order_log=None), None
+        )
         try:
             return next((emptied(some[0]) for some in steps), None)
         finally:
             steps.close()
 
 
-def emptied(step: LocalStep, mark: Mark | None = None) -> LocalStep:
+def emptied(step: LocalStep, mark: LazyState | None = None) -> LocalStep:
     """A copy in which no row is real."""
     return LocalStep(copy.deepcopy(step.batches), [0] * len(step.real), step.rows, 0, 0, mark or step.mark)
 

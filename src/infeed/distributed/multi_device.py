@@ -9,13 +9,13 @@ from infeed.block.spec import common_spec
 from infeed.dataset import checks
 from infeed.dataset.dataset import Dataset
 from infeed.devices import resolve
-from infeed.distributed.device_queues import MISSING, Dealer
+from infeed.distributed.device_queues import MISSING, DeviceQueues
 from infeed.errors import OutOfRangeError
 from infeed.options import DistributeOptions, Options
 from infeed.plan.node import static_spec
 from infeed.runtime.metrics.stats import Stats
 
-_CONTAINERS: dict[str, dict[str, Dealer]] = {}
+_CONTAINERS: dict[str, dict[str, DeviceQueues]] = {}
 _CONTAINERS_LOCK = threading.Lock()
 
 
@@ -62,12 +62,12 @@ class MultiDeviceIterator(Iterator[list[Any]]):
         with _CONTAINERS_LOCK:
             named = _CONTAINERS.setdefault(container, {}) if shared_name else {}
             if shared_name not in named:
-                named[shared_name] = Dealer(self.dataset.pipeline, resolved, on_host, on_device)
-            self._dealer = named[shared_name]
-        if [type(device) for device in self._dealer.devices] != [type(device) for device in resolved]:
+                named[shared_name] = DeviceQueues(self.dataset.pipeline, resolved, on_host, on_device)
+            self._queues = named[shared_name]
+        if [type(device) for device in self._queues.devices] != [type(device) for device in resolved]:
             raise ValueError(f"the iterator named {shared_name!r} exists already, with other devices")
         if shared_name and None not in (
-            specs := [static_spec(self._dealer.pipeline.plan), static_spec(dataset.plan)]
+            specs := [static_spec(self._queues.pipeline.plan), static_spec(dataset.plan)]
         ):
             common_spec(*specs)
 
@@ -86,11 +86,11 @@ class MultiDeviceIterator(Iterator[list[Any]]):
 
         Past the end, this raises `OutOfRangeError` and consumes nothing.
         """
-        with self._dealer.lock:
+        with self._queues.lock:
             if device is None:
-                found = self._dealer.take_round(whole=True) or MISSING
+                found = self._queues.take_round(whole=True) or MISSING
             else:
-                found = self._dealer.take_one(self._index(device))
+                found = self._queues.take_one(self._index(device))
         if found is MISSING:
             raise OutOfRangeError(
                 "no whole round is left" if device is None else f"device {device} has no more elements"
@@ -99,20 +99,20 @@ class MultiDeviceIterator(Iterator[list[Any]]):
 
     def get_next_as_optional(self) -> list[Any]:
         """As `get_next()`, with None for the devices that have no more elements."""
-        with self._dealer.lock:
-            return self._dealer.take_round(whole=False) or [None] * len(self.devices)
+        with self._queues.lock:
+            return self._queues.take_round(whole=False) or [None] * len(self.devices)
 
     def __next__(self) -> list[Any]:
-        with self._dealer.lock:
-            elements = self._dealer.take_round(whole=False)
+        with self._queues.lock:
+            elements = self._queues.take_round(whole=False)
         if elements is None:
             raise StopIteration
         return elements
 
     def initialize(self) -> None:
         """Start again, with the dataset's next epoch, from the first device."""
-        with self._dealer.lock:
-            self._dealer.restart()
+        with self._queues.lock:
+            self._queues.restart()
 
     @property
     def element_spec(self) -> Any:
@@ -121,25 +121,25 @@ class MultiDeviceIterator(Iterator[list[Any]]):
 
     def state_dict(self) -> dict[str, str]:
         """The position of every device."""
-        with self._dealer.lock:
-            return self._dealer.state_dict()
+        with self._queues.lock:
+            return self._queues.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position."""
-        with self._dealer.lock:
-            self._dealer.load_state_dict(state)
+        with self._queues.lock:
+            self._queues.load_state_dict(state)
 
     def stats(self) -> Stats:
         """What each stage has done so far, and which limits the rate."""
-        return self._dealer.execution.stats()
+        return self._queues.execution.stats()
 
     def close(self) -> None:
         """End the threads and the worker processes. A shared iterator goes on until `reset_container`."""
         if not self._shared:
             # First without the lock, which a thread that waits for an element holds.
-            self._dealer.execution.close()
-            with self._dealer.lock:
-                self._dealer.close()
+            self._queues.execution.close()
+            with self._queues.lock:
+                self._queues.close()
 
     def __enter__(self) -> Self:
         return self

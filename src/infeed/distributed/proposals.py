@@ -3,17 +3,17 @@
 from typing import Any, TypedDict
 
 
-class Offer(TypedDict, total=False):
+class StepProposal(TypedDict, total=False):
     """`steps` has, for each step that is ready: real rows, a hash of their origins, and a hash of the shapes.
 
-    `rank` is the rank that the hashes are from. `about` holds what must be equal everywhere, and `ballot`
+    `rank` is the rank that the hashes are from. `about` holds what must be equal everywhere, and `checksum`
     is summed. With `error`, the rest means nothing.
     """
 
     rank: int
     steps: list[list[int]]
     about: dict[str, Any]
-    ballot: int
+    checksum: int
     error: str
 
 
@@ -27,11 +27,11 @@ _DIFFERENT_SHAPES = (
 )
 
 
-def diverged(one: int, other: int, how: str) -> Offer:
+def diverged(one: int, other: int, how: str) -> StepProposal:
     return {"error": f"rank {other} has diverged from rank {one}: {how}"}
 
 
-def combine(ours: Offer, theirs: Offer) -> Offer:
+def combine(ours: StepProposal, theirs: StepProposal) -> StepProposal:
     """The steps that both have ready and agree on, with their rows added up."""
     if "error" in ours or "error" in theirs:
         return ours if "error" in ours else theirs
@@ -47,4 +47,4 @@ def combine(ours: Offer, theirs: Offer) -> Offer:
                 ours["rank"], theirs["rank"], _DIFFERENT_ROWS if hashes[0] != others[0] else _DIFFERENT_SHAPES
             )
         steps.append([count + more, *hashes])
-    return {**ours, "steps": steps, "ballot": ours.get("ballot", 0) + theirs.get("ballot", 0)}
+    return {**ours, "steps": steps, "checksum": ours.get("checksum", 0) + theirs.get("checksum", 0)}

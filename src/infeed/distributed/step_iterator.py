@@ -7,9 +7,9 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Self
 
-from infeed.block.positions import Mark, fixed
-from infeed.distributed.coordinator import Lockstep, Opening, Rules, alone
-from infeed.distributed.loader_state import Schedule, Start
+from infeed.block.positions import LazyState, fixed
+from infeed.distributed.coordinator import FirstRound, StepCoordinator, StepPolicy, alone
+from infeed.distributed.loader_state import LoaderState, Start
 from infeed.distributed.local_steps import LocalSteps
 from infeed.distributed.placement import Placement
 from infeed.execution.execution import Execution
@@ -20,7 +20,7 @@ from infeed.runtime.threads.task_queue import ahead
 _STEPS_ON_DEVICE = 3
 
 # What the devices are getting, the step's count, and the position after it.
-Sent = tuple[list[Any], Any, Mark]
+Sent = tuple[list[Any], Any, LazyState]
 
 
 @dataclass(frozen=True)
@@ -28,20 +28,20 @@ class _Producer:
     """All that the background threads need, and nothing that would keep the loader alive."""
 
     local: LocalSteps
-    rules: Rules
+    rules: StepPolicy
     placement: Placement
     start: Start
-    opening: Opening | None
+    opening: FirstRound | None
     entered: threading.Event
-    partitioned: bool
+    requires_determinism: bool
     masked: bool
 
     def __call__(self, context: Context) -> Generator[list[Sent], None, None]:
-        steps = self._sent(context._replace(partitioned=self.partitioned))
+        steps = self._sent(context._replace(requires_determinism=self.requires_determinism))
         if self.placement.is_host and self.opening is None:
             return steps
         return ahead(
-            context._replace(meter=context.meter.input("devices", "to devices")), steps, _STEPS_ON_DEVICE
+            context._replace(metrics=context.metrics.input("devices", "to devices")), steps, _STEPS_ON_DEVICE
         )
 
     def _sent(self, context: Context) -> Generator[list[Sent], None, None]:
@@ -49,7 +49,7 @@ class _Producer:
         if self.start.step and state is None:
             state = local.state_at(context, self.start.step)
         if self.opening:
-            counted = Lockstep(context, local, self.rules, self.opening, self.entered).steps(state)
+            counted = StepCoordinator(context, local, self.rules, self.opening, self.entered).steps(state)
         else:
             counted = alone(context, local, state, self.rules)
         try:
@@ -73,7 +73,7 @@ class Progress:
 
     epoch: int
     step: int
-    mark: Mark
+    mark: LazyState
     ended: bool = False
 
     def place(self) -> Start:
@@ -83,14 +83,14 @@ class Progress:
 class StepIterator(Iterator[Any]):
     """An error ends the epoch on every rank, and is raised again if another step is asked for."""
 
-    def __init__(self, schedule: Schedule, masked: bool, latest: list[Progress]) -> None:
-        self._schedule, self._masked, self._latest = schedule, masked, latest
-        schedule.iterators.add(self)
+    def __init__(self, loader_state: LoaderState, masked: bool, latest: list[Progress]) -> None:
+        self._loader_state, self._masked, self._latest = loader_state, masked, latest
+        loader_state.iterators.add(self)
         self._begin()
 
     def _begin(self) -> None:
-        schedule = self._schedule
-        self._start = start = schedule.start
+        loader_state = self._loader_state
+        self._start = start = loader_state.start
         self._progress = Progress(start.epoch, start.step, fixed(start.position))
         self._latest[:] = [self._progress]
         self._queue: deque[Sent] = deque()
@@ -100,39 +100,39 @@ class StepIterator(Iterator[Any]):
 
     def _open(self) -> Execution[list[Sent]]:
         """Not before the first step is asked for, since a state may be loaded first."""
-        schedule = self._schedule
-        schedule.pipeline.forget_starts()
+        loader_state = self._loader_state
+        loader_state.pipeline.forget_starts()
         producer = _Producer(
-            schedule.local,
-            schedule.rules,
-            schedule.placement,
+            loader_state.local,
+            loader_state.rules,
+            loader_state.placement,
             self._start,
-            schedule.opening(self._start),
+            loader_state.opening(self._start),
             self._entered,
-            schedule.partitioned,
+            loader_state.requires_determinism,
             self._masked,
         )
-        allocate = schedule.placement.allocate
+        allocate = loader_state.placement.allocate
         execution = Execution(
-            schedule.pipeline,
+            loader_state.pipeline,
             self._start.epoch,
-            schedule.seeds(),
+            loader_state.seeds(),
             producer,
             allocate,
             restored=self._start.step > 0,
         )
-        schedule.stats = execution.stats
+        loader_state.stats = execution.stats
         return execution
 
     def _enter(self) -> None:
         if not self._is_entered:
             self._is_entered = True
-            self._schedule.enter(self._start)
+            self._loader_state.enter(self._start)
             self._entered.set()
 
     def _follow_loader(self) -> None:
         """Until its first step, an iterator starts wherever the loader says."""
-        if self._execution is None and self._start is not self._schedule.start and not self._closed:
+        if self._execution is None and self._start is not self._loader_state.start and not self._closed:
             self._begin()
 
     def __next__(self) -> Any:
@@ -145,7 +145,7 @@ class StepIterator(Iterator[Any]):
             self._refill()
         sent, count, progress.mark = self._queue.popleft()
         progress.step += 1
-        return self._schedule.placement.receive(sent, count, self._masked)
+        return self._loader_state.placement.receive(sent, count, self._masked)
 
     def _refill(self) -> None:
         if self._failure:
@@ -153,7 +153,7 @@ class StepIterator(Iterator[Any]):
         if self._closed or self._progress.ended:
             raise StopIteration
         self._execution = self._execution or self._open()
-        group = self._schedule.group
+        group = self._loader_state.group
         try:
             if group:
                 # Waiting for a first step may be a peek, which must not be taken for a divergence.
@@ -161,7 +161,7 @@ class StepIterator(Iterator[Any]):
             steps = self._execution.next()
         except BaseException as error:
             self._failure = repr(error)
-            self._schedule.give_up(self._is_entered)
+            self._loader_state.give_up(self._is_entered)
             raise
         finally:
             if group:
@@ -176,11 +176,11 @@ class StepIterator(Iterator[Any]):
     def state_dict(self) -> dict[str, str]:
         """The position after the last step delivered."""
         self._follow_loader()
-        return self._schedule.write(self._progress.place())
+        return self._loader_state.write(self._progress.place())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position. The loader's later epochs follow the saved one."""
-        self._schedule.load(state)
+        self._loader_state.load(state)
         if self._execution:
             self._execution.close()
         self._begin()
@@ -196,7 +196,7 @@ class StepIterator(Iterator[Any]):
         self._queue.clear()
         if self._execution:
             self._execution.close()
-        self._schedule.pipeline.shed.clear()
+        self._loader_state.pipeline.idle_workers.clear()
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""One running epoch. The threads see only its `Run`, so dropping the handle ends them."""
+"""One running epoch. The threads see only its `IteratorResources`, so dropping the handle ends them."""
 
 import contextlib
 import os
@@ -14,14 +14,14 @@ from infeed.block.block import Block
 from infeed.block.spec import Spec, observed_spec
 from infeed.execution.pipeline import Pipeline
 from infeed.plan.context import Context
-from infeed.plan.metrics import ACCOUNTED, Meter, delivered
+from infeed.plan.metrics import ACCOUNTED, Metrics, delivered
 from infeed.plan.node import Node, SpecUnknown
-from infeed.plan.order_log import Tape
+from infeed.plan.order_log import OrderLog
 from infeed.plan.stream import Cancelled
 from infeed.planner.rules.optimize import optimize
-from infeed.runtime.executors.idle_workers import Shed
+from infeed.runtime.executors.idle_workers import IdleWorkers
 from infeed.runtime.metrics.stats import Stats
-from infeed.runtime.resources import Run
+from infeed.runtime.resources import IteratorResources
 
 T = TypeVar("T")
 _MOST_PROBED_ROWS = 100
@@ -30,8 +30,8 @@ _MOST_PROBED_ROWS = 100
 class _Span:
     started = ended = 0.0
 
-    def stats(self, meter: Meter) -> Stats:
-        return Stats(meter, (self.ended or perf_counter()) - self.started if self.started else 0.0)
+    def stats(self, metrics: Metrics) -> Stats:
+        return Stats(metrics, (self.ended or perf_counter()) - self.started if self.started else 0.0)
 
 
 class Execution(Generic[T]):
@@ -47,19 +47,25 @@ class Execution(Generic[T]):
         *,
         restored: bool = False,
     ) -> None:
-        self._run = Run(pipeline.options, pipeline.shed, allocate)
-        self._meter, self._pid = Meter("consumer"), os.getpid()
-        seed_of = dict(zip(pipeline.entropies(), seeds, strict=True))
+        self._run = IteratorResources(pipeline.options, pipeline.idle_workers, allocate)
+        self._metrics, self._pid = Metrics("consumer"), os.getpid()
+        seed_of = dict(zip(pipeline.auto_seeds(), seeds, strict=True))
         deterministic = pipeline.options.deterministic is not False
         self._items = produce(
             Context(
-                self._run, optimize, self._meter, epoch, seed_of, deterministic, tape=Tape(restored=restored)
+                self._run,
+                optimize,
+                self._metrics,
+                epoch,
+                seed_of,
+                deterministic,
+                order_log=OrderLog(restored=restored),
             )
         )
         self._lock = threading.Lock()
         # Apart from this object, so that whoever keeps `stats` does not keep the threads running.
         self._span = span = _Span()
-        self.stats = partial(span.stats, self._meter)
+        self.stats = partial(span.stats, self._metrics)
         self.close = weakref.finalize(self, _close, self._run, self._items, span)
 
     def next(self) -> T | None:
@@ -79,14 +85,14 @@ class Execution(Generic[T]):
             self.close()
             raise
         finally:
-            delivered(self._meter, start, accounted)
+            delivered(self._metrics, start, accounted)
         if item is None:
             self._run.finished = not self._run.closed
             self.close()
         return item
 
 
-def _close(run: Run, items: Generator[Any, None, None], span: _Span) -> None:
+def _close(run: IteratorResources, items: Generator[Any, None, None], span: _Span) -> None:
     span.ended = perf_counter()
 
     def close_streams() -> None:
@@ -103,10 +109,10 @@ def interrupted(_: Context) -> Generator[Any, None, None]:
     raise RuntimeError("the iteration was interrupted, and a stateful map or an iterable in it cannot go back")
 
 
-def split_at_faults(block: Block) -> Iterator[Block]:
-    """Runs of good rows, and each poison row alone."""
+def split_at_errors(block: Block) -> Iterator[Block]:
+    """Runs of good rows, and each error row alone."""
     start = 0
-    for index in block.fault_rows().tolist():
+    for index in block.error_rows().tolist():
         if start < index:
             yield block.slice(start, index)
         yield block.slice(index, start := index + 1)
@@ -121,7 +127,7 @@ def evaluate(pipeline: Pipeline, function: Callable[[Context], T], seeds: list[i
         yield [function(context._replace(probing=True))]
 
     # With a shed of its own, so that ending early spares the dataset's idle workers.
-    execution = Execution(pipeline._replace(shed=Shed()), 0, seeds or pipeline.seeds(), produce)
+    execution = Execution(pipeline._replace(idle_workers=IdleWorkers()), 0, seeds or pipeline.seeds(), produce)
     try:
         return (execution.next() or [])[0]
     finally:
@@ -132,14 +138,14 @@ def element_spec(pipeline: Pipeline) -> Spec:
     """From the plan where it tells, and otherwise from the first good row of the stage that does not."""
 
     def first_row(context: Context, node: Node) -> Spec:
-        fault = None
+        row_error = None
         with context.open(optimize(node)) as reader:
             for _, block in zip(range(_MOST_PROBED_ROWS), iter(lambda: reader.read(1), None), strict=False):
-                if block.faults is None:
+                if block.row_errors is None:
                     return observed_spec(block.rows()[0])
-                fault = fault or block.faults[0]
-        if fault:
-            raise fault.release()
+                row_error = row_error or block.row_errors[0]
+        if row_error:
+            raise row_error.release()
         raise ValueError(
             f"{node.label} gives no row from which to learn the element_spec: pass output_signature"
         )

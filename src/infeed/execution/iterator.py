@@ -7,12 +7,12 @@ from operator import length_hint
 from typing import Any, Self
 
 from infeed.block.block import Block
-from infeed.block.positions import NO_POSITIONS, Mark, Positions, State, fixed
-from infeed.block.row_errors import Fault
+from infeed.block.positions import NO_POSITIONS, LazyState, Positions, State, fixed
+from infeed.block.row_errors import RowError
 from infeed.errors import OutOfRangeError
-from infeed.execution.execution import Execution, interrupted, split_at_faults
+from infeed.execution.execution import Execution, interrupted, split_at_errors
 from infeed.execution.pipeline import Pipeline
-from infeed.execution.state import Fingerprint
+from infeed.execution.state import StateSerializer
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.planner.rules.optimize import optimize, prefetched_if_parallel
@@ -26,14 +26,14 @@ def compiled(plan: Node) -> Node:
 def _blocks(plan: Node, state: State, context: Context) -> Generator[Block, None, None]:
     with context.open(compiled(plan), state) as reader:
         for block in reader:
-            yield from split_at_faults(block)
+            yield from split_at_errors(block)
 
 
 class DatasetIterator(Iterator[Any]):
     """One epoch of a dataset. After a row's error has been raised, iteration can go on with the next row."""
 
     def __init__(self, pipeline: Pipeline, epoch: int | None = None) -> None:
-        self._pipeline, self._fingerprint = pipeline, Fingerprint(pipeline.plan)
+        self._pipeline, self._fingerprint = pipeline, StateSerializer(pipeline.plan)
         self._epoch, self._seeds = pipeline.begin_epoch(epoch), pipeline.seeds()
         self._lock = threading.RLock()
         self._gives_batches = pipeline.plan.batch_size is not None or pipeline.plan.kind == "rebatch"
@@ -41,7 +41,7 @@ class DatasetIterator(Iterator[Any]):
 
     def _start(self, state: State, able: bool = True) -> None:
         """Nothing runs until the first row is asked for."""
-        self._mark: Mark = fixed(state)
+        self._mark: LazyState = fixed(state)
         self._rows: Iterator[Any] = iter(())
         self._positions: Positions = NO_POSITIONS
         self._count = 0
@@ -81,11 +81,11 @@ class DatasetIterator(Iterator[Any]):
         remaining = iter(rows)
         first = next(remaining)
         self._rows, self._positions, self._count = remaining, block.positions, len(rows)
-        if type(first) is Fault:
+        if type(first) is RowError:
             raise first.release()
         return first
 
-    def _delivered(self) -> Mark:
+    def _delivered(self) -> LazyState:
         return self._positions.mark(self._count - length_hint(self._rows) - 1) if self._count else self._mark
 
     def state_dict(self) -> dict[str, str]:
@@ -109,7 +109,7 @@ class DatasetIterator(Iterator[Any]):
         """End the threads and the worker processes. The state can still be saved."""
         self._mark, self._count, self._rows = self._delivered(), 0, iter(())
         self._execution.close()
-        self._pipeline.shed.clear()
+        self._pipeline.idle_workers.clear()
 
     def __enter__(self) -> Self:
         return self

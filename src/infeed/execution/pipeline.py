@@ -5,11 +5,11 @@ from typing import NamedTuple
 from infeed.block.hashing import hash_ints
 from infeed.ops.sources.iterable import sources_of
 from infeed.options import Options
-from infeed.plan.node import Entropy, Node
-from infeed.runtime.executors.idle_workers import Shed
+from infeed.plan.node import AutoSeed, Node
+from infeed.runtime.executors.idle_workers import IdleWorkers
 
 
-class Clock:
+class EpochCounter:
     """Counts epochs. Datasets derived from one another share a clock, so a `take` built anew goes on counting.
 
     A dataset whose rows do not depend on the epoch has a `provisional` clock. A random operator replaces
@@ -20,18 +20,18 @@ class Clock:
 
     def __init__(self, provisional: bool) -> None:
         self.next, self.provisional = 0, provisional
-        self._shards: dict[tuple[int, int], Clock] = {}
+        self._shards: dict[tuple[int, int], EpochCounter] = {}
 
-    def of_shard(self, shards: int, index: int) -> "Clock":
+    def of_shard(self, shards: int, index: int) -> "EpochCounter":
         """Shards count on their own: read one after another, they must all see the same epoch."""
-        return self._shards.setdefault((shards, index), Clock(self.provisional))
+        return self._shards.setdefault((shards, index), EpochCounter(self.provisional))
 
 
 class Pipeline(NamedTuple):
     plan: Node
     options: Options
-    clocks: tuple[Clock, ...]
-    shed: Shed
+    clocks: tuple[EpochCounter, ...]
+    idle_workers: IdleWorkers
 
     def begin_epoch(self, epoch: int | None = None) -> int:
         """The next epoch, or the given one; later ones follow it."""
@@ -52,18 +52,18 @@ class Pipeline(NamedTuple):
         """Whether an interrupted iteration can go on from its last position, in this process."""
         return not any(node.has_outside_state for node in self.plan.walk())
 
-    def entropies(self) -> list[Entropy]:
-        return list(dict.fromkeys(node.entropy for node in self.plan.walk() if node.entropy))
+    def auto_seeds(self) -> list[AutoSeed]:
+        return list(dict.fromkeys(node.auto_seed for node in self.plan.walk() if node.auto_seed))
 
     def seeds(self) -> list[int]:
         """The seeds of the unseeded operators, in the order of the plan."""
-        return [entropy.seed for entropy in self.entropies()]
+        return [auto_seed.seed for auto_seed in self.auto_seeds()]
 
     def fixed_seeds(self) -> list[int]:
         """Seeds that every process knows without asking another."""
-        return [hash_ints(place) % 2**48 for place in range(len(self.entropies()))]
+        return [hash_ints(place) % 2**48 for place in range(len(self.auto_seeds()))]
 
     def adopt(self, seeds: list[int]) -> None:
         """Use these seeds from now on, also in the other datasets that share the operators."""
-        for entropy, seed in zip(self.entropies(), seeds, strict=True):
-            entropy.seed = seed
+        for auto_seed, seed in zip(self.auto_seeds(), seeds, strict=True):
+            auto_seed.seed = seed

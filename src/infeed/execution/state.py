@@ -29,7 +29,7 @@ def digest(data: Any) -> str:
     return f"{zlib.crc32(_dumps(data).encode()):08x}"
 
 
-class Fingerprint:
+class StateSerializer:
     """Writes and reads the states of one plan."""
 
     def __init__(self, plan: Node) -> None:

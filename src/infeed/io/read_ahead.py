@@ -23,7 +23,7 @@ SMALLEST_RANGE = 64 << 10
 FIRST_RANGE = 1 << 20
 FIRST_WINDOW = 8 << 20
 LARGEST_WINDOW = 64 << 20
-_MOST_TRAILS = 32
+_MOST_READS = 32
 _OPEN_FILES: "weakref.WeakSet[ReadAhead]" = weakref.WeakSet()
 
 
@@ -40,7 +40,7 @@ class _Part(NamedTuple):
     data: Future[bytes | memoryview]
 
 
-class _Trail:
+class _SequentialRead:
     """It began at `origin`, and its parts reach from `start` to `end`."""
 
     def __init__(self, position: int, window: int) -> None:
@@ -76,7 +76,7 @@ class ReadAhead(io.RawIOBase):
     def __init__(self, ranges: Ranges, size: int) -> None:
         self._ranges, self._size, self._run = ranges, size, OWNER.run
         # The one read last is at the end.
-        self._trails: list[_Trail] = []
+        self._reads: list[_SequentialRead] = []
         self._position = 0
         _OPEN_FILES.add(self)
 
@@ -103,62 +103,62 @@ class ReadAhead(io.RawIOBase):
         first = position = self._position
         stop = min(first + len(target), self._size)
         while position < stop:
-            trail = self._trail_at(position)
-            self._request(trail, position, stop)
-            part = trail.parts[0]
+            read = self._read_at(position)
+            self._request(read, position, stop)
+            part = read.parts[0]
             try:
                 data = memoryview(fetching.result(part.data, self._run))
             except Exception:
-                self._forget(len(self._trails))
+                self._forget(len(self._reads))
                 raise
             piece = data[position - part.start : stop - part.start]
             target[position - first : position - first + len(piece)] = piece
             position += len(piece)
             if position == stop:
-                trail.window += stop - first
+                read.window += stop - first
             if self._size > FIRST_RANGE:
-                trail.drop_before(position)
+                read.drop_before(position)
         self._position = position
         return position - first
 
     def _held(self) -> int:
-        return sum(trail.end - trail.start for trail in self._trails)
+        return sum(read.end - read.start for read in self._reads)
 
-    def _trail_at(self, position: int) -> _Trail:
-        trails = self._trails
-        near = [each for each in trails if each.start <= position <= each.end]
-        trail = max(near, key=lambda each: each.start, default=None)
-        if trail:
-            trails.remove(trail)
+    def _read_at(self, position: int) -> _SequentialRead:
+        reads = self._reads
+        near = [each for each in reads if each.start <= position <= each.end]
+        read = max(near, key=lambda each: each.start, default=None)
+        if read:
+            reads.remove(read)
         else:
-            trail = _Trail(position if self._size > FIRST_RANGE else 0, 0 if trails else FIRST_WINDOW)
-            while len(trails) >= _MOST_TRAILS or self._held() > _share() // 2:
+            read = _SequentialRead(position if self._size > FIRST_RANGE else 0, 0 if reads else FIRST_WINDOW)
+            while len(reads) >= _MOST_READS or self._held() > _share() // 2:
                 self._forget(1)
-        trails.append(trail)
-        trail.drop_before(position)
-        return trail
+        reads.append(read)
+        read.drop_before(position)
+        return read
 
-    def _request(self, trail: _Trail, position: int, stop: int) -> None:
+    def _request(self, read: _SequentialRead, position: int, stop: int) -> None:
         """Ask for the bytes at `position`, and for as many after them as the window and the memory allow."""
         # What lies beyond the origin of another trail has been read already.
-        bound = min([each.origin for each in self._trails if each.origin >= stop], default=self._size)
-        wanted = min(stop + trail.window, bound)
-        if self._size <= FIRST_RANGE and not trail.parts:
-            trail.extend(self._ranges, self._size)
-        while trail.end < wanted:
-            length = max(wanted - trail.end, trail.window, SMALLEST_RANGE)
-            length = min(length, LARGEST_RANGE, length if trail.parts else max(stop - position, FIRST_RANGE))
-            if trail.parts and self._held() + length > _share():
+        bound = min([each.origin for each in self._reads if each.origin >= stop], default=self._size)
+        wanted = min(stop + read.window, bound)
+        if self._size <= FIRST_RANGE and not read.parts:
+            read.extend(self._ranges, self._size)
+        while read.end < wanted:
+            length = max(wanted - read.end, read.window, SMALLEST_RANGE)
+            length = min(length, LARGEST_RANGE, length if read.parts else max(stop - position, FIRST_RANGE))
+            if read.parts and self._held() + length > _share():
                 break
-            trail.extend(self._ranges, min(trail.end + length, bound))
+            read.extend(self._ranges, min(read.end + length, bound))
 
     def _forget(self, count: int) -> None:
         for _ in range(count):
-            self._trails.pop(0).drop_before(self._size)
+            self._reads.pop(0).drop_before(self._size)
 
     def close(self) -> None:
         if not self.closed:
             super().close()
             _OPEN_FILES.discard(self)
-            self._forget(len(self._trails))
+            self._forget(len(self._reads))
             self._ranges.close()

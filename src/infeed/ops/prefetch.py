@@ -9,7 +9,7 @@ from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.plan.stream import Stream
-from infeed.runtime.threads.task_queue import Pump, Task
+from infeed.runtime.threads.task_queue import ParallelTaskQueue, Task
 
 # Small blocks ride out a hiccup only if there are several. A large one does so alone.
 _BLOCKS = 4
@@ -18,7 +18,7 @@ _BLOCKS = 4
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Prefetch(Node):
     kind = "prefetch"
-    transparent = True
+    is_passthrough = True
 
     buffer_size: int
 
@@ -35,7 +35,7 @@ class Prefetch(Node):
         if context.probing:
             yield from (task.block for task in tasks())
             return
-        with Pump(
+        with ParallelTaskQueue(
             context, tasks(), min_rows=self.buffer_size, depth=_BLOCKS, enough_bytes=context.block_bytes / 2
-        ) as pump:
-            yield from (task.block for task in pump)
+        ) as task_queue:
+            yield from (task.block for task in task_queue)

@@ -9,11 +9,11 @@ from infeed.block.block import Block
 from infeed.block.hashing import hash_ints, hash_text, signed
 from infeed.block.memory import Memory
 from infeed.block.positions import Positions, State
-from infeed.block.results import Room
+from infeed.block.results import BatchCapacity
 from infeed.plan import sizing
-from infeed.plan.metrics import Meter
-from infeed.plan.node import Entropy, Node
-from infeed.plan.order_log import Tape
+from infeed.plan.metrics import Metrics
+from infeed.plan.node import AutoSeed, Node
+from infeed.plan.order_log import OrderLog
 from infeed.plan.stream import Reader
 
 
@@ -37,7 +37,7 @@ class Executor(Protocol):
 
 
 class Runtime(Protocol):
-    """The resources of one iterator. `infeed.runtime.resources.Run` provides them."""
+    """The resources of one iterator. `infeed.runtime.resources.IteratorResources` provides them."""
 
     cpu_budget: int
     ram_budget: int
@@ -63,15 +63,15 @@ class Context(NamedTuple):
     run: Runtime
     # Applies the rewrite rules to a plan that a user's function returned.
     optimize: Callable[[Node], Node]
-    meter: Meter
+    metrics: Metrics
     epoch: int
-    seeds: Mapping[Entropy, int]
+    seeds: Mapping[AutoSeed, int]
     # `Options.deterministic`, for the stages that have no argument of their own.
     deterministic: bool = True
     # Tells apart the passes of the enclosing repeats and the outer rows of the enclosing interleaves.
-    salt: int = 0
+    pass_key: int = 0
     # Another worker, or another reading, must see the same rows in the same order.
-    partitioned: bool = False
+    requires_determinism: bool = False
     # Those workers have agreed on no seeds.
     unshared_seeds: bool = False
     # A restore reads rows of this stream again, and must meet them in the same order.
@@ -89,7 +89,7 @@ class Context(NamedTuple):
     # How many streams like this one share the memory budget.
     siblings: int = 1
     # Without it, as in an interleave's inner datasets, a stream that may be read again keeps its order.
-    tape: Tape | None = None
+    order_log: OrderLog | None = None
 
     @property
     def block_bytes(self) -> int:
@@ -97,33 +97,33 @@ class Context(NamedTuple):
         return min(sizing.BLOCK_BYTES, max(share, sizing.LEAST_BLOCK_BYTES))
 
     @property
-    def room(self) -> Room:
-        return Room(sizing.BATCHES_IN_SLAB * self.group_rows, sizing.STRETCH * self.block_bytes)
+    def room(self) -> BatchCapacity:
+        return BatchCapacity(sizing.BATCHES_IN_BUFFER * self.group_rows, sizing.STRETCH * self.block_bytes)
 
     def sizer(self) -> sizing.Sizer:
         return sizing.Sizer(self.block_bytes)
 
     def open(self, node: Node, state: State = None, slot: int | str = "", group_rows: int = 0) -> Reader:
         """Start reading `node`. `slot` tells apart a stage's inputs; a number also starts a branch of tape."""
-        meter, tape = self.meter.input((slot, node.label), node.label), self.tape
-        if tape:
-            tape = Tape(tape, slot) if isinstance(slot, int) else tape
-            state = tape.load(state)
-        context = self._replace(meter=meter, group_rows=group_rows, tape=tape)
-        start = partial(context.bookmark(), state)
-        return Reader(node.stream(context, state), start, meter, self.run)
+        metrics, order_log = self.metrics.input((slot, node.label), node.label), self.order_log
+        if order_log:
+            order_log = OrderLog(order_log, slot) if isinstance(slot, int) else order_log
+            state = order_log.load(state)
+        context = self._replace(metrics=metrics, group_rows=group_rows, order_log=order_log)
+        start = partial(context.attach_order_log(), state)
+        return Reader(node.stream(context, state), start, metrics, self.run)
 
-    def bookmark(self) -> Callable[[State], State]:
+    def attach_order_log(self) -> Callable[[State], State]:
         """What makes a state from before now good for the unordered streams that are opened later."""
-        return self.tape.bookmark() if self.tape and self.replayed else lambda state: state
+        return self.order_log.attach_order_log() if self.order_log and self.replayed else lambda state: state
 
     def in_turn(self, number: int, block: Block) -> Block:
         """A block of stream `number` of several that follow one another, with that number in its states."""
-        inner, completed = block.positions, self.bookmark()
+        inner, completed = block.positions, self.attach_order_log()
         return block.at(Positions.of(lambda row: [number, completed(inner.after(row))], len(block)))
 
-    def salted(self, salt: int) -> "Context":
-        return self._replace(salt=signed(self.salt + salt))
+    def with_pass_key(self, pass_key: int) -> "Context":
+        return self._replace(pass_key=signed(self.pass_key + pass_key))
 
     def label(self, source: str) -> int:
         """The number that stands for a source's name in origins."""
@@ -131,13 +131,15 @@ class Context(NamedTuple):
         self.run.labels[number] = source
         return number
 
-    def seed(self, seed: int | Entropy) -> int:
-        return self.seeds[seed] if isinstance(seed, Entropy) else seed
+    def seed(self, seed: int | AutoSeed) -> int:
+        return self.seeds[seed] if isinstance(seed, AutoSeed) else seed
 
-    def random_key(self, seed: int | Entropy, kind: str) -> int:
+    def random_key(self, seed: int | AutoSeed, kind: str) -> int:
         """The key of an operator's random stream in this epoch, pass and outer row."""
-        return hash_ints(self.seed(seed), hash_text(kind), self.epoch, self.salt)
+        return hash_ints(self.seed(seed), hash_text(kind), self.epoch, self.pass_key)
 
     def may_reorder(self, deterministic: bool | None) -> bool:
         """Whether a parallel stage with this argument may deliver rows as they are ready."""
-        return not self.partitioned and not (self.deterministic if deterministic is None else deterministic)
+        return not self.requires_determinism and not (
+            self.deterministic if deterministic is None else deterministic
+        )

@@ -39,7 +39,7 @@ def stamp() -> tuple[str, float]:
 
 
 @dataclass(eq=False, slots=True)
-class Meter:
+class Metrics:
     """Counters for one stage. Threads update them without a lock, so they are close rather than exact."""
 
     name: str
@@ -61,41 +61,41 @@ class Meter:
     parallelism: int = 1
     processes: int = 0
     executor: str = ""
-    inputs: dict[object, "Meter"] = field(default_factory=dict)
+    inputs: dict[object, "Metrics"] = field(default_factory=dict)
     # Of the training loop's meter: a copy from when the first item came.
-    at_first_item: "Meter | None" = None
+    at_first_item: "Metrics | None" = None
     # Of a drained copy: where and when it was made.
     origin: tuple[str, float] = ("", 0.0)
 
-    def input(self, key: object, name: str) -> "Meter":
+    def input(self, key: object, name: str) -> "Metrics":
         """The meter of a stage that feeds this one."""
-        return self.inputs.get(key) or self.inputs.setdefault(key, Meter(name))
+        return self.inputs.get(key) or self.inputs.setdefault(key, Metrics(name))
 
-    def copy(self) -> "Meter":
-        return replace(self, inputs={key: meter.copy() for key, meter in self.inputs.copy().items()})
+    def copy(self) -> "Metrics":
+        return replace(self, inputs={key: metrics.copy() for key, metrics in self.inputs.copy().items()})
 
-    def add(self, other: "Meter", sign: int = 1) -> None:
+    def add(self, other: "Metrics", sign: int = 1) -> None:
         """Add the counts of another meter and of its inputs, or take them away."""
         for counter in _COUNTERS:
             setattr(self, counter, getattr(self, counter) + sign * getattr(other, counter))
         for key, theirs in other.inputs.items():
             self.input(key, theirs.name).add(theirs, sign)
 
-    def drained(self) -> "Meter":
+    def drained(self) -> "Metrics":
         """A copy, to send to another process; this one starts counting anew."""
         copy = self.copy()
         copy.origin = stamp()
         self.add(copy, -1)
         return copy
 
-    def absorb(self, drained: "Meter") -> None:
+    def absorb(self, drained: "Metrics") -> None:
         """Count what one of this stage's worker processes did."""
         drained.load /= self.processes or 1
         self.add(drained)
         if RECORDERS:
             worker, end = drained.origin
-            seconds = drained.work + sum(meter.elapsed for meter in drained.inputs.values())
-            rows = sum(meter.rows for meter in drained.inputs.values())
+            seconds = drained.work + sum(metrics.elapsed for metrics in drained.inputs.values())
+            rows = sum(metrics.rows for metrics in drained.inputs.values())
             record(Span(self.name, "task", end - seconds, seconds, rows, worker))
 
 
@@ -122,28 +122,28 @@ def apart(name: str, category: str = "wait") -> Iterator[None]:
 
 
 @contextmanager
-def waiting(meter: Meter) -> Iterator[None]:
+def waiting(metrics: Metrics) -> Iterator[None]:
     """Count the time as spent waiting for the stage's threads."""
     start = perf_counter()
     try:
-        with apart(meter.name):
+        with apart(metrics.name):
             yield
     finally:
-        meter.waiting += perf_counter() - start
+        metrics.waiting += perf_counter() - start
 
 
 @contextmanager
-def working(meter: Meter) -> Iterator[None]:
+def working(metrics: Metrics) -> Iterator[None]:
     """Count the time, less that of the stages read meanwhile, as a task of this stage, on whichever thread."""
     accounted, start = ACCOUNTED.seconds, perf_counter()
-    with apart(meter.name, "task"):
+    with apart(metrics.name, "task"):
         yield
         seconds = perf_counter() - start - (ACCOUNTED.seconds - accounted)
-    meter.work += seconds
-    meter.load += seconds / meter.parallelism
+    metrics.work += seconds
+    metrics.load += seconds / metrics.parallelism
 
 
-def delivered(root: Meter, start: float, accounted: float) -> None:
+def delivered(root: Metrics, start: float, accounted: float) -> None:
     """Count the training loop's wait for an item, given the clock and `ACCOUNTED` from before it."""
     elapsed = perf_counter() - start
     root.waiting += elapsed

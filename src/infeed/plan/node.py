@@ -32,7 +32,7 @@ class File(NamedTuple):
     size: int
 
 
-class Entropy:
+class AutoSeed:
     """The seed of an unseeded operator. Loading a state, or agreeing with other workers, replaces it."""
 
     __slots__ = ("_seed",)
@@ -61,9 +61,9 @@ class Node:
     kind: ClassVar[str]
     # It only picks, repeats or reorders the rows of its one input and never looks at their values, so a
     # pure one-to-one stage may run after it instead of before.
-    opaque: ClassVar[bool] = False
+    ignores_values: ClassVar[bool] = False
     # It changes no row and keeps no state, so a state does not depend on its presence.
-    transparent: ClassVar[bool] = False
+    is_passthrough: ClassVar[bool] = False
     # Its elements are those of its inputs, side by side or one after another.
     combines: ClassVar[bool] = False
     # It resumes a Python iterator, which may be tied to the thread that began it.
@@ -96,7 +96,7 @@ class Node:
         return {}
 
     def cardinality(self) -> int:
-        return self.input.cardinality() if self.transparent else UNKNOWN_CARDINALITY
+        return self.input.cardinality() if self.is_passthrough else UNKNOWN_CARDINALITY
 
     def spec(self, of: SpecOf) -> Spec:
         """The element spec, given a way to get the inputs'. May raise `SpecUnknown`."""
@@ -105,7 +105,7 @@ class Node:
     @property
     def indexable(self) -> bool:
         """Whether the length is known and `index` works."""
-        return self.transparent and self.input.indexable
+        return self.is_passthrough and self.input.indexable
 
     def index(self, context: "Context") -> Fetch:
         """A function that gives the rows at distinct indices, without positions."""
@@ -113,22 +113,22 @@ class Node:
 
     def state_at(self, row: int) -> State:
         """The state that `row` follows, if the plan alone tells it; None otherwise."""
-        return self.input.state_at(row) if self.transparent else None
+        return self.input.state_at(row) if self.is_passthrough else None
 
     @property
-    def row_local(self) -> bool:
+    def is_shardable(self) -> bool:
         """Whether running it on the parts of its input gives, in all, the rows that the whole gives."""
-        return self.transparent
+        return self.is_passthrough
 
     @property
-    def movable(self) -> bool:
+    def is_pure_map(self) -> bool:
         """Whether it gives one row for each row, whichever rows it gets, so that it may run later."""
-        return self.transparent
+        return self.is_passthrough
 
     @property
     def batch_size(self) -> int | None:
         """The size of a full batch, if the elements are batches and it is known."""
-        if not (self.opaque or self.transparent or self.combines):
+        if not (self.ignores_values or self.is_passthrough or self.combines):
             return None
         sizes = {each.batch_size for each in self.inputs}
         return sizes.pop() if len(sizes) == 1 else None
@@ -138,10 +138,10 @@ class Node:
         return False
 
     @property
-    def entropy(self) -> Entropy | None:
+    def auto_seed(self) -> AutoSeed | None:
         """Its seed, if it is random and the user gave none."""
         seed = getattr(self, "seed", None)
-        return seed if isinstance(seed, Entropy) else None
+        return seed if isinstance(seed, AutoSeed) else None
 
     @property
     def files(self) -> tuple[File, ...]:
@@ -167,7 +167,7 @@ class RowForRow(Node):
         return self.input.cardinality()
 
     @property
-    def row_local(self) -> bool:
+    def is_shardable(self) -> bool:
         return True
 
     @property

@@ -12,32 +12,32 @@ from typing import Any
 from infeed.block.positions import State
 
 # Plain JSON data, which only the stream that made it understands.
-Script = list[Any]
+ReadOrder = list[Any]
 _INNER, _SCRIPTS = "before", "scripts"
 
 
 class _Link:
     """The last link is empty, so that only bookmarks keep scripts alive."""
 
-    entry: "tuple[str, Callable[[], Script], _Link] | None" = None
+    entry: "tuple[str, Callable[[], ReadOrder], _Link] | None" = None
 
 
 class _Shared:
     def __init__(self, restored: bool) -> None:
         self.lock = threading.Lock()
         # Scripts from a saved state, for streams that have not been opened yet.
-        self.waiting: dict[str, Script] = {}
+        self.waiting: dict[str, ReadOrder] = {}
         self.unordered: dict[str, bool] = {}
         self.restored = restored
 
 
-class Tape:
+class OrderLog:
     """The streams opened in one branch of a plan. Each input of an interleave or a zip, say, has a branch."""
 
-    def __init__(self, parent: "Tape | None" = None, slot: int = 0, *, restored: bool = False) -> None:
+    def __init__(self, parent: "OrderLog | None" = None, slot: int = 0, *, restored: bool = False) -> None:
         self._shared: _Shared = parent._shared if parent else _Shared(restored)
         self._path: str = f"{parent._path}{slot}/" if parent else "/"
-        self._ancestors: list[Tape] = [parent, *parent._ancestors] if parent else []
+        self._ancestors: list[OrderLog] = [parent, *parent._ancestors] if parent else []
         self._last = _Link()
 
     def load(self, state: State) -> State:
@@ -60,16 +60,16 @@ class Tape:
             known = self._shared.unordered.setdefault(self._path, fresh if saved is None else saved)
         return known if saved is None else saved
 
-    def record(self, salt: int, begin: Callable[[Script | None], Callable[[], Script]]) -> None:
+    def record(self, pass_key: int, begin: Callable[[ReadOrder | None], Callable[[], ReadOrder]]) -> None:
         """`begin` gets a stream's saved script, if there is one, and returns what tells its script later."""
-        key = f"{self._path} {salt}"
+        key = f"{self._path} {pass_key}"
         with self._shared.lock:
             script = begin(self._shared.waiting.pop(key, None))
-            for tape in (self, *self._ancestors):
-                tape._last.entry = key, script, (last := _Link())
-                tape._last = last
+            for order_log in (self, *self._ancestors):
+                order_log._last.entry = key, script, (last := _Link())
+                order_log._last = last
 
-    def bookmark(self) -> Callable[[State], State]:
+    def attach_order_log(self) -> Callable[[State], State]:
         """What adds to a state the scripts of the streams that are opened from now on."""
         first, shared, path = self._last, self._shared, self._path
 

@@ -3,16 +3,16 @@
 from bisect import bisect_right
 
 from infeed.block.block import Block
-from infeed.block.positions import Mark, Positions, State, fixed
+from infeed.block.positions import LazyState, Positions, State, fixed
 
 
-class Trail:
+class PositionHistory:
     """Numbers an input's rows from `start`, and knows the state before each.
 
     It only grows. `since` gives a shorter one and leaves this one whole, so a position may keep a trail.
     """
 
-    def __init__(self, start: int, before: Mark) -> None:
+    def __init__(self, start: int, before: LazyState) -> None:
         self._starts = [start - 1]
         self._positions = [Positions.of(lambda _: before(), 1)]
         self.end = start
@@ -26,11 +26,11 @@ class Trail:
         index = bisect_right(self._starts, row - 1) - 1
         return self._positions[index].after(row - 1 - self._starts[index])
 
-    def since(self, row: int) -> "Trail":
+    def since(self, row: int) -> "PositionHistory":
         """A trail to go on with when no state before `row` will be wanted again."""
         index = bisect_right(self._starts, row - 1) - 1
         if 2 * index < len(self._starts):
             return self
-        shorter = Trail(self.end, fixed(None))
+        shorter = PositionHistory(self.end, fixed(None))
         shorter._starts, shorter._positions = self._starts[index:], self._positions[index:]
         return shorter

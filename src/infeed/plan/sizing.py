@@ -11,7 +11,7 @@ READ_BYTES = 1 << 20
 # A block may be this many times too large, so as to hold a whole batch.
 STRETCH = 3
 # A batch that someone keeps holds on to the slab that it is a view of.
-BATCHES_IN_SLAB = 8
+BATCHES_IN_BUFFER = 8
 _GROWTH = 8
 
 

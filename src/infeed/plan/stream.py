@@ -1,7 +1,7 @@
 """Streams of blocks, and the reader through which one stage pulls from another.
 
 A stream is a generator of blocks. It starts from a state, gives every row the position from which the
-next row would follow, reports a failed row as a poison row, and frees what it holds when it is closed.
+next row would follow, reports a failed row as an error row, and frees what it holds when it is closed.
 An exception that it raises ends the iteration.
 """
 
@@ -10,8 +10,8 @@ from time import perf_counter
 from typing import Protocol, Self
 
 from infeed.block.block import Block
-from infeed.block.positions import Mark
-from infeed.plan.metrics import ACCOUNTED, RECORDERS, Meter, Span, record
+from infeed.block.positions import LazyState
+from infeed.plan.metrics import ACCOUNTED, RECORDERS, Metrics, Span, record
 
 Stream = Generator[Block, None, None]
 
@@ -30,14 +30,14 @@ class Reader:
     One thread at a time may use it. `mark` is the position after the last row handed out.
     """
 
-    __slots__ = ("_block", "_offset", "_run", "_stream", "mark", "meter")
+    __slots__ = ("_block", "_offset", "_run", "_stream", "mark", "metrics")
 
-    def __init__(self, stream: Stream, start: Mark, meter: Meter, run: Closable) -> None:
+    def __init__(self, stream: Stream, start: LazyState, metrics: Metrics, run: Closable) -> None:
         self._stream, self._run = stream, run
         self._block: Block | None = None
         self._offset = 0
         self.mark = start
-        self.meter = meter
+        self.metrics = metrics
 
     def __enter__(self) -> Self:
         return self
@@ -57,18 +57,18 @@ class Reader:
         if self._run.closed:
             raise Cancelled
         if self._block is None:
-            meter, accounted, start = self.meter, ACCOUNTED.seconds, perf_counter()
+            metrics, accounted, start = self.metrics, ACCOUNTED.seconds, perf_counter()
             self._block = block = next(filter(None, self._stream), None)
             self._offset = 0
             elapsed = perf_counter() - start
-            meter.elapsed += elapsed
-            meter.busy += elapsed + accounted - ACCOUNTED.seconds
+            metrics.elapsed += elapsed
+            metrics.busy += elapsed + accounted - ACCOUNTED.seconds
             ACCOUNTED.seconds = accounted + elapsed
             if block is not None:
-                meter.rows += len(block.origins)
-                meter.nbytes += block.nbytes
+                metrics.rows += len(block.origins)
+                metrics.nbytes += block.nbytes
             if RECORDERS:
-                record(Span(meter.name, "block", start, elapsed, len(block or ())))
+                record(Span(metrics.name, "block", start, elapsed, len(block or ())))
         return self._block
 
     def peek(self, limit: int | None = None) -> Block | None:
@@ -97,9 +97,9 @@ class Reader:
         """Read rows again that a saved state has read before."""
         block = self.read(limit)
         if block is None:
-            raise ValueError(f"the state does not fit the data: {self.meter.name} ends earlier than it did")
-        for fault in block.fault_map().values():
+            raise ValueError(f"the state does not fit the data: {self.metrics.name} ends earlier than it did")
+        for row_error in block.error_map().values():
             # It was not there the first time, so the rows after it would be the wrong ones.
-            if fault.passing:
-                raise fault.release()
+            if row_error.transient:
+                raise row_error.release()
         return block

@@ -11,14 +11,14 @@ def _call(name: str, arguments: dict[str, Any]) -> str:
 
 def signature(plan: Node) -> list[str]:
     """What a state must agree on: each operator that decides the rows, without names and speed settings."""
-    return [_call(node.kind, node.arguments()) for node in plan.walk() if not node.transparent]
+    return [_call(node.kind, node.arguments()) for node in plan.walk() if not node.is_passthrough]
 
 
 def _line(node: Node) -> str:
     own = _call(node.label, {**node.arguments(), **node.hints(), "files": len(node.files) or None})
     fused = [_call(stage.label, stage.arguments()) for stage in getattr(node, "fused", ())]
     # A chain's earlier stages run before it, and an interleave's run on what it reads.
-    return " + ".join([*fused, own] if node.movable else [own, *fused])
+    return " + ".join([*fused, own] if node.is_pure_map else [own, *fused])
 
 
 def outline(plan: Node) -> list[str]:

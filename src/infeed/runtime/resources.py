@@ -22,19 +22,22 @@ from infeed.options import Options
 from infeed.plan.context import Executor
 from infeed.plan.stream import Cancelled
 from infeed.runtime.budget import default_cpu_budget, default_ram_budget
-from infeed.runtime.executors.idle_workers import Shed
+from infeed.runtime.executors.idle_workers import IdleWorkers
 from infeed.runtime.owner import OWNER
 
 _CLOSE_SECONDS = 1.0
 _BYTES_PER_COPIER = 8 << 20
 # While the stages have fewer threads than there are cores, a smaller share is worth waking one for.
 _BYTES_PER_IDLE_COPIER = 2 << 20
-_OPEN_RUNS: "weakref.WeakSet[Run]" = weakref.WeakSet()
+_OPEN_RUNS: "weakref.WeakSet[IteratorResources]" = weakref.WeakSet()
 
 
-class Run:
+class IteratorResources:
     def __init__(
-        self, options: Options, shed: Shed | None = None, allocate: Callable[[int], Array] | None = None
+        self,
+        options: Options,
+        idle_workers: IdleWorkers | None = None,
+        allocate: Callable[[int], Array] | None = None,
     ) -> None:
         self.cpu_budget = options.cpu_budget or default_cpu_budget()
         self.ram_budget = options.ram_budget or default_ram_budget()
@@ -42,7 +45,7 @@ class Run:
         self.labels: dict[int, str] = {}
         self.closed = False
         self.finished = False
-        self.shed = shed or Shed()
+        self.idle_workers = idle_workers or IdleWorkers()
         self._threads: set[threading.Thread] = set()
         self._callbacks: dict[object, Callable[[], None]] = {}
         self._pid = os.getpid()
@@ -59,7 +62,7 @@ class Run:
             return RayPool(self, function, stage)
         from infeed.runtime.executors.process_pool import ProcessPool
 
-        return ProcessPool(self, self.shed, function, stage)
+        return ProcessPool(self, self.idle_workers, function, stage)
 
     def spawn(self, name: str, target: Callable[[], None]) -> None:
         def main() -> None:
@@ -112,7 +115,7 @@ class Run:
                 if thread is not threading.current_thread() and thread.is_alive():
                     thread.join(max(deadline - time.monotonic(), 0))
             if not self.finished:
-                self.shed.clear()
+                self.idle_workers.clear()
             self._callbacks.clear()
             release_idle_buffers(self.finished)
 
@@ -126,7 +129,7 @@ def _close_open_runs() -> None:
 class _ThreadedMemory(Memory):
     """Spreads large copies over helper threads; the caller takes the parts that no helper has."""
 
-    def __init__(self, run: Run, allocate: Callable[[int], Array] | None) -> None:
+    def __init__(self, run: IteratorResources, allocate: Callable[[int], Array] | None) -> None:
         super().__init__(allocate)
         self._run = weakref.proxy(run)
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()

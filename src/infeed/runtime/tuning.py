@@ -18,7 +18,7 @@ _MOST_BYTES_PER_SECOND = 300e6
 
 
 @dataclass
-class Choice:
+class TunedParallelism:
     """What an epoch found out, for the next one to start from."""
 
     workers: int = 0
@@ -40,7 +40,7 @@ class _Window:
 class Tuner:
     """Changes `choice`. The caller serialises the calls."""
 
-    def __init__(self, choice: Choice, cores: int, ram: int, may_switch: bool) -> None:
+    def __init__(self, choice: TunedParallelism, cores: int, ram: int, may_switch: bool) -> None:
         self.choice = choice
         self.may_switch = may_switch and cores > 1
         self._cores, self._ram = cores, ram

@@ -17,7 +17,7 @@ import pyarrow as pa
 from infeed.block.arrays import Array, Indices
 from infeed.block.block import Block
 from infeed.block.positions import Positions, State
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.errors import DataLossError
 from infeed.formats.common.arrow_columns import Values
 from infeed.formats.common.line_kernels import CR, LF, count_lines
@@ -197,10 +197,12 @@ class ChunkedFile(UntypedFile):
         if rows.values and not rows.problems:
             return Block(*rows.values, origins, positions)
         ends: Indices = line_ends(bytes_of(chunk.buffer)).nonzero()[0]
-        faults = {
-            row: Fault(self.damage(f"line {line + ends.searchsorted(start)} {reason}", first + row), self.label)
+        row_errors = {
+            row: RowError(
+                self.damage(f"line {line + ends.searchsorted(start)} {reason}", first + row), self.label
+            )
             for row, (start, reason) in rows.problems.items()
         }
-        for fault in faults.values():
-            fault.locate(None, {})
-        return Block.around_faults(rows.values, faults, origins, positions)
+        for row_error in row_errors.values():
+            row_error.locate(None, {})
+        return Block.around_errors(rows.values, row_errors, origins, positions)

@@ -6,7 +6,7 @@ from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.origins import RECORD, new_origins
 from infeed.block.positions import Positions, State
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.errors import DataLossError
 from infeed.io.paths import shown
 from infeed.plan.context import Context
@@ -20,7 +20,7 @@ _FAILED = "failed"
 class FileSource(Node):
     """The rows of one file. A subclass provides `records` and `spec`.
 
-    What `records` raises becomes a sticky poison row that ends the file, so the rows before it arrive, and
+    What `records` raises becomes a sticky error row that ends the file, so the rows before it arrive, and
     `ignore_errors` goes on with the next file.
     """
 
@@ -34,7 +34,7 @@ class FileSource(Node):
         raise NotImplementedError
 
     def origins(self, context: Context, first: int, count: int) -> Indices:
-        return new_origins(context.label(shown(self.file.path)), range(first, first + count), context.salt)
+        return new_origins(context.label(shown(self.file.path)), range(first, first + count), context.pass_key)
 
     def damage(self, problem: object, record: int, offset: int | None = None) -> DataLossError:
         place = f"record {record}" + ("" if offset is None else f", byte offset {offset}")
@@ -50,9 +50,11 @@ class FileSource(Node):
                 following = int(block.origins[-1, RECORD]) + 1
                 yield block
         except Exception as error:
-            fault = Fault(error, f"{self.label} of {shown(self.file.path)}", sticky=True).locate(None, {})
+            row_error = RowError(
+                error, f"{self.label} of {shown(self.file.path)}", marks_lost_rows=True
+            ).locate(None, {})
             yield Block.of_rows(
-                [fault], self.origins(context, following, 1), Positions.of(lambda _: _FAILED, 1)
+                [row_error], self.origins(context, following, 1), Positions.of(lambda _: _FAILED, 1)
             )
         finally:
             records.close()

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.errors import DataLossError
 from infeed.formats.common.source import FileSource
 from infeed.io.paths import find_files, shown
@@ -108,5 +108,5 @@ class UntypedFile(TableFile):
                     yield piece
             except (DataLossError, OSError, ValueError) as error:
                 # A file's own faults are reported when its turn comes.
-                if Fault(error).passing:
+                if RowError(error).transient:
                     raise

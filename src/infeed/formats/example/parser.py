@@ -11,7 +11,7 @@ from infeed.block.arrays import Array, Indices, address_of, counting, object_arr
 from infeed.block.block import Block
 from infeed.block.columns import Column, Dense, Ragged
 from infeed.block.memory import HOST
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.block.spec import Shape, Spec
 from infeed.block.structure import LEAF, Structure, dict_of
 from infeed.formats.example.features import (
@@ -22,8 +22,8 @@ from infeed.formats.example.features import (
     kind_number,
 )
 from infeed.formats.example.flat_values import BadRows, refuse, shapes_of, uniform, varying
-from infeed.ops.map.chain import Step
-from infeed.ops.map.node import Transform
+from infeed.ops.map.chain import BlockFunction
+from infeed.ops.map.node import MapNode
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf
 
@@ -31,9 +31,9 @@ _BYTE = np.dtype(np.uint8)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ParseExample(Transform):
+class ParseExample(MapNode):
     kind = "parse_example"
-    native = True
+    releases_gil = True
     depth = 1.5
 
     features: Mapping[str, Feature]
@@ -52,7 +52,7 @@ class ParseExample(Transform):
     def first_task_rows(self, block_bytes: int) -> int:
         return 64
 
-    def step(self, context: Context) -> Step:
+    def step(self, context: Context) -> BlockFunction:
         return ExampleParser(self.features, self.label)
 
 
@@ -66,7 +66,7 @@ def serialized(block: Block, stage: str) -> Ragged | Block:
         return Ragged.of_bytes(rows[:count])
     hint = ": parse before you batch" if isinstance(rows[0], np.ndarray) else ""
     error = TypeError(f"each row must be one serialised record (bytes), not a {type(rows[0]).__name__}{hint}")
-    return Block.of_rows([Fault(error, stage, ours=True)], block.origins[:1])
+    return Block.of_rows([RowError(error, stage, internal=True)], block.origins[:1])
 
 
 class RecordParser:
@@ -84,18 +84,18 @@ class RecordParser:
         if isinstance(records, Block):
             return records
         origins, rows = block.origins[: len(records)], np.arange(len(records))
-        faults: dict[int, Fault] = {}
+        row_errors: dict[int, RowError] = {}
         # Each check removes all the rows that fail it, so this goes round once for each check at most.
         while len(rows):
             try:
-                good = self._structure, self.columns(records.take(rows) if faults else records)
+                good = self._structure, self.columns(records.take(rows) if row_errors else records)
             except BadRows as bad:
                 for row, reason in bad.reasons.items():
-                    faults[int(rows[row])] = Fault(ValueError(reason), self._stage, ours=True)
+                    row_errors[int(rows[row])] = RowError(ValueError(reason), self._stage, internal=True)
                 rows = np.delete(rows, list(bad.reasons))
             else:
-                return Block.around_faults(good, faults, origins) if faults else Block(*good, origins)
-        return Block.around_faults(None, faults, origins)
+                return Block.around_errors(good, row_errors, origins) if row_errors else Block(*good, origins)
+        return Block.around_errors(None, row_errors, origins)
 
 
 class ExampleParser(RecordParser):

@@ -22,7 +22,7 @@ from infeed.formats.example.features import (
 )
 from infeed.formats.example.flat_values import grouped, refuse, shapes_of, varying
 from infeed.formats.example.parser import ExampleParser, ParseExample, RecordParser, bytes_at
-from infeed.ops.map.chain import Step
+from infeed.ops.map.chain import BlockFunction
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf
 
@@ -43,7 +43,7 @@ class ParseSequenceExample(ParseExample):
     def spec(self, of: SpecOf) -> Spec:
         return super().spec(of), {key: _list_spec(feature) for key, feature in self.lists.items()}
 
-    def step(self, context: Context) -> Step:
+    def step(self, context: Context) -> BlockFunction:
         return SequenceParser(self.features, self.lists, self.label)
 
 

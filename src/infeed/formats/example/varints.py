@@ -52,7 +52,7 @@ def _has_avx2(_: Any) -> Any:
     return types.boolean(), build
 
 
-def _lanes(bits: int, count: int, *pattern: int) -> Any:
+def _prefetcher(bits: int, count: int, *pattern: int) -> Any:
     """A vector type, or with a pattern to repeat, a constant of it."""
     kind = ir.VectorType(ir.IntType(bits), count)
     return kind(list(pattern) * (count // len(pattern))) if pattern else kind
@@ -72,17 +72,17 @@ def _store_eight(_: Any, window: Any, table: Any, out: Any) -> Any:
                 cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.avx2.{name}"), operands
             )
 
-        word, wide = ir.IntType(64), _lanes(64, 8)
+        word, wide = ir.IntType(64), _prefetcher(64, 8)
         if not cpu_has(context, "avx2"):
             return word(0)
-        data = load(arguments[0], _lanes(8, 16))
-        tops = builder.bitcast(builder.icmp_signed("<", data, _lanes(8, 16, 0)), ir.IntType(16))
+        data = load(arguments[0], _prefetcher(8, 16))
+        tops = builder.bitcast(builder.icmp_signed("<", data, _prefetcher(8, 16, 0)), ir.IntType(16))
         line = builder.lshr(builder.zext(tops, word), word(_FIRST_SEEN))
-        picks = load(builder.add(arguments[1], builder.mul(line, word(32))), _lanes(8, 32))
-        twice = builder.shuffle_vector(data, data, _lanes(32, 32, *range(16)))
-        sevens = builder.and_(avx2("pshuf.b", _lanes(8, 32), twice, picks), _lanes(8, 32, 127))
-        pairs = avx2("pmadd.ub.sw", _lanes(16, 16), _lanes(8, 32, 1, 1 << 7), sevens)
-        values = avx2("pmadd.wd", _lanes(32, 8), pairs, _lanes(16, 16, 1, 1 << 14))
+        picks = load(builder.add(arguments[1], builder.mul(line, word(32))), _prefetcher(8, 32))
+        twice = builder.shuffle_vector(data, data, _prefetcher(32, 32, *range(16)))
+        sevens = builder.and_(avx2("pshuf.b", _prefetcher(8, 32), twice, picks), _prefetcher(8, 32, 127))
+        pairs = avx2("pmadd.ub.sw", _prefetcher(16, 16), _prefetcher(8, 32, 1, 1 << 7), sevens)
+        values = avx2("pmadd.wd", _prefetcher(32, 8), pairs, _prefetcher(16, 16, 1, 1 << 14))
         builder.store(builder.zext(values, wide), builder.inttoptr(arguments[2], wide.as_pointer()), align=1)
         return line
 

@@ -58,23 +58,23 @@ def _blend(_: Any, pixels: Any, weights: Any, taps: Any, target: Any) -> Any:
     """
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        real, lane = ir.FloatType(), ir.IntType(32)
-        vector, integers = ir.VectorType(real, 4), ir.VectorType(lane, 4)
+        real, buffered = ir.FloatType(), ir.IntType(32)
+        vector, integers = ir.VectorType(real, 4), ir.VectorType(buffered, 4)
         values, factors = (builder.inttoptr(address, real.as_pointer()) for address in arguments[:2])
         total = cgutils.alloca_once_value(builder, vector([0.5] * 4))
         with cgutils.for_range(builder, arguments[2]) as loop:
             place = builder.gep(values, [builder.mul(loop.index, loop.index.type(3))])
             pixel = builder.load(builder.bitcast(place, vector.as_pointer()), align=4)
             weight = builder.insert_element(
-                vector(None), builder.load(builder.gep(factors, [loop.index])), lane(0)
+                vector(None), builder.load(builder.gep(factors, [loop.index])), buffered(0)
             )
             product = builder.fmul(pixel, builder.shuffle_vector(weight, weight, integers(None)))
             builder.store(builder.fadd(builder.load(total), product), total)
         channels = narrowed(builder, builder.fptosi(builder.load(total), integers), np.uint8)
         # One store of three lanes is slower.
-        for lanes in ([0, 1], [2]):
-            part = picked(builder, channels, channels, lanes)
-            builder.store(part, address_as(builder, arguments[3], part.type, lanes[0]), align=1)
+        for prefetcher in ([0, 1], [2]):
+            part = picked(builder, channels, channels, prefetcher)
+            builder.store(part, address_as(builder, arguments[3], part.type, prefetcher[0]), align=1)
         return context.get_dummy_value()
 
     return types.void(*[types.int64] * 4), build

@@ -12,20 +12,20 @@ from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.columns import Column, Dense, Ragged, is_large
 from infeed.block.memory import HOST
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import MIXED, Structure, flatten
 from infeed.block.values import column_of
 from infeed.errors import DataLossError
 from infeed.formats.images.nvjpeg import deferred
-from infeed.formats.images.options import Recipe
+from infeed.formats.images.options import DecodeOptions
 from infeed.formats.images.rendering import Renderer
 from infeed.ops.map.calling import call_each
-from infeed.ops.map.chain import Step
-from infeed.ops.map.node import Transform
+from infeed.ops.map.chain import BlockFunction
+from infeed.ops.map.node import MapNode
 from infeed.ops.map.random_map import row_generators, row_stream_key
 from infeed.plan.context import Context
-from infeed.plan.node import Entropy, SpecOf
+from infeed.plan.node import AutoSeed, SpecOf
 
 # The keys that lead from an element to a leaf.
 Path = tuple[Any, ...]
@@ -57,27 +57,27 @@ def _encoded(column: Column) -> Sequence[Any]:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class DecodeImage(Transform):
+class DecodeImage(MapNode):
     """`seed` is None if the recipe is not random."""
 
     kind = "decode_image"
-    native = True
+    releases_gil = True
     task_factor = 3
     depth = 4
 
     path: Path
-    recipe: Recipe
+    options: DecodeOptions
     decoder: str
-    seed: int | Entropy | None
+    seed: int | AutoSeed | None
 
     def arguments(self) -> dict[str, Any]:
-        recipe = self.recipe
+        options = self.options
         return {
             "key": self.path,
-            "size": recipe.size,
-            "crop": recipe.crop,
-            "flip": recipe.flip,
-            "interpolation": recipe.interpolation,
+            "size": options.size,
+            "crop": options.crop,
+            "flip": options.flip,
+            "interpolation": options.interpolation,
             "seed": self.seed,
         }
 
@@ -87,19 +87,19 @@ class DecodeImage(Transform):
 
     def spec(self, of: SpecOf) -> Spec:
         structure, leaves = flatten(of(self.input))
-        pixels = TensorSpec((*(self.recipe.size or (None, None)), 3), np.uint8)
+        pixels = TensorSpec((*(self.options.size or (None, None)), 3), np.uint8)
         leaves[leaf_number(structure, self.path)] = pixels if self.decoder == "cpu" else TensorSpec((), object)
         return structure.build(leaves)
 
-    def step(self, context: Context) -> Step:
+    def step(self, context: Context) -> BlockFunction:
         key = None if self.seed is None else row_stream_key(context, self.seed, self.kind)
-        return _EachImage(self.path, self.recipe, self.decoder, key, self.label)
+        return _EachImage(self.path, self.options, self.decoder, key, self.label)
 
 
 @dataclass(frozen=True)
 class _EachImage:
     path: Path
-    recipe: Recipe
+    options: DecodeOptions
     decoder: str
     random_key: int | None
     stage: str
@@ -110,12 +110,14 @@ class _EachImage:
         try:
             leaf = leaf_number(block.structure, self.path)
         except ValueError as error:
-            faults = [Fault(ValueError(*error.args), self.stage, ours=True) for _ in range(len(block))]
-            return Block.of_rows(faults, block.origins)
+            row_errors = [
+                RowError(ValueError(*error.args), self.stage, internal=True) for _ in range(len(block))
+            ]
+            return Block.of_rows(row_errors, block.origins)
         results, whole = self._decoded(block, leaf)
-        failed = {row: result for row, result in enumerate(results) if isinstance(result, Fault)}
-        for fault in failed.values():
-            fault.ours = type(fault.error) in (DataLossError, ValueError, TypeError)
+        failed = {row: result for row, result in enumerate(results) if isinstance(result, RowError)}
+        for row_error in failed.values():
+            row_error.internal = type(row_error.error) in (DataLossError, ValueError, TypeError)
         done = block.slice(0, len(results))
         if len(failed) == len(results):
             return Block.of_rows(results, done.origins)
@@ -123,18 +125,18 @@ class _EachImage:
         columns = list((done.take(good) if failed else done).columns)
         columns[leaf] = self._column([results[row] for row in good], good, whole)
         if failed:
-            return Block.around_faults((block.structure, columns), failed, done.origins)
+            return Block.around_errors((block.structure, columns), failed, done.origins)
         return Block(block.structure, columns, done.origins)
 
     def _decoded(self, block: Block, leaf: int) -> tuple[list[Any], Dense | None]:
         """A result or a fault for as many rows as there was time for, and the buffer, if they share one."""
-        count, size, rows = len(block), self.recipe.size, _encoded(block.columns[leaf])
+        count, size, rows = len(block), self.options.size, _encoded(block.columns[leaf])
         generators = repeat(None) if self.random_key is None else row_generators(self.random_key, block)
         if not size or self.decoder != "cpu":
-            function: Any = Recipe.decode if self.decoder == "cpu" else deferred
-            return self._each(function, repeat(self.recipe), rows, generators), None
+            function: Any = DecodeOptions.decode if self.decoder == "cpu" else deferred
+            return self._each(function, repeat(self.options), rows, generators), None
         whole = Dense(HOST.empty(count * size[0] * size[1] * 3).reshape(count, *size, 3))
-        renderer = Renderer(self.recipe, whole.array)
+        renderer = Renderer(self.options, whole.array)
         results = self._each(renderer.add, rows, generators, range(count))
         renderer.flush()
         return results, whole

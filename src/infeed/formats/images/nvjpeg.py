@@ -14,7 +14,7 @@ from infeed.block.arrays import Array
 from infeed.errors import import_extra
 from infeed.formats.images.geometry import Box, Size, Turn
 from infeed.formats.images.jpeg import Jpeg
-from infeed.formats.images.options import Recipe, open_picture
+from infeed.formats.images.options import DecodeOptions, open_picture
 
 TORCH_MODES = {"nearest": "nearest-exact", "bilinear": "bilinear", "bicubic": "bicubic"}
 # Whole pictures lie in the GPU's memory until they are resized: about this many pixels at a time.
@@ -29,10 +29,10 @@ class DeferredImage:
     stored_size: Size
     box: Box
     turn: Turn
-    recipe: Recipe
+    options: DecodeOptions
 
     def __repr__(self) -> str:
-        return f"<image of size {self.recipe.size} for infeed.image.on_device>"
+        return f"<image of size {self.options.size} for infeed.image.on_device>"
 
     def __sizeof__(self) -> int:
         return memoryview(self.content).nbytes  # type: ignore[arg-type]
@@ -47,13 +47,13 @@ def _is_ordinary(data: bytes) -> bool:
     return colours in ("YCbCr", "Gray") and subsampling in ("444", "422", "420", "440", "Gray")
 
 
-def deferred(recipe: Recipe, data: Any, rng: Any) -> DeferredImage:
+def deferred(options: DecodeOptions, data: Any, rng: Any) -> DeferredImage:
     picture = open_picture(data)
-    box, turn = recipe.choose(picture, rng)
+    box, turn = options.choose(picture, rng)
     # Stripped of its EXIF data, it is not turned by the decoder as well.
     if isinstance(picture, Jpeg) and picture.header.is_single_scan and _is_ordinary(file := picture.stripped()):
-        return DeferredImage(file, picture.size, box, turn, recipe)
-    return DeferredImage(recipe.render(picture, box, turn), picture.size, box, turn, recipe)
+        return DeferredImage(file, picture.size, box, turn, options)
+    return DeferredImage(options.render(picture, box, turn), picture.size, box, turn, options)
 
 
 def _groups(images: Sequence[DeferredImage]) -> Iterator[dict[int, DeferredImage]]:
@@ -71,7 +71,7 @@ def _groups(images: Sequence[DeferredImage]) -> Iterator[dict[int, DeferredImage
 def _resized(torch: Any, pixels: Any, image: DeferredImage, size: Size) -> Any:
     """From a decoded picture with its channels first, to the result's unrounded values."""
     (top, left, bottom, right), turn = image.box, image.turn
-    mode = TORCH_MODES[image.recipe.interpolation]
+    mode = TORCH_MODES[image.options.interpolation]
     kept = pixels[None, :, top:bottom, left:right].float()
     values = torch.nn.functional.interpolate(
         kept, turn.of_size(size), mode=mode, antialias=mode != "nearest-exact"
@@ -92,7 +92,7 @@ def finished(images: Sequence[DeferredImage], device: Any) -> Any:
     The work runs on a stream of its own, so that it need not wait for the training step that is queued.
     """
     torch, decoders = import_extra("torch", "nvjpeg"), import_extra("torchcodec.decoders", "nvjpeg")
-    sizes = {image.recipe.size or (0, 0) for image in images} or {(0, 0)}
+    sizes = {image.options.size or (0, 0) for image in images} or {(0, 0)}
     if len(sizes) > 1:
         raise ValueError(f"the images of a batch must have one size, not {sorted(sizes)}")
     size, device = sizes.pop(), torch.empty(0, device=device).device

@@ -39,7 +39,7 @@ def open_picture(data: Any) -> Picture:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class DecodeOptions:
     size: Size | None
     crop: Crop | None
     flip: bool

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from infeed.block.arrays import Array
-from infeed.formats.images.options import INTERPOLATIONS, Recipe, open_picture
+from infeed.formats.images.options import INTERPOLATIONS, DecodeOptions, open_picture
 
 # A run is resized once it has this many bytes, decoded and wanted, while they are still in the CPU's cache.
 _RUN_BYTES = 1 << 18
@@ -14,16 +14,16 @@ _RUN_BYTES = 1 << 18
 class Renderer:
     """`targets` is complete after `flush`."""
 
-    def __init__(self, recipe: Recipe, targets: Array) -> None:
-        self._recipe, self._targets = recipe, targets
+    def __init__(self, options: DecodeOptions, targets: Array) -> None:
+        self._options, self._targets = options, targets
         self._pixels: list[memoryview] = []
         self._jobs: list[int] = []
         self._nbytes = 0
 
     def add(self, data: Any, rng: Any, row: int) -> None:
-        picture, recipe = open_picture(data), self._recipe
-        box, turn = recipe.choose(picture, rng)
-        pixels, box, reduction = picture.pixels(box, recipe.reduction(box, turn))
+        picture, options = open_picture(data), self._options
+        box, turn = options.choose(picture, rng)
+        pixels, box, reduction = picture.pixels(box, options.reduction(box, turn))
         self._pixels.append(pixels.data)
         self._jobs += (*pixels.shape[:2], *box, reduction, *turn, row)
         self._nbytes += pixels.nbytes + self._targets.strides[0]
@@ -38,4 +38,4 @@ class Renderer:
         run, jobs = self._pixels, np.array(self._jobs, np.int64).reshape(len(self._pixels), -1)
         self._pixels, self._jobs, self._nbytes = [], [], 0
         sources = np.frombuffer(b"".join(run) if run[1:] else run[0].toreadonly(), np.uint8)
-        kernels.resize_each(sources, jobs, INTERPOLATIONS.index(self._recipe.interpolation), self._targets)
+        kernels.resize_each(sources, jobs, INTERPOLATIONS.index(self._options.interpolation), self._targets)

@@ -15,9 +15,11 @@ def constant(like: Any, value: int) -> Any:
     return like.type([value] * like.type.count)
 
 
-def picked(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
+def picked(builder: Any, first: Any, second: Any, prefetcher: Sequence[int]) -> Any:
     """Lanes are numbered through both vectors."""
-    return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(lanes))(list(lanes)))
+    return builder.shuffle_vector(
+        first, second, ir.VectorType(ir.IntType(32), len(prefetcher))(list(prefetcher))
+    )
 
 
 def narrowed(builder: Any, vector: Any, dtype: type[np.integer[Any]]) -> Any:

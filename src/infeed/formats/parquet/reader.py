@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from infeed.block.block import Block
 from infeed.block.positions import Positions, State
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec
 from infeed.errors import DataLossError
 from infeed.formats.common.arrow_columns import filled, spec_of, values_of
@@ -66,7 +66,7 @@ class ParquetFile(TableFile):
             yield
         except (pa.ArrowException, OSError, UnicodeError, OverflowError, DataLossError) as error:
             # Arrow reports bad data as a bare OSError. Any other comes from the storage.
-            if Fault(error).passing or (isinstance(error, OSError) and type(error) is not OSError):
+            if RowError(error).transient or (isinstance(error, OSError) and type(error) is not OSError):
                 raise
             raise self.damage(str(error).strip(), record) from None
 
@@ -103,8 +103,8 @@ class ParquetFile(TableFile):
                             yield Block(*values, origins, Positions.of(int, len(wanted), row - len(wanted) + 1))
                 except DataLossError as error:
                     error.args = (f"{error}; records {row} to {end - 1}, the rest of its row group, are lost",)
-                    fault = Fault(error, self.label, sticky=True).locate(None, {})
-                    yield Block.of_rows([fault], self.origins(context, row, 1), Positions.of(int, 1, end))
+                    row_error = RowError(error, self.label, marks_lost_rows=True).locate(None, {})
+                    yield Block.of_rows([row_error], self.origins(context, row, 1), Positions.of(int, 1, end))
 
 
 def _batch_rows(group: Any) -> int:

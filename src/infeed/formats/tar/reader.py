@@ -13,7 +13,7 @@ from infeed.block.block import Block
 from infeed.block.columns import Objects, Ragged
 from infeed.block.memory import HOST
 from infeed.block.positions import Positions, State
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec
 from infeed.block.structure import dict_of
 from infeed.errors import DataLossError
@@ -136,16 +136,16 @@ class TarFile(FileSource):
         block = Block.of_rows(
             [self._sample(key, extensions[a:b], values[a:b]) for key, (a, b) in spans], origins, positions
         )
-        for index, fault in block.fault_map().items():
-            fault.locate(origins[index], context.run.labels)
+        for index, row_error in block.error_map().items():
+            row_error.locate(origins[index], context.run.labels)
         return block
 
-    def _sample(self, key: str, extensions: list[str], values: Any) -> dict[str, Any] | Fault:
+    def _sample(self, key: str, extensions: list[str], values: Any) -> dict[str, Any] | RowError:
         sample = {_KEY: key}
         for extension, value in zip(extensions, values, strict=True):
             if extension in sample:
                 error = DataLossError(f"sample {key!r} has the field {extension!r} twice")
-                return Fault(error, self.label, ours=True)
+                return RowError(error, self.label, internal=True)
             sample[extension] = value
         return sample
 

@@ -8,7 +8,7 @@ from typing import Any
 from infeed.block.block import Block
 from infeed.block.columns import Objects
 from infeed.block.positions import Positions, State
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF
 from infeed.errors import DataLossError
@@ -94,9 +94,9 @@ class TextFile(FileSource):
         rows = [self._undecodable(first + n) if _UNDECODABLE in text else text for n, text in enumerate(lines)]
         return Block.of_rows(rows, origins, positions)
 
-    def _undecodable(self, line: int) -> Fault:
+    def _undecodable(self, line: int) -> RowError:
         problem = f"line {line + 1} is not {self.encoding} text: pass encoding= (or compression_type=)"
-        return Fault(self.damage(problem, line), self.label).locate(None, {})
+        return RowError(self.damage(problem, line), self.label).locate(None, {})
 
 
 def _split(text: str) -> list[str]:

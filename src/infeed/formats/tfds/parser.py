@@ -29,8 +29,8 @@ from infeed.formats.example.flat_values import (
 )
 from infeed.formats.example.parser import ExampleParser, RecordParser, whole_steps
 from infeed.formats.tfds.features import Field
-from infeed.ops.map.chain import Step
-from infeed.ops.map.node import Transform
+from infeed.ops.map.chain import BlockFunction
+from infeed.ops.map.node import MapNode
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf
 
@@ -39,9 +39,9 @@ Parsed = Mapping[str, Column]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class ParseTfds(Transform):
+class ParseTfds(MapNode):
     kind = "parse_tfds"
-    native = True
+    releases_gil = True
 
     fields: dict[str, Any]
 
@@ -59,7 +59,7 @@ class ParseTfds(Transform):
     def spec(self, of: SpecOf) -> Spec:
         return map_leaves(lambda field: field.spec, self.fields)
 
-    def step(self, context: Context) -> Step:
+    def step(self, context: Context) -> BlockFunction:
         return TfdsParser(self.fields, self.label)
 
 

@@ -69,7 +69,7 @@ def _kind(error: Exception) -> type[Exception]:
     return next((kind for kind in _KEPT_KINDS if isinstance(error, kind)), OSError)
 
 
-def retold(error: Exception, url: str) -> Exception:
+def redact_error(error: Exception, url: str) -> Exception:
     """A new error with no secret in it. A ConnectionError is worth another attempt."""
     if isinstance(error, Changed):
         # With an errno it counts as passing, since another worker may have read the object in time.
@@ -87,11 +87,11 @@ async def back_off(error: Exception, failures: int) -> None:
     await asyncio.sleep(PAUSES[failures - 1] * _JITTER.uniform(0.5, 1))
 
 
-async def persistently(request: Callable[[], Awaitable[T]], url: str) -> T:
+async def with_retries(request: Callable[[], Awaitable[T]], url: str) -> T:
     failures = 0
     while True:
         try:
             return await request()
         except Exception as caught:
-            error, failures = retold(caught, url), failures + 1
+            error, failures = redact_error(caught, url), failures + 1
         await back_off(error, failures)

@@ -6,7 +6,7 @@ from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
 from infeed.io import fetching
-from infeed.io.remote.failures import persistently
+from infeed.io.remote.failures import with_retries
 from infeed.io.remote.store import Listed, Store
 from infeed.io.remote.systems import S3Store, SystemStore
 from infeed.io.urls import is_http, links
@@ -63,7 +63,7 @@ async def _probed(found: Listed | str, turns: asyncio.Semaphore) -> Listed:
     if isinstance(found, Listed):
         return _remember(found)
     async with turns:
-        return _remember(await persistently(store_of(found).probe, found))
+        return _remember(await with_retries(store_of(found).probe, found))
 
 
 async def _matches(pattern: str, turns: asyncio.Semaphore) -> list[Listed]:
@@ -78,7 +78,7 @@ async def _matches(pattern: str, turns: asyncio.Semaphore) -> list[Listed]:
             if not store.may_be_pattern:
                 raise
     async with turns:
-        found = await persistently(store.matches, pattern)
+        found = await with_retries(store.matches, pattern)
     return await _all(_probed(each, turns) for each in found)
 
 

@@ -9,7 +9,7 @@ from typing import IO
 from infeed.block.memory import HOST
 from infeed.io import fetching
 from infeed.io.read_ahead import LARGEST_RANGE, ReadAhead
-from infeed.io.remote.failures import back_off, persistently, retold
+from infeed.io.remote.failures import back_off, redact_error, with_retries
 from infeed.io.remote.listing import as_listed, store_of
 from infeed.io.remote.store import Listed, Pieces
 from infeed.plan.node import File
@@ -51,12 +51,12 @@ class _Object:
                     raise ConnectionError("the answer ended before the bytes that were asked for")
                 continue
             except Exception as caught:
-                error, failures = retold(caught, listed.url), failures + 1 if start == before else 1
+                error, failures = redact_error(caught, listed.url), failures + 1 if start == before else 1
             await back_off(error, failures)
 
     async def fetch(self, start: int, stop: int) -> bytes | memoryview:
         async with self._turn:
-            self._listed = listed = self._listed or await persistently(self._probe, self._file.path)
+            self._listed = listed = self._listed or await with_retries(self._probe, self._file.path)
             if listed.serial:
                 try:
                     return await self._serial(listed, start, stop)

@@ -42,7 +42,7 @@ class Batch(Node):
         return self.collate.spec(of(self.input), self.size if self.drop_remainder else None)
 
     @property
-    def row_local(self) -> bool:
+    def is_shardable(self) -> bool:
         return not self.drop_remainder or self.input.cardinality() == INFINITE_CARDINALITY
 
     @property

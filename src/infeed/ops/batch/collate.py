@@ -218,10 +218,10 @@ class ByFunction(Stack):
         groups = ((list(islice(values, size)),) for size in sizes.tolist())
         batches: list[Any] = []
         while len(batches) < len(sizes):
-            batches += call_each(self.function, groups, self.signature or _captured, context.meter.name)
+            batches += call_each(self.function, groups, self.signature or _captured, context.metrics.name)
         block = Block.of_rows(batches, batch_origins(rows, sizes))
-        for index, fault in block.fault_map().items():
-            fault.locate(block.origins[index], context.run.labels)
+        for index, row_error in block.error_map().items():
+            row_error.locate(block.origins[index], context.run.labels)
         return block
 
 

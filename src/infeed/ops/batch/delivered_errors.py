@@ -1,11 +1,11 @@
-"""The poison rows that have gone out ahead of an unfinished group, and that a restore must not give again."""
+"""The error rows that have gone out ahead of an unfinished group, and that a restore must not give again."""
 
 from infeed.block.block import Block
 from infeed.block.origins import KEY
-from infeed.block.positions import Mark, State
+from infeed.block.positions import LazyState, State
 
 
-class Raised:
+class DeliveredErrors:
     """The state is their number if the input keeps its order, and otherwise the keys of their origins."""
 
     def __init__(self, state: State, ordered: bool) -> None:
@@ -15,7 +15,7 @@ class Raised:
         self._keys: list[int] = []
 
     def is_new(self, poison: Block) -> bool:
-        """Note the input's next poison row, and say whether it is still to be given."""
+        """Note the input's next error row, and say whether it is still to be given."""
         self._keys.append(key := int(poison.origins[0, KEY]))
         return len(self._keys) > self._saved_count and key not in self._saved_keys
 
@@ -26,6 +26,6 @@ class Raised:
     def begin_group(self) -> None:
         self._saved_count, self._saved_keys, self._keys = 0, frozenset(self.later() or ()), []
 
-    def mark(self) -> Mark:
+    def mark(self) -> LazyState:
         keys, count, saved, counts = self._keys, len(self._keys), self._saved_keys, self.counts
         return lambda: count if counts else sorted(saved.union(keys[:count])) or 0

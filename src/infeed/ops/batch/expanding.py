@@ -12,10 +12,10 @@ from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.columns import Column
 from infeed.block.origins import KEY, SUB, rekeyed
-from infeed.block.positions import Mark, Positions, State
+from infeed.block.positions import LazyState, Positions, State
 from infeed.block.stacking import BadRow
 from infeed.block.structure import Structure
-from infeed.ops.batch.grouping import poisoned
+from infeed.ops.batch.grouping import with_errors
 from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.node import Node
@@ -28,19 +28,19 @@ Split = Callable[[Block, int], Parts]
 
 def split_rows(
     context: Context, reader: Reader, split: Split, number: int = 0
-) -> Iterator[tuple[Block, Parts | None, Mark, int]]:
-    """Runs of rows with their parts, and single poison rows without; each with its mark and number."""
+) -> Iterator[tuple[Block, Parts | None, LazyState, int]]:
+    """Runs of rows with their parts, and single error rows without; each with its mark and number."""
     limit = None
     while rows := reader.peek(limit):
         rows, before, parts = rows.first_run(), reader.mark, None
-        if rows.faults is None:
+        if rows.row_errors is None:
             try:
                 parts = split(rows := rows.uniform(), number)
             except BadRow as bad:
                 if len(rows) > 1:
                     limit = max(bad.index, 1)
                     continue
-                rows = poisoned(context, rows, bad.error, sticky=True)
+                rows = with_errors(context, rows, bad.error, marks_lost_rows=True)
         reader.advance(len(rows))
         yield rows, parts, before, number
         number, limit = number + len(rows), limit and limit * 2
@@ -69,7 +69,7 @@ def expanded(context: Context, source: Node, state: State, split: Split) -> Stre
             gone = 0
 
 
-def _positions(inner: Positions, before: Mark, number: int, ends: Indices) -> Positions:
+def _positions(inner: Positions, before: LazyState, number: int, ends: Indices) -> Positions:
     def state_after(part: int) -> State:
         row = int(ends.searchsorted(part, "right"))
         if part + 1 == ends[row]:

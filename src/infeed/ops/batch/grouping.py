@@ -1,8 +1,8 @@
 """Cutting an input into consecutive groups of rows.
 
-A poison row takes no place in a group: it goes out alone, ahead of the group that it would have been in,
+An error row takes no place in a group: it goes out alone, ahead of the group that it would have been in,
 so that no good row is lost with it. The state is the input's state before the next group, that group's
-turn in the cycle of sizes, and the poison rows that have gone ahead of it.
+turn in the cycle of sizes, and the error rows that have gone ahead of it.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,11 +12,11 @@ import numpy as np
 
 from infeed.block.arrays import Indices
 from infeed.block.block import Block, rows_from
-from infeed.block.positions import Mark, Positions, State, fixed
-from infeed.block.row_errors import Fault
+from infeed.block.positions import LazyState, Positions, State, fixed
+from infeed.block.row_errors import RowError
 from infeed.block.stacking import BadRow
 from infeed.ops.batch.collate import affordable, worth_a_view
-from infeed.ops.batch.delivered_errors import Raised
+from infeed.ops.batch.delivered_errors import DeliveredErrors
 from infeed.ops.map.calling import IN_FUNCTIONS
 from infeed.plan.context import Context
 from infeed.plan.node import Node
@@ -26,12 +26,12 @@ from infeed.plan.stream import Reader, Stream
 Emit = Callable[[Block, Indices, Positions], Block]
 
 
-def poisoned(context: Context, row: Block, error: Exception, *, sticky: bool = False) -> Block:
+def with_errors(context: Context, row: Block, error: Exception, *, marks_lost_rows: bool = False) -> Block:
     """A one-row block, failed with one of infeed's own errors."""
-    fault = Fault(error, context.meter.name, sticky=sticky, ours=True).locate(
+    row_error = RowError(error, context.metrics.name, marks_lost_rows=marks_lost_rows, internal=True).locate(
         row.origins[0], context.run.labels
     )
-    return Block.of_rows([fault], row.origins, row.positions)
+    return Block.of_rows([row_error], row.origins, row.positions)
 
 
 class Grouping:
@@ -46,8 +46,8 @@ class Grouping:
         )
         saved: list[Any] = state or [None, 0, 0]
         self._input_state, self._turn, self._saved_raised = saved
-        self._mark: Mark = fixed(self._input_state)
-        self._raised, self._smallest = Raised(0, ordered=True), min(sizes)
+        self._mark: LazyState = fixed(self._input_state)
+        self._raised, self._smallest = DeliveredErrors(0, ordered=True), min(sizes)
         self._held: list[Block] = []
         self._count = 0
         # Counts groups, not rows.
@@ -55,7 +55,9 @@ class Grouping:
 
     def stream(self, source: Node) -> Stream:
         context, size = self._context, self._smallest * (len(self._sizes) == 1)
-        self._raised = Raised(self._saved_raised, context.replayed or not _known_by_key(context, source))
+        self._raised = DeliveredErrors(
+            self._saved_raised, context.replayed or not _known_by_key(context, source)
+        )
         context = context._replace(replayed=context.replayed or self._raised.counts)
         with context.open(source, self._input_state, group_rows=size) as reader:
             self._mark = reader.mark
@@ -65,13 +67,13 @@ class Grouping:
                     ended = self._count < self._sizes[self._turn]
                     if ended and (self._drop_remainder or not self._count):
                         return
-                    block, is_poison = self._groups(reader.mark)
-                    if not is_poison:
+                    block, is_error_row = self._groups(reader.mark)
+                    if not is_error_row:
                         yield block
                         continue
                     poison = block
                 if self._raised.is_new(poison):
-                    yield poison.at(_poison_position(self._mark, self._turn, self._raised.mark()))
+                    yield poison.at(_error_row_position(self._mark, self._turn, self._raised.mark()))
 
     def _next_sizes(self, count: int) -> Indices:
         if len(self._sizes) == 1:
@@ -79,7 +81,7 @@ class Grouping:
         return np.resize(np.roll(self._sizes, -self._turn), count)
 
     def _gather(self, reader: Reader) -> Block | None:
-        """Hold enough rows for a group, or all that are left; or stop at a poison row and return it."""
+        """Hold enough rows for a group, or all that are left; or stop at an error row and return it."""
         size = int(self._sizes[self._turn])
         wanted = size * self._sizer.rows
         while self._count < size and (block := reader.peek(wanted - self._count)):
@@ -87,13 +89,13 @@ class Grouping:
                 block = block.slice(0, size - self._count)
             block = block.first_run()
             reader.advance(len(block))
-            if block.faults is not None:
+            if block.row_errors is not None:
                 return block
             self._held.append(block)
             self._count += len(block)
         return None
 
-    def _groups(self, read_so_far: Mark) -> tuple[Block, bool]:
+    def _groups(self, read_so_far: LazyState) -> tuple[Block, bool]:
         """The groups that the held rows make, or a row of the first group that turns out to be poison."""
         rows = Block.join(self._held)
         sizes = self._next_sizes(min(self._sizer.rows, self._count // self._smallest))
@@ -114,7 +116,7 @@ class Grouping:
                 self._sizer.rows = 1
                 if bad.index < sizes[0]:
                     self._hold(rows.slice(0, bad.index), rows.slice(bad.index + 1, len(rows)))
-                    return poisoned(self._context, rows.slice(bad.index, bad.index + 1), bad.error), True
+                    return with_errors(self._context, rows.slice(bad.index, bad.index + 1), bad.error), True
                 sizes = sizes[: ends.searchsorted(bad.index, "right")]
         self._sizer.update(len(sizes), block.nbytes, IN_FUNCTIONS.seconds - seconds)
         self._hold(*rows_from(self._held, int(ends[-1])))
@@ -135,12 +137,12 @@ def _may_reorder(context: Context, source: Node) -> bool:
 def _known_by_key(context: Context, source: Node) -> bool:
     """Whether rows may be reordered, and none is then made from its neighbours or by its place."""
     after = [node for node in source.walk() if _may_reorder(context, node)]
-    return bool(after) and all(node.row_local and node.batch_size is None for node in after)
+    return bool(after) and all(node.is_shardable and node.batch_size is None for node in after)
 
 
 def _group_positions(inner: Positions, count: int, turn: int, cycle: int, raised: State) -> Positions:
     return Positions.of(lambda group: [inner.after(group), (turn + group + 1) % cycle, raised], count)
 
 
-def _poison_position(mark: Mark, turn: int, raised: Mark) -> Positions:
+def _error_row_position(mark: LazyState, turn: int, raised: LazyState) -> Positions:
     return Positions.of(lambda _: [mark(), turn, raised()], 1)

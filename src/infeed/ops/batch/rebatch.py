@@ -55,7 +55,7 @@ class Rebatch(Node):
         return batched_spec(rows, size if known else None)
 
     @property
-    def row_local(self) -> bool:
+    def is_shardable(self) -> bool:
         return not self.drop_remainder
 
     @property
@@ -92,7 +92,7 @@ class Rebatch(Node):
             shapes = [[0, *(size or 0 for size in leaf.shape[1:])] for leaf in leaves]
             dtypes = [leaf.dtype if isinstance(leaf.dtype, np.dtype) else object for leaf in leaves]
             for number in range(state or 0, self._zeros_from(0)):
-                origins = new_origins(context.label(self.label), np.array([number]), context.salt)
+                origins = new_origins(context.label(self.label), np.array([number]), context.pass_key)
                 yield counted(Block.of_rows([structure.build(map(np.empty, shapes, dtypes))], origins), number)
 
     def _with_empty_batches(self, batches: Block, first: int) -> Parts:
@@ -138,7 +138,7 @@ class SplitBatches(Node):
         return map_spec(piece, batches)
 
     @property
-    def row_local(self) -> bool:
+    def is_shardable(self) -> bool:
         return True
 
     @property

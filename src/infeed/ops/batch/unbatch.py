@@ -33,7 +33,7 @@ class Unbatch(Node):
 
     def cardinality(self) -> int:
         source = self.input
-        while source.transparent:
+        while source.is_passthrough:
             source = source.input
         if isinstance(source, Batch) and not source.collate.arguments().get("collate_fn"):
             rows = source.input.cardinality()
@@ -45,7 +45,7 @@ class Unbatch(Node):
         return unbatched_spec(of(self.input))
 
     @property
-    def row_local(self) -> bool:
+    def is_shardable(self) -> bool:
         return True
 
     def stream(self, context: Context, state: State) -> Stream:

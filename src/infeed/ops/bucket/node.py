@@ -1,6 +1,6 @@
 """A batch goes out as soon as its bucket is full. At the end, the rest go in the order of their buckets.
 
-A poison row takes no place in a bucket. A row that turns out not to fit its batch goes out as poison too, and
+An error row takes no place in a bucket. A row that turns out not to fit its batch goes out as poison too, and
 the batch waits for another.
 """
 
@@ -19,7 +19,7 @@ from infeed.block.positions import Positions, State
 from infeed.block.spec import Spec
 from infeed.block.stacking import BadRow
 from infeed.ops.batch.collate import Pad, Stack
-from infeed.ops.batch.grouping import poisoned
+from infeed.ops.batch.grouping import with_errors
 from infeed.ops.bucket.collate import padded_to
 from infeed.ops.bucket.waiting import WaitingRows
 from infeed.ops.map.in_order import results_in_order
@@ -58,7 +58,7 @@ class Bucket(Node):
         return self.collate.spec(of(self.input), self.batch_size if self.drop_remainder else None)
 
     @property
-    def row_local(self) -> bool:
+    def is_shardable(self) -> bool:
         return not self.drop_remainder or self.input.cardinality() == INFINITE_CARDINALITY
 
     @property
@@ -94,11 +94,11 @@ class _Bucketing:
             yield block
 
     def _sorted(self, reader: Reader) -> Iterator[tuple[Block, Indices | None]]:
-        """Runs of good rows with their buckets, and single poison rows without."""
+        """Runs of good rows with their buckets, and single error rows without."""
         node = self._node
         for rows, results in results_in_order(self._context, reader, node.function, math.floor):
-            failed, lengths = results.fault_rows(), np.zeros(len(rows), np.int64)
-            # A poison row's filler is its neighbour's length, if any row is good.
+            failed, lengths = results.error_rows(), np.zeros(len(rows), np.int64)
+            # An error row's filler is its neighbour's length, if any row is good.
             if len(failed) < len(rows):
                 (column,) = results.columns
                 assert not isinstance(column, Ragged)
@@ -109,14 +109,14 @@ class _Bucketing:
             for start, stop in pairwise(np.unique([0, *failed, *(failed + 1), len(rows)]).tolist()):
                 if start not in failed:
                     yield rows.slice(start, stop), buckets[start:stop]
-                elif (result := results.slice(start, stop)).faults is not None:
+                elif (result := results.slice(start, stop)).row_errors is not None:
                     yield result, None
                 else:
                     message = (
                         f"the row has length {lengths[start]}, but with pad_to_bucket_boundary every length "
                         f"must be below the last boundary, {node.boundaries[-1]}"
                     )
-                    yield poisoned(self._context, rows.slice(start, stop), ValueError(message)), None
+                    yield with_errors(self._context, rows.slice(start, stop), ValueError(message)), None
 
     def _ready(self, ended: bool) -> tuple[Indices, Indices]:
         """The places of the rows of the next batches, and the sizes of those batches."""
@@ -133,7 +133,7 @@ class _Bucketing:
         return by_bucket[starts[first].repeat(sizes[first]) + counting(sizes[first])], sizes[first]
 
     def _next_batches(self, latest: Positions | None, first: int) -> Block | None:
-        """Some batches, or a poison row. `latest` is of the input's rows from `first` on; None at its end."""
+        """Some batches, or an error row. `latest` is of the input's rows from `first` on; None at its end."""
         waiting = self._waiting
         places, sizes = self._ready(latest is None)
         if not len(sizes):
@@ -149,7 +149,7 @@ class _Bucketing:
                 self._sizer.rows, fit = 1, int(ends.searchsorted(bad.index, "right"))
                 sizes, ends = sizes[: fit or 1], ends[: fit or 1]
                 if not fit:
-                    block = poisoned(self._context, rows.slice(bad.index, bad.index + 1), bad.error)
+                    block = with_errors(self._context, rows.slice(bad.index, bad.index + 1), bad.error)
                     gone, counts = places[bad.index : bad.index + 1], np.ones(1, np.int64)
                     break
         closers = waiting.numbers[places[ends - 1]]

@@ -15,7 +15,7 @@ import numpy as np
 
 from infeed.block.arrays import Indices, inverse
 from infeed.block.block import Block
-from infeed.block.positions import Mark, Positions, State
+from infeed.block.positions import LazyState, Positions, State
 from infeed.ops.map.stateful_map import StatefulMap
 from infeed.ops.shuffle.node import Shuffle
 from infeed.plan.context import Context
@@ -28,7 +28,7 @@ _MOST_STRETCHES = 16
 _SHUFFLE_REPLAY = 16
 
 # Gets the numbers and buckets of the waiting rows, the number of rows read, and the mark after those.
-Describe = Callable[[Indices, Indices, int, Mark], State]
+Describe = Callable[[Indices, Indices, int, LazyState], State]
 
 
 def _long_gap(source: Node) -> float:
@@ -58,7 +58,7 @@ class WaitingRows:
         self.numbers: Indices = np.empty(0, np.int64)
         self.buckets: Indices = np.empty(0, np.int64)
         self.read = 0
-        self.mark: Mark = lambda: None
+        self.mark: LazyState = lambda: None
         # By the number of their block's first row.
         self._chunks: dict[int, _Chunk] = {}
 
@@ -69,7 +69,7 @@ class WaitingRows:
         for index, (input_state, first, distances) in enumerate(stretches, 1):
             numbers, last = np.cumsum([first, *distances]), index == len(stretches)
             # No tape: a row may wait for ever, and would keep all the choices made since.
-            with context._replace(replayed=True, tape=None).open(self._source, input_state) as reader:
+            with context._replace(replayed=True, order_log=None).open(self._source, input_state) as reader:
                 self.read, self.mark = first, reader.mark
                 self._replay(reader, numbers, int(numbers[-1]) + (not last))
                 if last:
@@ -82,8 +82,8 @@ class WaitingRows:
             low, high = numbers.searchsorted([self.read, self.read + len(block)])
             if low < high:
                 rows = block.take(numbers[low:high] - self.read)
-                for fault in rows.fault_map().values():
-                    raise fault.release()
+                for row_error in rows.error_map().values():
+                    raise row_error.release()
                 self._keep(block, rows.detached(), numbers[low:high]).compact = True
             self.advance(block)
 
@@ -134,7 +134,7 @@ class WaitingRows:
         starts, long_gap = list(self._chunks), self._long_gap
         befores = [chunk.before for chunk in self._chunks.values()]
 
-        def describe(numbers: Indices, buckets: Indices, read: int, mark: Mark) -> State:
+        def describe(numbers: Indices, buckets: Indices, read: int, mark: LazyState) -> State:
             points = np.append(numbers, read)
             gaps = np.diff(points)
             widest = (-gaps).argsort(kind="stable")[: _MOST_STRETCHES - 1]

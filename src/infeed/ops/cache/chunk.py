@@ -11,7 +11,7 @@ import numpy as np
 
 from infeed.block.arrays import Array, Indices
 from infeed.block.block import Block
-from infeed.block.columns import Column, Dense, Objects, Ragged, lent
+from infeed.block.columns import Column, Dense, Objects, Ragged, take_borrowed
 from infeed.block.positions import State
 from infeed.ops.cache import encoding
 
@@ -107,7 +107,7 @@ class Chunk:
         return Block(self._structure, list(map(_decoded, self._kinds, self._columns)), self._origins)
 
     def take(self, indices: Indices) -> Block:
-        columns = [lent(column, indices) for column in self._columns]
+        columns = [take_borrowed(column, indices) for column in self._columns]
         return Block(self._structure, list(map(_decoded, self._kinds, columns)), self._origins[indices])
 
 

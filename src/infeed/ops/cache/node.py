@@ -16,9 +16,9 @@ from infeed.block.block import Block
 from infeed.block.origins import KEY
 from infeed.block.positions import Positions, State
 from infeed.ops.cache.store import Contents, Filling, Store, Variant
-from infeed.ops.sharding.files import FileShare
+from infeed.ops.sharding.files import ShardFiles
 from infeed.plan.context import Context
-from infeed.plan.node import Entropy, Fetch, RowForRow
+from infeed.plan.node import AutoSeed, Fetch, RowForRow
 from infeed.plan.stream import Reader, Stream
 
 
@@ -36,8 +36,8 @@ class Cache(RowForRow):
         nodes = list(self.input.walk())
         seeds = [node.arguments().get("seed") for node in nodes]
         return Variant(
-            tuple((node.worker, node.workers) for node in nodes if isinstance(node, FileShare)),
-            tuple(context.seed(seed) for seed in seeds if isinstance(seed, Entropy)),
+            tuple((node.worker, node.workers) for node in nodes if isinstance(node, ShardFiles)),
+            tuple(context.seed(seed) for seed in seeds if isinstance(seed, AutoSeed)),
         )
 
     def _found(self, context: Context) -> Contents | None:
@@ -54,13 +54,13 @@ class Cache(RowForRow):
                 # In order, the input runs in parallel. A fault means that there will be no cache.
                 with closing(self._from_input(context, None)) as blocks:
                     for block in blocks:
-                        if block.faults is not None:
+                        if block.row_errors is not None:
                             break
                 contents = self._found(context)
             return self.input.index(_frozen(context)) if contents is None else contents.fetch
 
         def fetch(indices: Indices) -> Block:
-            return _salted(source()(indices), context.salt)
+            return _with_pass_key(source()(indices), context.pass_key)
 
         return fetch
 
@@ -69,7 +69,7 @@ class Cache(RowForRow):
         contents = None if done is None else self._found(context)
         with closing(_from_cache(contents, done) if contents else self._from_input(context, state)) as blocks:
             for block in blocks:
-                yield _salted(block, context.salt)
+                yield _with_pass_key(block, context.pass_key)
 
     def _from_input(self, context: Context, state: State) -> Stream:
         """The input's rows. Read from the start, to the end and without a fault, they become the cache."""
@@ -81,7 +81,7 @@ class Cache(RowForRow):
                 filling = stack.enter_context(closing(Filling(self.store.writer(self._variant(context)))))
             reader = stack.enter_context(_frozen(context).open(self.input, input_state))
             for block in _replayed(reader, passed):
-                if filling and block.faults is None:
+                if filling and block.row_errors is None:
                     filling.add(block)
                 elif filling:
                     filling.close()
@@ -90,7 +90,7 @@ class Cache(RowForRow):
                     passed -= len(block)
                     continue
                 positions = _input_positions(block, done)
-                done = None if done is None or block.faults is not None else done + len(block)
+                done = None if done is None or block.row_errors is not None else done + len(block)
                 # A consumer that knows the length does not ask for more.
                 if filling and done == length:
                     filling.commit(context.run.labels)
@@ -101,13 +101,13 @@ class Cache(RowForRow):
 
 
 def _frozen(context: Context) -> Context:
-    return context._replace(epoch=0, salt=0, partitioned=True, unshared_seeds=True, replayed=True)
+    return context._replace(epoch=0, pass_key=0, requires_determinism=True, unshared_seeds=True, replayed=True)
 
 
-def _salted(block: Block, salt: int) -> Block:
+def _with_pass_key(block: Block, pass_key: int) -> Block:
     """The block with the keys of this pass and outer row, so that later random stages differ between them."""
     origins = block.origins.copy()
-    origins[:, KEY] += salt
+    origins[:, KEY] += pass_key
     return block.with_origins(origins)
 
 
@@ -115,16 +115,16 @@ def _replayed(reader: Reader, passed: int) -> Stream:
     """All the reader's blocks, cut after the `passed` rows that a complete cache has given already."""
     while passed:
         block = reader.replay(passed)
-        for fault in block.fault_map().values():
-            if fault.sticky:
-                raise fault.release()
+        for row_error in block.error_map().values():
+            if row_error.marks_lost_rows:
+                raise row_error.release()
         passed -= len(block)
         yield block
     yield from reader
 
 
 def _input_positions(block: Block, done: int | None) -> Positions:
-    inner, good = block.positions, int(block.fault_rows().min(initial=len(block)))
+    inner, good = block.positions, int(block.error_rows().min(initial=len(block)))
     return Positions.of(
         lambda row: [None if done is None or row >= good else done + row + 1, inner.after(row), 0], len(block)
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
-from infeed.block.columns import BORROWED_ROW_BYTES, Column, Dense, lent, shared
+from infeed.block.columns import BORROWED_ROW_BYTES, Column, Dense, shared, take_borrowed
 from infeed.block.positions import State
 from infeed.plan import sizing
 
@@ -103,7 +103,9 @@ class _InMemory:
     def fetch(self, indices: Indices) -> Block:
         rows = self._rows
         assert rows is not None
-        return Block(rows.structure, [lent(column, indices) for column in rows.columns], rows.origins[indices])
+        return Block(
+            rows.structure, [take_borrowed(column, indices) for column in rows.columns], rows.origins[indices]
+        )
 
 
 class Filling:

@@ -34,7 +34,7 @@ class Concatenate(Node):
         return reduce(common_spec, map(of, self.inputs))
 
     @property
-    def row_local(self) -> bool:
+    def is_shardable(self) -> bool:
         return True
 
     @property

@@ -23,7 +23,7 @@ _EMPTY_PASSES = 8
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Repeat(Node):
     kind = "repeat"
-    opaque = True
+    ignores_values = True
 
     count: int | None
 
@@ -39,20 +39,20 @@ class Repeat(Node):
         return length if length < 0 else length * self.count
 
     @property
-    def row_local(self) -> bool:
+    def is_shardable(self) -> bool:
         return True
 
     @property
     def indexable(self) -> bool:
         return self.count is not None and self.input.indexable
 
-    def _salts(self, passes: Indices) -> Indices:
+    def _pass_keys(self, passes: Indices) -> Indices:
         """0 for the first pass. The depth keeps nested repeats from swapping their passes."""
         depth = sum(isinstance(node, Repeat) for node in self.input.walk())
         return hash_counters(depth, passes) - hash_counters(depth, np.zeros(1, np.int64))
 
     def _in(self, context: Context, number: int) -> Context:
-        return context.salted(int(self._salts(np.array([number]))[0]))
+        return context.with_pass_key(int(self._pass_keys(np.array([number]))[0]))
 
     def index(self, context: Context) -> Fetch:
         length = self.input.cardinality()
@@ -63,7 +63,7 @@ class Repeat(Node):
             if isinstance(self.input, Range):
                 # The same rows in each pass, so any number of passes can be fetched at once.
                 block = fetch_in(0)(rows)
-                block.origins[:, KEY] += self._salts(passes)
+                block.origins[:, KEY] += self._pass_keys(passes)
                 return block
             order = passes.argsort(kind="stable")
             groups = np.split(order, np.flatnonzero(np.diff(passes[order])) + 1)

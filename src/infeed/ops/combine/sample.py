@@ -16,11 +16,11 @@ from infeed.block.arrays import Array, Indices, inverse
 from infeed.block.block import Block
 from infeed.block.hashing import hash_counters, hash_ints, hash_text
 from infeed.block.origins import rekeyed
-from infeed.block.positions import Mark, Positions, State
+from infeed.block.positions import LazyState, Positions, State
 from infeed.block.spec import Spec, common_spec
 from infeed.ops.combine.concatenate import Concatenate
 from infeed.plan.context import Context
-from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Entropy, Node, SpecOf
+from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, AutoSeed, Node, SpecOf
 from infeed.plan.sizing import Sizer
 from infeed.plan.stream import Reader, Stream
 
@@ -45,7 +45,7 @@ class Sample(Node):
     kind = "sample_from_datasets"
 
     weights: tuple[float, ...] | None
-    seed: int | Entropy
+    seed: int | AutoSeed
     stop_on_empty: bool
     rerandomize: bool
 
@@ -71,7 +71,7 @@ class Sample(Node):
         return reduce(common_spec, map(of, self.sources))
 
     @property
-    def row_local(self) -> bool:
+    def is_shardable(self) -> bool:
         return bool(self.weights) and (not self.stop_on_empty or self.cardinality() == INFINITE_CARDINALITY)
 
     @property
@@ -102,18 +102,18 @@ class _Sampling:
         node, idle = self._node, 0
         while len(self._ended) < self._count:
             weights = np.array([node.weights or ()])
-            schedule = None if node.weights else self._readers[-1].peek(self._sizer.rows)
-            if schedule is not None and schedule.faults is not None:
-                schedule = schedule.slice(0, max(int(schedule.fault_rows()[0]), 1))
-                if schedule.faults is not None:
+            loader_state = None if node.weights else self._readers[-1].peek(self._sizer.rows)
+            if loader_state is not None and loader_state.row_errors is not None:
+                loader_state = loader_state.slice(0, max(int(loader_state.error_rows()[0]), 1))
+                if loader_state.row_errors is not None:
                     self._advance(1)
-                    yield schedule.at(self._positions(np.array([-1]), {}, None, self._step - 1))
+                    yield loader_state.at(self._positions(np.array([-1]), {}, None, self._step - 1))
                     continue
-            if schedule is not None:
-                weights = np.array(schedule.rows())
+            if loader_state is not None:
+                weights = np.array(loader_state.rows())
             elif not node.weights:
                 return
-            picks = self._picks(weights, self._sizer.rows if schedule is None else len(schedule))
+            picks = self._picks(weights, self._sizer.rows if loader_state is None else len(loader_state))
             if picks[0] == self._count:
                 skipped = int(np.append(picks < self._count, True).argmax())
                 self._advance(skipped)
@@ -123,7 +123,7 @@ class _Sampling:
                     raise ValueError(
                         f"for {_MOST_IDLE_STEPS} steps, no dataset with rows left has had a weight"
                     )
-            elif block := self._drawn(picks, schedule):
+            elif block := self._drawn(picks, loader_state):
                 idle = 0
                 yield block
             elif node.stop_on_empty:
@@ -147,7 +147,7 @@ class _Sampling:
         picks: Indices = edges[0].searchsorted(draws, "right") if len(edges) == 1 else (draws >= edges.T).sum(0)
         return picks
 
-    def _drawn(self, picks: Indices, schedule: Block | None) -> Block | None:
+    def _drawn(self, picks: Indices, loader_state: Block | None) -> Block | None:
         """The rows of the first steps, as far as each input's block reaches. None if the first is empty."""
         order = picks.astype(np.min_scalar_type(self._count)).argsort(kind="stable")
         by_input = np.split(order, np.bincount(picks, minlength=self._count + 1).cumsum()[:-1])
@@ -167,7 +167,9 @@ class _Sampling:
             if head and by_input[number][0] < steps
         }
         inner = {number: part.positions for number, part in parts.items()}
-        positions = self._positions(picks[:steps], inner, schedule.positions if schedule else None, self._step)
+        positions = self._positions(
+            picks[:steps], inner, loader_state.positions if loader_state else None, self._step
+        )
         for number, part in parts.items():
             self._readers[number].advance(len(part))
         self._advance(steps)
@@ -176,9 +178,9 @@ class _Sampling:
         return (rows if len(parts) == 1 else rows.take(inverse(order[order < steps]))).at(positions)
 
     def _positions(
-        self, picks: Indices, inner: dict[int, Positions], schedule: Positions | None, step: int
+        self, picks: Indices, inner: dict[int, Positions], loader_state: Positions | None, step: int
     ) -> Positions:
-        marks: list[Mark] = [reader.mark for reader in self._readers]
+        marks: list[LazyState] = [reader.mark for reader in self._readers]
         ended, small = self._ended, picks.astype(np.min_scalar_type(-self._count))
 
         def state_after(row: int) -> State:
@@ -186,8 +188,8 @@ class _Sampling:
             for number, positions in inner.items():
                 if drawn := int(np.count_nonzero(small[: row + 1] == number)):
                     latest[number] = positions.mark(drawn - 1)
-            if schedule is not None:
-                latest[-1] = schedule.mark(row)
+            if loader_state is not None:
+                latest[-1] = loader_state.mark(row)
             return [step + row + 1, [mark() for mark in latest], ended]
 
         return Positions.of(state_after, len(picks))

@@ -24,15 +24,17 @@ def side_by_side(structure: Structure, blocks: Sequence[Block]) -> Block:
     """Equally long blocks as the leaves of `structure`. A row is poison if any of its parts is."""
     inner = [block.positions for block in blocks]
     positions = Positions.of(lambda row: [each.after(row) for each in inner], len(blocks[0]))
-    faults = None
+    row_errors = None
     for block in blocks:
-        for index, fault in block.fault_map().items():
-            assert block.faults is not None
-            faults = block.faults.copy() if faults is None else faults
-            faults[index] = faults[index] if faults[index] and not fault.sticky else fault
+        for index, row_error in block.error_map().items():
+            assert block.row_errors is not None
+            row_errors = block.row_errors.copy() if row_errors is None else row_errors
+            row_errors[index] = (
+                row_errors[index] if row_errors[index] and not row_error.marks_lost_rows else row_error
+            )
     parts = [LEAF if block.structure == MIXED else block.structure for block in blocks]
     columns = [column for block in blocks for column in block.columns]
-    zipped = Block(_grafted(structure, iter(parts)), columns, blocks[0].origins, positions, faults)
+    zipped = Block(_grafted(structure, iter(parts)), columns, blocks[0].origins, positions, row_errors)
     if any(block.structure == MIXED for block in blocks):
         return Block.of_rows(zipped.rows(), zipped.origins, positions)
     return zipped

@@ -15,15 +15,15 @@ from infeed.block.block import Block
 from infeed.block.hashing import hash_ints
 from infeed.block.origins import KEY
 from infeed.block.positions import Positions, State
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.io.paths import shown
-from infeed.ops.map.node import Transform
+from infeed.ops.map.node import MapNode
 from infeed.options import Options
 from infeed.plan.context import Context
-from infeed.plan.metrics import Meter, working
-from infeed.plan.node import Entropy, Node
+from infeed.plan.metrics import Metrics, working
+from infeed.plan.node import AutoSeed, Node
 from infeed.plan.stream import Stream
-from infeed.runtime.resources import Run
+from infeed.runtime.resources import IteratorResources
 
 _FAILED = "failed"
 
@@ -32,7 +32,7 @@ class Input(NamedTuple):
     """An outer row: its function's arguments, or its fault."""
 
     number: int
-    arguments: tuple[Any, ...] | Fault
+    arguments: tuple[Any, ...] | RowError
     origin: Indices
 
 
@@ -43,33 +43,33 @@ OpenInner = Callable[[Input, State], Stream]
 class Inner:
     function: Callable[..., Any]
     other_arguments: tuple[Any, ...]
-    seed: Entropy
-    fused: tuple[Transform, ...]
+    seed: AutoSeed
+    fused: tuple[MapNode, ...]
     stage: str
 
     def opener(self, context: Context) -> OpenInner:
         return partial(self.stream, context)
 
-    def _plan(self, row: Input) -> Node | Fault:
-        if isinstance(row.arguments, Fault):
-            row.arguments.sticky = True
+    def _plan(self, row: Input) -> Node | RowError:
+        if isinstance(row.arguments, RowError):
+            row.arguments.marks_lost_rows = True
             return row.arguments
         try:
             dataset = self.function(*row.arguments, *self.other_arguments)
         except Exception as error:
-            return Fault(error, self.stage, sticky=True)
+            return RowError(error, self.stage, marks_lost_rows=True)
         plan = getattr(dataset, "plan", None)
         if isinstance(plan, Node):
             return plan
         wrong = TypeError(f"the function must return a Dataset, not a {type(dataset).__name__}")
-        return Fault(wrong, self.stage, sticky=True, ours=True)
+        return RowError(wrong, self.stage, marks_lost_rows=True, internal=True)
 
     def stream(self, context: Context, row: Input, state: State) -> Stream:
         if state == _FAILED:
             return
-        with working(context.meter):
+        with working(context.metrics):
             plan = self._plan(row)
-        if isinstance(plan, Fault):
+        if isinstance(plan, RowError):
             if state:
                 raise plan.release()
             plan.locate(row.origin, context.run.labels)
@@ -88,10 +88,10 @@ class Inner:
             raise ValueError(
                 f"the state does not fit the data: the name or size of a file has changed ({paths})"
             )
-        context = context._replace(salt=hash_ints(int(row.origin[KEY])))
-        if unseeded := [node.entropy for node in nodes if node.entropy]:
+        context = context._replace(pass_key=hash_ints(int(row.origin[KEY])))
+        if unseeded := [node.auto_seed for node in nodes if node.auto_seed]:
             root = 0 if context.unshared_seeds else context.seed(self.seed)
-            own = {entropy: hash_ints(root, place) for place, entropy in enumerate(unseeded)}
+            own = {auto_seed: hash_ints(root, place) for place, auto_seed in enumerate(unseeded)}
             context = context._replace(seeds={**own, **context.seeds})
         for stage in self.fused:
             plan = stage.over(plan)
@@ -111,9 +111,9 @@ class RemoteInner:
 
     def __init__(self, inner: Inner, context: Context, kind: str, workers: int, tuned: bool) -> None:
         self._context = context
-        portable = context._replace(run=None, meter=None, partitioned=True, nested=True)  # type: ignore[arg-type]
+        portable = context._replace(run=None, metrics=None, requires_determinism=True, nested=True)  # type: ignore[arg-type]
         self._executor = context.run.executor(kind, _Server(inner, portable), inner.stage)
-        context.meter.processes = self._workers = min(workers, self._executor.cores) if tuned else workers
+        context.metrics.processes = self._workers = min(workers, self._executor.cores) if tuned else workers
         self.threads = self._workers * self._executor.depth
 
     def __enter__(self) -> Self:
@@ -127,9 +127,9 @@ class RemoteInner:
         labels = self._context.run.labels
         source = {label: labels[label] for label in row.origin[:1].tolist() if label in labels}
         while reply := self._executor.call((row, state, source), affinity=row.number):
-            block, after, new_labels, meter = reply
+            block, after, new_labels, metrics = reply
             labels.update(new_labels)
-            self._context.meter.absorb(meter)
+            self._context.metrics.absorb(metrics)
             yield block.at(_counted_positions(state, after, len(block)))
             state = after
 
@@ -146,23 +146,23 @@ class _Server:
 
     def __init__(self, inner: Inner, context: Context) -> None:
         self._inner, self._context = inner, context
-        self._run: Run | None = None
-        self._open: dict[int, tuple[Stream, State, Meter]] = {}
+        self._run: IteratorResources | None = None
+        self._open: dict[int, tuple[Stream, State, Metrics]] = {}
 
     def __call__(self, request: tuple[Input, State, dict[int, str]]) -> Any:
         row, state, labels = request
-        self._run = run = self._run or Run(Options(cpu_budget=1))
+        self._run = run = self._run or IteratorResources(Options(cpu_budget=1))
         run.labels.update(labels)
-        stream, position, meter = self._open.pop(row.number, (None, None, Meter(self._inner.stage)))
+        stream, position, metrics = self._open.pop(row.number, (None, None, Metrics(self._inner.stage)))
         if stream is None or position != state:
-            stream = self._inner.stream(self._context._replace(run=run, meter=meter), row, state)
+            stream = self._inner.stream(self._context._replace(run=run, metrics=metrics), row, state)
         block = next(stream, None)
         if block is None:
             return None
         after = block.positions.after(len(block) - 1)
-        self._open[row.number] = stream, after, meter
+        self._open[row.number] = stream, after, metrics
         used = {label: run.labels[label] for label in set(block.origins[:, 0].tolist()) if label in run.labels}
-        return block, after, used, meter.drained()
+        return block, after, used, metrics.drained()
 
     def close(self) -> None:
         if self._run:

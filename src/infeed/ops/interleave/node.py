@@ -10,15 +10,15 @@ from infeed.block.positions import State
 from infeed.block.spec import Spec
 from infeed.io.paths import is_url
 from infeed.ops.interleave.inner import Inner, RemoteInner
-from infeed.ops.interleave.open_inputs import Feeds
+from infeed.ops.interleave.open_inputs import OpenInputs
 from infeed.ops.interleave.ordered import merge_in_order
 from infeed.ops.interleave.unordered import merge_as_ready
-from infeed.ops.map.node import Transform, parallel_hints
+from infeed.ops.map.node import MapNode, parallel_hints
 from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
-from infeed.plan.node import Entropy, Node, SpecOf, SpecUnknown, function_name
+from infeed.plan.node import AutoSeed, Node, SpecOf, SpecUnknown, function_name
 from infeed.plan.stream import Stream
-from infeed.runtime.threads.prefetcher import Lanes, Pace
+from infeed.runtime.threads.prefetcher import ReadLatency, StreamPrefetcher
 
 DEFAULT_CYCLE_LENGTH = 16
 _MOST_AUTOTUNE_THREADS = 256
@@ -36,16 +36,16 @@ class Interleave(Node):
     other_arguments: tuple[Any, ...] = ()
     executor: str | None = None
     # Unseeded operators in the inner datasets draw on this.
-    seed: Entropy = field(default_factory=Entropy)
+    seed: AutoSeed = field(default_factory=AutoSeed)
     # The inner datasets' spec, for infeed's own readers.
     inner_spec: Callable[[], Spec] | None = None
     # Stages that a rule has moved into the inner datasets.
-    fused: tuple[Transform, ...] = ()
+    fused: tuple[MapNode, ...] = ()
     # The paths in its input, where the plan tells them.
     listed: Sequence[str] = ()
     # How many inputs to open early, if that is more than a cycle.
     least_ahead: int = 0
-    pace: Pace = field(default_factory=Pace)
+    latency: ReadLatency = field(default_factory=ReadLatency)
 
     def arguments(self) -> dict[str, Any]:
         cycle = {"cycle_length": self.cycle_length, "block_length": self.block_length}
@@ -60,7 +60,7 @@ class Interleave(Node):
         return self.inner_spec()
 
     @property
-    def row_local(self) -> bool:
+    def is_shardable(self) -> bool:
         return True
 
     def stream(self, context: Context, state: State) -> Stream:
@@ -73,32 +73,34 @@ class Interleave(Node):
         context = context._replace(
             listed=self.listed or context.listed, changes_thread=context.changes_thread or bool(threads)
         )
-        context.meter.executor = self.executor or "threads" * bool(threads)
+        context.metrics.executor = self.executor or "threads" * bool(threads)
         with ExitStack() as stack:
-            most_lanes, least_rows = self.cycle_length + ahead + 1, 2 * self.block_length + 1
-            inside = context._replace(siblings=context.siblings * (most_lanes - 1), tape=None)
+            most_streams, least_rows = self.cycle_length + ahead + 1, 2 * self.block_length + 1
+            inside = context._replace(siblings=context.siblings * (most_streams - 1), order_log=None)
             open_inner = inner.opener(inside._replace(nested=context.nested or bool(threads)))
             # Reads of a URL look quick while its read-ahead lasts, but each opening waits.
             remote_files = self.least_ahead or (len(self.listed) and is_url(os.fsdecode(self.listed[0])))
-            pace = self.pace if tuned and not unordered and not remote_files else None
+            latency = self.latency if tuned and not unordered and not remote_files else None
             if threads and self.executor in ("processes", "ray"):
                 remote = stack.enter_context(RemoteInner(inner, inside, self.executor, threads, tuned))
-                open_inner, threads, pace = remote.stream, remote.threads, None
-            lanes = stack.enter_context(Lanes(context, threads, most_lanes, least_rows, pace))
-            feeds = Feeds(context, self.input, lanes, open_inner, ahead, state)
+                open_inner, threads, latency = remote.stream, remote.threads, None
+            prefetcher = stack.enter_context(
+                StreamPrefetcher(context, threads, most_streams, least_rows, latency)
+            )
+            open_inputs = OpenInputs(context, self.input, prefetcher, open_inner, ahead, state)
             # With one open input, the block length decides nothing.
             block_length = self.block_length if self.cycle_length > 1 else 1 << 62
             if unordered:
-                yield from merge_as_ready(context, feeds, self.cycle_length, block_length, state)
+                yield from merge_as_ready(context, open_inputs, self.cycle_length, block_length, state)
             else:
-                yield from merge_in_order(feeds, self.cycle_length, block_length, state)
+                yield from merge_in_order(open_inputs, self.cycle_length, block_length, state)
 
 
 def _is_unordered(context: Context, wanted: bool, state: State) -> bool:
     """A state goes on in the manner in which it was made."""
     saved = "script" in state if state else None
-    if context.tape and context.replayed:
-        return context.tape.is_unordered(wanted, saved)
+    if context.order_log and context.replayed:
+        return context.order_log.is_unordered(wanted, saved)
     return wanted and not context.replayed if saved is None else saved
 
 

@@ -12,25 +12,25 @@ import numpy as np
 
 from infeed.block.arrays import Indices, places_in_groups
 from infeed.block.block import Block
-from infeed.block.positions import Mark, Positions, State, fixed
-from infeed.block.row_errors import Fault
+from infeed.block.positions import LazyState, Positions, State, fixed
+from infeed.block.row_errors import RowError
 from infeed.ops.interleave.inner import Input, OpenInner
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.plan.stream import Reader, Stream
-from infeed.runtime.threads.prefetcher import Lane, Lanes
+from infeed.runtime.threads.prefetcher import StreamBuffer, StreamPrefetcher
 
 
 class Snapshot(NamedTuple):
     """What a position needs of a feed, as it was before a block."""
 
     number: int
-    before: Mark
-    mark: Mark
+    before: LazyState
+    mark: LazyState
     given: int
 
 
-class Feed:
+class OpenInput:
     """An open inner dataset. Rows are first claimed, and then cut off all at once."""
 
     __slots__ = (
@@ -38,16 +38,16 @@ class Feed:
         "available",
         "before",
         "block_rows",
+        "buffered",
         "claimed",
         "given",
-        "lane",
         "mark",
         "number",
         "row_bytes",
     )
 
-    def __init__(self, number: int, before: Mark, lane: Lane, state: State) -> None:
-        self.number, self.before, self.lane = number, before, lane
+    def __init__(self, number: int, before: LazyState, buffered: StreamBuffer, state: State) -> None:
+        self.number, self.before, self.buffered = number, before, buffered
         self.mark = fixed(state)
         self._blocks: list[Block] = []
         self.available = self.claimed = self.given = self.block_rows = self.row_bytes = 0
@@ -84,45 +84,51 @@ def _owning(reader: Reader) -> Stream:
         yield from reader
 
 
-class Feeds:
+class OpenInputs:
     """Opens the inner datasets in order, and `ahead` more than were asked for."""
 
     def __init__(
-        self, context: Context, source: Node, lanes: Lanes, open_inner: OpenInner, ahead: int, state: State
+        self,
+        context: Context,
+        source: Node,
+        prefetcher: StreamPrefetcher,
+        open_inner: OpenInner,
+        ahead: int,
+        state: State,
     ) -> None:
-        self.lanes, self._open_inner, self._ahead = lanes, open_inner, ahead
+        self.prefetcher, self._open_inner, self._ahead = prefetcher, open_inner, ahead
         self.block_bytes = context.block_bytes
         self._count: int = state["first"] if state else 0
         reader = context._replace(replayed=True).open(source, state["input"] if state else None, slot=0)
         self._mark = reader.mark
-        self._rows: deque[tuple[Input, Mark]] = deque()
-        self._opened: deque[Feed] = deque()
-        self.restored: dict[int, Feed] = {}
+        self._rows: deque[tuple[Input, LazyState]] = deque()
+        self._opened: deque[OpenInput] = deque()
+        self.restored: dict[int, OpenInput] = {}
         # The number of the feed that `open` gives next.
         self.next = state["next"] if state else 0
         wanted = dict(state["open"]) if state else {}
         while self._count < self.next:
             self._queue(reader.replay(self.next - self._count))
             self.restored |= {
-                row.number: self._feed(row, before, wanted[row.number])
+                row.number: self._open_input(row, before, wanted[row.number])
                 for row, before in self._rows
                 if row.number in wanted
             }
             self._rows.clear()
-        for feed in self.restored.values():
-            lanes.hurry(feed.lane)
-        self.input = lanes.add(_owning(reader))
-        lanes.hurry(self.input)
+        for open_input in self.restored.values():
+            prefetcher.hurry(open_input.buffered)
+        self.input = prefetcher.add(_owning(reader))
+        prefetcher.hurry(self.input)
 
     def _queue(self, block: Block) -> None:
         for index, value in enumerate(block.rows()):
-            arguments = value if type(value) in (tuple, Fault) else (value,)
+            arguments = value if type(value) in (tuple, RowError) else (value,)
             self._rows.append((Input(self._count + index, arguments, block.origins[index]), self._mark))
             self._mark = block.positions.mark(index)
         self._count += len(block)
 
-    def _feed(self, row: Input, before: Mark, state: State = None) -> Feed:
-        return Feed(row.number, before, self.lanes.add(self._open_inner(row, state)), state)
+    def _open_input(self, row: Input, before: LazyState, state: State = None) -> OpenInput:
+        return OpenInput(row.number, before, self.prefetcher.add(self._open_inner(row, state)), state)
 
     @property
     def ready(self) -> bool:
@@ -130,41 +136,41 @@ class Feeds:
         return bool(self._opened or self._rows) or self.input.ready
 
     def _open_one(self) -> bool:
-        if not self._rows and (block := self.lanes.take(self.input)):
+        if not self._rows and (block := self.prefetcher.take(self.input)):
             self._queue(block)
         if not self._rows:
             return False
-        self._opened.append(self._feed(*self._rows.popleft()))
+        self._opened.append(self._open_input(*self._rows.popleft()))
         return True
 
-    def open(self) -> Feed | None:
+    def open(self) -> OpenInput | None:
         """The next inner dataset, or None if the input has ended."""
         if not self._opened and not self._open_one():
             return None
-        feed = self._opened.popleft()
+        open_input = self._opened.popleft()
         self.next += 1
         if self._ahead:
-            self.lanes.hurry(feed.lane)
+            self.prefetcher.hurry(open_input.buffered)
             while len(self._opened) < self._ahead and (self._rows or self.input.blocks) and self._open_one():
                 pass
-        return feed
+        return open_input
 
-    def refill(self, feed: Feed) -> bool:
+    def refill(self, open_input: OpenInput) -> bool:
         """Wait for more of a feed's rows; False at its end."""
-        block = self.lanes.take(feed.lane)
+        block = self.prefetcher.take(open_input.buffered)
         if block:
-            feed.add(block)
+            open_input.add(block)
         return block is not None
 
 
 class Merged:
     """The claimed rows of some feeds. Row i comes from `feeds[owners[i]]`; None means feed after feed."""
 
-    def __init__(self, feeds: Sequence[Feed], owners: Indices | None) -> None:
-        self._sizes = np.array([feed.claimed for feed in feeds])
-        self._places = {feed.number: place for place, feed in enumerate(feeds)}
+    def __init__(self, open_inputs: Sequence[OpenInput], owners: Indices | None) -> None:
+        self._sizes = np.array([open_input.claimed for open_input in open_inputs])
+        self._places = {open_input.number: place for place, open_input in enumerate(open_inputs)}
         self._owners = owners
-        pieces = [piece for feed in feeds for piece in feed.cut()]
+        pieces = [piece for open_input in open_inputs for piece in open_input.cut()]
         self._block: Block | None = Block.join(pieces)
         self._inner = self._block.positions
 

@@ -11,7 +11,7 @@ import numpy as np
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.positions import State
-from infeed.ops.interleave.open_inputs import Feed, Feeds, Merged, Snapshot
+from infeed.ops.interleave.open_inputs import Merged, OpenInput, OpenInputs, Snapshot
 from infeed.plan import sizing
 from infeed.plan.stream import Stream
 
@@ -19,17 +19,17 @@ from infeed.plan.stream import Stream
 class _Round:
     """The plan for one output block."""
 
-    def __init__(self, slots: list[Feed | None], following: int, most_bytes: int) -> None:
+    def __init__(self, slots: list[OpenInput | None], following: int, most_bytes: int) -> None:
         self.rows = self.nbytes = 0
         self._most_bytes = most_bytes
         self._deadline = perf_counter() + sizing.BLOCK_SECONDS
-        self._places: dict[Feed, int] = {}
+        self._places: dict[OpenInput, int] = {}
         self._owners: list[Indices] = []
         self._visits: list[tuple[int, int]] = []
         self._following = following
         # Who is in which slot from which row on.
         self._changes: list[tuple[int, int, Snapshot | None]] = [
-            (0, slot, feed.snapshot()) for slot, feed in enumerate(slots) if feed
+            (0, slot, open_input.snapshot()) for slot, open_input in enumerate(slots) if open_input
         ]
 
     @property
@@ -45,21 +45,23 @@ class _Round:
         by_bytes = (self._most_bytes - self.nbytes) // max(nbytes, 1)
         return max(1, min((sizing.BLOCK_ROWS - self.rows) // rows, by_bytes))
 
-    def change(self, slot: int, feed: Feed | None) -> None:
-        self._changes.append((self.rows, slot, feed.snapshot() if feed else None))
+    def change(self, slot: int, open_input: OpenInput | None) -> None:
+        self._changes.append((self.rows, slot, open_input.snapshot() if open_input else None))
 
-    def _claim(self, feed: Feed, count: int) -> int:
-        feed.claim(count)
+    def _claim(self, open_input: OpenInput, count: int) -> int:
+        open_input.claim(count)
         self.rows += count
-        self.nbytes += count * feed.row_bytes
-        return self._places.setdefault(feed, len(self._places))
+        self.nbytes += count * open_input.row_bytes
+        return self._places.setdefault(open_input, len(self._places))
 
-    def visit(self, feed: Feed, count: int) -> None:
-        self._visits.append((self._claim(feed, count), count))
+    def visit(self, open_input: OpenInput, count: int) -> None:
+        self._visits.append((self._claim(open_input, count), count))
 
-    def laps(self, feeds: list[Feed], block_length: int, count: int) -> None:
+    def laps(self, open_inputs: list[OpenInput], block_length: int, count: int) -> None:
         self._flush()
-        places = np.array([self._claim(feed, block_length * count) for feed in feeds], np.int32)
+        places = np.array(
+            [self._claim(open_input, block_length * count) for open_input in open_inputs], np.int32
+        )
         self._owners.append(np.tile(places.repeat(block_length), count))
 
     def _flush(self) -> None:
@@ -93,61 +95,67 @@ class _Round:
 
 
 class _Ring:
-    def __init__(self, feeds: Feeds, cycle_length: int, block_length: int, state: State) -> None:
-        self._feeds, self._block_length = feeds, block_length
-        self._slots: list[Feed | None] = [None] * cycle_length
+    def __init__(self, open_inputs: OpenInputs, cycle_length: int, block_length: int, state: State) -> None:
+        self._open_inputs, self._block_length = open_inputs, block_length
+        self._slots: list[OpenInput | None] = [None] * cycle_length
         visit: list[int] = state["visit"] if state else [0, 0]
         self._cursor, self._used = visit
         for slot, number in state["slots"] if state else ():
-            self._slots[slot] = feed = feeds.restored.pop(number)
-            feed.given = self._used if slot == self._cursor else 0
-        self._open = sum(feed is not None for feed in self._slots)
+            self._slots[slot] = open_input = open_inputs.restored.pop(number)
+            open_input.given = self._used if slot == self._cursor else 0
+        self._open = sum(open_input is not None for open_input in self._slots)
         self._input_ended = False
 
     def next_block(self) -> Block | None:
-        plan = _Round(self._slots, self._feeds.next, self._feeds.block_bytes)
+        plan = _Round(self._slots, self._open_inputs.next, self._open_inputs.block_bytes)
         while not plan.full and (self._open or not self._input_ended):
-            feed = self._slots[self._cursor]
-            if len(self._slots) == 1 and feed and 4 * feed.available >= plan.room(1, feed.row_bytes):
+            open_input = self._slots[self._cursor]
+            if (
+                len(self._slots) == 1
+                and open_input
+                and 4 * open_input.available >= plan.room(1, open_input.row_bytes)
+            ):
                 # With nothing to merge, a sizeable block goes on as it is: neither cut nor joined.
                 if not plan.rows:
-                    plan.visit(feed, feed.available)
+                    plan.visit(open_input, open_input.available)
                 break
             if self._cursor == 0 and not self._used and self._take_laps(plan):
                 continue
-            if feed and feed.available:
-                count = min(feed.available, self._block_length - self._used, plan.room(1, feed.row_bytes))
-                plan.visit(feed, count)
+            if open_input and open_input.available:
+                count = min(
+                    open_input.available, self._block_length - self._used, plan.room(1, open_input.row_bytes)
+                )
+                plan.visit(open_input, count)
                 self._used += count
                 if self._used == self._block_length:
                     self._advance()
-            elif feed is None and self._input_ended:
+            elif open_input is None and self._input_ended:
                 self._advance()
-            elif plan.rows and self._may_stall(feed, plan):
+            elif plan.rows and self._may_stall(open_input, plan):
                 break
-            elif feed is None:
+            elif open_input is None:
                 self._fill_slot(plan)
-            elif not self._feeds.refill(feed):
+            elif not self._open_inputs.refill(open_input):
                 self._set_slot(plan, None)
                 self._advance()
         return plan.block(len(self._slots), self._block_length) if plan.rows else None
 
-    def _may_stall(self, feed: Feed | None, plan: _Round) -> bool:
+    def _may_stall(self, open_input: OpenInput | None, plan: _Round) -> bool:
         """Whether to deliver the rows at hand rather than go on to get more."""
-        ready = self._feeds.ready if feed is None else feed.lane.ready
-        return plan.overdue or not (ready or self._feeds.lanes.quick)
+        ready = self._open_inputs.ready if open_input is None else open_input.buffered.ready
+        return plan.overdue or not (ready or self._open_inputs.prefetcher.quick)
 
     def _fill_slot(self, plan: _Round) -> None:
-        feed = self._feeds.open()
-        if feed:
-            self._set_slot(plan, feed)
+        open_input = self._open_inputs.open()
+        if open_input:
+            self._set_slot(plan, open_input)
         else:
             self._input_ended = True
 
-    def _set_slot(self, plan: _Round, feed: Feed | None) -> None:
-        self._slots[self._cursor] = feed
-        self._open += 1 if feed else -1
-        plan.change(self._cursor, feed)
+    def _set_slot(self, plan: _Round, open_input: OpenInput | None) -> None:
+        self._slots[self._cursor] = open_input
+        self._open += 1 if open_input else -1
+        plan.change(self._cursor, open_input)
 
     def _advance(self) -> None:
         self._cursor, self._used = (self._cursor + 1) % len(self._slots), 0
@@ -155,23 +163,23 @@ class _Ring:
     def _take_laps(self, plan: _Round) -> bool:
         if not self._open or (self._open < len(self._slots) and not self._input_ended):
             return False
-        feeds = [feed for feed in self._slots if feed]
-        if min([feed.block_rows for feed in feeds]) < 2 * self._block_length:
+        open_inputs = [open_input for open_input in self._slots if open_input]
+        if min([open_input.block_rows for open_input in open_inputs]) < 2 * self._block_length:
             return False
-        lap_bytes = sum([feed.row_bytes for feed in feeds]) * self._block_length
-        laps = plan.room(len(feeds) * self._block_length, lap_bytes)
-        for feed in feeds:
+        lap_bytes = sum([open_input.row_bytes for open_input in open_inputs]) * self._block_length
+        laps = plan.room(len(open_inputs) * self._block_length, lap_bytes)
+        for open_input in open_inputs:
             # Topping up first lets one plan cover the whole block.
-            while feed.available < laps * self._block_length and not self._may_stall(feed, plan):
-                if not self._feeds.refill(feed):
+            while open_input.available < laps * self._block_length and not self._may_stall(open_input, plan):
+                if not self._open_inputs.refill(open_input):
                     break
-            laps = min(laps, feed.available // self._block_length)
+            laps = min(laps, open_input.available // self._block_length)
         if laps < 2:
             return False
-        plan.laps(feeds, self._block_length, laps)
+        plan.laps(open_inputs, self._block_length, laps)
         return True
 
 
-def merge_in_order(feeds: Feeds, cycle_length: int, block_length: int, state: State) -> Stream:
-    ring = _Ring(feeds, cycle_length, block_length, state)
+def merge_in_order(open_inputs: OpenInputs, cycle_length: int, block_length: int, state: State) -> Stream:
+    ring = _Ring(open_inputs, cycle_length, block_length, state)
     yield from iter(ring.next_block, None)

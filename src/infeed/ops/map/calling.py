@@ -7,8 +7,8 @@ from time import perf_counter
 from typing import Any, Self
 
 from infeed.block.block import Block
-from infeed.block.results import Results, Room, Take
-from infeed.block.row_errors import Fault
+from infeed.block.results import BatchCapacity, Results, Take
+from infeed.block.row_errors import RowError
 from infeed.block.structure import MIXED
 from infeed.plan import sizing
 from infeed.plan.context import Context
@@ -44,14 +44,14 @@ def _call(function: Callable[..., Any], arguments: Arguments, results: Results, 
             results.extend((function(*each) for each in remaining), deadline)
             break
         except Exception as error:
-            results.append(Fault(error, stage))
+            results.append(RowError(error, stage))
         if perf_counter() > deadline:
             break
     IN_FUNCTIONS.seconds += perf_counter() - start
 
 
 def call_each(function: Callable[..., Any], arguments: Arguments, take: Take, stage: str) -> list[Any]:
-    """`take(function(*each))`, or a `Fault`, for as many arguments as there is time for, and at least one."""
+    """`take(function(*each))`, or a `RowError`, for as many arguments as time allows, and at least one."""
     results = Results(take, stage)
     _call(function, arguments, results, stage)
     return results.rows
@@ -64,7 +64,7 @@ class EachRow:
     function: Callable[..., Any]
     take: Take | None
     stage: str
-    room: Room
+    room: BatchCapacity
 
     @classmethod
     def within(cls, context: Context, function: Any, take: Take | None, stage: str, **more: Any) -> Self:

@@ -11,7 +11,7 @@ from infeed.plan.metrics import stamp
 
 # Takes a fault-free block. Returns the results for its first rows: all of them, unless time ran out.
 # The caller restores the positions, and locates the new faults.
-Step = Callable[[Block], Block]
+BlockFunction = Callable[[Block], Block]
 
 
 class Cost(NamedTuple):
@@ -38,7 +38,7 @@ class Outcome:
 
 @dataclass
 class Chain:
-    steps: Sequence[Step]
+    steps: Sequence[BlockFunction]
     labels: Sequence[str]
     # Asking for a thread's CPU time invites the scheduler to switch while it holds the GIL.
     measures_cpu: bool = True
@@ -52,7 +52,7 @@ class Chain:
         began, in_functions = stamp(), IN_FUNCTIONS.seconds
         for index in range(first, len(self.steps)):
             cpu, start = cpu_time(), perf_counter()
-            result = _around_faults(self.steps[index], block)
+            result = _around_errors(self.steps[index], block)
             costs.append(Cost(index, perf_counter() - start, cpu_time() - cpu, len(result), result.nbytes))
             if len(result) < len(block):
                 rest.insert(0, (block.slice(len(result), len(block)), index))
@@ -61,16 +61,16 @@ class Chain:
         return Outcome(block, rest, costs, row_bytes, IN_FUNCTIONS.seconds - in_functions, began)
 
 
-def _around_faults(step: Step, block: Block) -> Block:
-    """Run a step on the good rows, and leave the poison rows in their places."""
-    if block.faults is None:
+def _around_errors(step: BlockFunction, block: Block) -> Block:
+    """Run a step on the good rows, and leave the error rows in their places."""
+    if block.row_errors is None:
         return step(block)
     places = block.good_rows()
     if not len(places):
         return block
     result = step(block.take(places))
     count = len(block) if len(result) == len(places) else int(places[len(result)])
-    faults = {index: fault for index, fault in block.fault_map().items() if index < count}
-    faults |= {int(places[index]): fault for index, fault in result.fault_map().items()}
-    good = result.without_faults()
-    return Block.around_faults(good.values if len(good) else None, faults, block.origins[:count])
+    row_errors = {index: row_error for index, row_error in block.error_map().items() if index < count}
+    row_errors |= {int(places[index]): row_error for index, row_error in result.error_map().items()}
+    good = result.without_errors()
+    return Block.around_errors(good.values if len(good) else None, row_errors, block.origins[:count])

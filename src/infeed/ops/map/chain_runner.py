@@ -16,7 +16,7 @@ from infeed.plan.context import Context, Executor
 from infeed.plan.metrics import ACCOUNTED, RECORDERS, Span, record
 from infeed.plan.sizing import Sizer
 from infeed.runtime.threads.task_queue import BUDGET_SHARE, Task
-from infeed.runtime.tuning import Choice, Tuner
+from infeed.runtime.tuning import TunedParallelism, Tuner
 
 # A task for another process is longer, so that its round trip stays a small part.
 _REMOTE_TASK_FACTOR = 3
@@ -33,16 +33,16 @@ class ChainRunner:
         chain: Chain,
         parallelism: int | None = None,
         executor: str | None = None,
-        choice: Choice | None = None,
+        choice: TunedParallelism | None = None,
         sizer: Sizer | None = None,
         task_factor: int = 1,
     ) -> None:
-        self._run, self._meter, self._chain = context.run, context.meter, chain
+        self._run, self._metrics, self._chain = context.run, context.metrics, chain
         # A stage that reads by index, such as a shuffle, runs chains of which it is no step.
-        own = chain.labels[-1] == self._meter.name
+        own = chain.labels[-1] == self._metrics.name
         fused = chain.labels[: len(chain.labels) - own]
-        self._fused_meters = [self._meter.input(("fused", i, name), name) for i, name in enumerate(fused)]
-        self._meters = self._fused_meters + [self._meter] * own
+        self._fused_metrics = [self._metrics.input(("fused", i, name), name) for i, name in enumerate(fused)]
+        self._stage_metrics = self._fused_metrics + [self._metrics] * own
         self._sizer, self._task_factor, self._group_rows = (
             sizer or context.sizer(),
             task_factor,
@@ -60,7 +60,7 @@ class ChainRunner:
 
     def __enter__(self) -> Self:
         if self._kind:
-            self._executor = self._run.executor(self._kind, self._chain, self._meter.name)
+            self._executor = self._run.executor(self._kind, self._chain, self._metrics.name)
             self._remote = True
         if self._choice:
             cores = self._executor.cores if self._executor else self._run.cpu_budget
@@ -94,8 +94,8 @@ class ChainRunner:
             self._trace(outcome, None if executor else start)
         done = len(outcome.block)
         task.block = outcome.block.at(whole.positions.slice(0, done))
-        for index, fault in task.block.fault_map().items():
-            fault.locate(task.block.origins[index], self._run.labels)
+        for index, row_error in task.block.error_map().items():
+            row_error.locate(task.block.origins[index], self._run.labels)
         rest = []
         for block, step in outcome.rest:
             rest.append(Task(block.at(whole.positions.slice(done, done + len(block))), task.start + done, step))
@@ -122,16 +122,16 @@ class ChainRunner:
                     raise
             except Exception:
                 outcome = None
-        if outcome and len(outcome.block.fault_rows()) == len(
-            work[0].slice(0, len(outcome.block)).fault_rows()
+        if outcome and len(outcome.block.error_rows()) == len(
+            work[0].slice(0, len(outcome.block)).error_rows()
         ):
             return outcome
         local = self._chain(work)
         count = min(len(local.block), len(outcome.block)) if outcome else 0
         if (
             not outcome
-            or local.block.slice(0, count).fault_map().keys()
-            != outcome.block.slice(0, count).fault_map().keys()
+            or local.block.slice(0, count).error_map().keys()
+            != outcome.block.slice(0, count).error_map().keys()
         ):
             with self._lock:
                 if self._executor is executor and not self._closed:
@@ -149,13 +149,13 @@ class ChainRunner:
         """A task `occupied` a worker process for longer than its steps took if moving its rows was slow."""
         stretch = max(1.0, occupied / (sum([cost.seconds for cost in outcome.costs]) or 1.0))
         for cost in outcome.costs:
-            meter = self._meters[cost.step]
-            meter.work += cost.seconds
-            meter.load += cost.seconds * stretch / self._workers
-            meter.cpu += cost.cpu_seconds
-            if meter is not self._meter:
-                meter.rows += cost.rows
-                meter.nbytes += cost.nbytes
+            metrics = self._stage_metrics[cost.step]
+            metrics.work += cost.seconds
+            metrics.load += cost.seconds * stretch / self._workers
+            metrics.cpu += cost.cpu_seconds
+            if metrics is not self._metrics:
+                metrics.rows += cost.rows
+                metrics.nbytes += cost.nbytes
 
     def _learn(self, outcome: Outcome, steady: bool) -> None:
         rows = len(outcome.block)
@@ -175,7 +175,7 @@ class ChainRunner:
             self._workers = self._tuner.choice.workers
             if self._tuner.choice.processes and not self._executor:
                 try:
-                    self._executor = self._run.executor("processes", self._chain, self._meter.name)
+                    self._executor = self._run.executor("processes", self._chain, self._metrics.name)
                 except (TypeError, OSError):
                     self._stay_on_threads()
             elif self._remote and not self._tuner.choice.processes:
@@ -188,9 +188,9 @@ class ChainRunner:
             _REMOTE_TASK_FACTOR if self._remote else self._task_factor, self.threads / _THREADS_PER_FACTOR
         )
         self._sizer.seconds = sizing.BLOCK_SECONDS * min(factor, _LARGEST_FACTOR)
-        for meter in self._meters:
-            meter.parallelism = self._workers
-            meter.executor = (self._kind or "processes") if self._remote else "threads" * (self._workers > 1)
+        for metrics in self._stage_metrics:
+            metrics.parallelism = self._workers
+            metrics.executor = (self._kind or "processes") if self._remote else "threads" * (self._workers > 1)
         self.on_resize(self.threads)
 
     def _stay_on_threads(self) -> None:

@@ -17,7 +17,7 @@ def results_in_order(
     context: Context, reader: Reader, function: Callable[..., Any], take: Take | None
 ) -> Iterator[tuple[Block, Block]]:
     """Pairs of input rows, which the function has not changed, and their results."""
-    stage = context.meter.name
+    stage = context.metrics.name
     runner = ChainRunner(context, Chain([EachRow.within(context, function, take, stage)], [stage]))
     done = 0
     while (rows := reader.peek(runner.task_rows(done))) is not None:

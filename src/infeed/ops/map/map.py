@@ -8,19 +8,19 @@ import numpy as np
 
 from infeed.block.block import Block
 from infeed.block.columns import Column, Dense, Objects, Ragged
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.block.spec import Signature, Spec
 from infeed.block.structure import MIXED, flatten
 from infeed.block.values import as_array, capture, column_of
 from infeed.ops.map.calling import EachRow, call_each
-from infeed.ops.map.chain import Step
-from infeed.ops.map.node import Transform
+from infeed.ops.map.chain import BlockFunction
+from infeed.ops.map.node import MapNode
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf, SpecUnknown, function_name
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Map(Transform):
+class Map(MapNode):
     kind = "map"
 
     function: Any
@@ -34,7 +34,7 @@ class Map(Transform):
             raise SpecUnknown
         return self.signature.spec
 
-    def step(self, context: Context) -> Step:
+    def step(self, context: Context) -> BlockFunction:
         return EachRow.within(context, self.function, self.signature, self.label)
 
 
@@ -47,7 +47,7 @@ class SignatureCheck(Map):
     def arguments(self) -> dict[str, Any]:
         return {}
 
-    def step(self, context: Context) -> Step:
+    def step(self, context: Context) -> BlockFunction:
         return self._check
 
     def _check(self, block: Block) -> Block:
@@ -72,7 +72,7 @@ class BatchedMap(Map):
     def hints(self) -> dict[str, Any]:
         return {**super().hints(), "batched": True}
 
-    def step(self, context: Context) -> Step:
+    def step(self, context: Context) -> BlockFunction:
         return _WholeColumns(self.function, self.signature, self.ragged, self.label)
 
 
@@ -109,7 +109,7 @@ class _WholeColumns:
         result = Block(structure, columns, block.origins)
         if self.signature is None:
             return result
-        rows = [row if isinstance(row, Fault) else self.signature(row) for row in result.rows()]
+        rows = [row if isinstance(row, RowError) else self.signature(row) for row in result.rows()]
         return Block.of_rows(rows, block.origins)
 
 

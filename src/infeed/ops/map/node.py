@@ -8,24 +8,24 @@ from typing import Any, ClassVar
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.positions import State
-from infeed.ops.map.chain import Chain, Step
+from infeed.ops.map.chain import BlockFunction, Chain
 from infeed.ops.map.chain_runner import ChainRunner
-from infeed.ops.map.watermark import Progress
+from infeed.ops.map.watermark import Watermark
 from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
 from infeed.plan.node import Fetch, Node, RowForRow
 from infeed.plan.stream import Stream
 from infeed.runtime.owner import OWNER
-from infeed.runtime.threads.task_queue import Pump, Task
-from infeed.runtime.tuning import Choice
+from infeed.runtime.threads.task_queue import ParallelTaskQueue, Task
+from infeed.runtime.tuning import TunedParallelism
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Transform(RowForRow):
+class MapNode(RowForRow):
     """A subclass provides `step`. It keeps no state, so rules may move it and fuse it."""
 
     # Its step is infeed's own code and releases the GIL: one thread for each core is right.
-    native: ClassVar[bool] = False
+    releases_gil: ClassVar[bool] = False
     # Its tasks take this many times as long as others', because a row is slow and a task has a fixed cost.
     task_factor: ClassVar[int] = 1
     # Tasks in line for each worker. Fewer will do where all take much the same time.
@@ -36,22 +36,22 @@ class Transform(RowForRow):
     deterministic: bool | None = None
     executor: str | None = None
     # The stages fused into this one, which run before it.
-    fused: tuple["Transform", ...] = ()
-    choice: Choice = field(default_factory=Choice)
+    fused: tuple["MapNode", ...] = ()
+    choice: TunedParallelism = field(default_factory=TunedParallelism)
 
     def first_task_rows(self, block_bytes: int) -> int:
         """How many rows are safe to begin with, when nothing has been measured yet."""
         return 1
 
-    def step(self, context: Context) -> Step:
+    def step(self, context: Context) -> BlockFunction:
         raise NotImplementedError
 
     @property
-    def stages(self) -> tuple["Transform", ...]:
+    def stages(self) -> tuple["MapNode", ...]:
         return (*self.fused, self)
 
     @property
-    def movable(self) -> bool:
+    def is_pure_map(self) -> bool:
         return True
 
     def state_at(self, row: int) -> State:
@@ -75,16 +75,16 @@ class Transform(RowForRow):
 
     def stream(self, context: Context, state: State) -> Stream:
         parallelism, executor = (None, None) if context.probing else (self.parallelism, self.executor)
-        if self.native and not executor and parallelism == AUTOTUNE:
+        if self.releases_gil and not executor and parallelism == AUTOTUNE:
             inline = context.run.cpu_budget == 1 or any(node.thread_bound for node in self.input.walk())
             parallelism = None if inline or context.nested else context.run.cpu_budget
         # A watermark that a saved state brings is honoured even if this run keeps the order.
-        progress = Progress(sum(isinstance(node, Transform) for node in self.walk()) + len(self.fused), state)
+        watermark = Watermark(sum(isinstance(node, MapNode) for node in self.walk()) + len(self.fused), state)
         unordered = parallelism is not None and not context.replayed and context.may_reorder(self.deterministic)
-        tracked = unordered or progress.has_gaps
+        tracked = unordered or watermark.has_gaps
         moving = context.changes_thread if parallelism is None else True
         upstream = context._replace(replayed=context.replayed or tracked, changes_thread=moving)
-        tasks = _tasks(upstream, self.input, progress, tracked)
+        tasks = _tasks(upstream, self.input, watermark, tracked)
         sizer, factor = context.sizer(), max(stage.task_factor for stage in self.stages)
         sizer.rows = min(stage.first_task_rows(sizer.nbytes) for stage in self.stages)
         sizer.most = min(stage.most_task_rows for stage in self.stages)
@@ -95,11 +95,11 @@ class Transform(RowForRow):
                 done = _in_turn(runner, tasks)
             else:
                 done = _in_parallel(
-                    context, runner, tasks, not unordered, self.depth, self.native and not executor
+                    context, runner, tasks, not unordered, self.depth, self.releases_gil and not executor
                 )
             try:
                 for task in done:
-                    yield progress.deliver(task.start, task.block) if tracked else task.block
+                    yield watermark.deliver(task.start, task.block) if tracked else task.block
             finally:
                 done.close()
                 if parallelism is None:
@@ -111,14 +111,14 @@ def parallel_hints(parallelism: int | None, executor: str | None, deterministic:
     return {"num_parallel_calls": calls, "executor": executor, "deterministic": deterministic}
 
 
-def _tasks(context: Context, source: Node, progress: Progress, tracked: bool) -> Generator[Task, None, None]:
+def _tasks(context: Context, source: Node, watermark: Watermark, tracked: bool) -> Generator[Task, None, None]:
     start = 0
-    with context.open(source, progress.input_state, group_rows=context.group_rows) as reader:
+    with context.open(source, watermark.input_state, group_rows=context.group_rows) as reader:
         if tracked:
-            progress.begin(reader.mark)
+            watermark.begin(reader.mark)
         for block in reader:
             if tracked:
-                yield from (Task(part, first) for first, part in progress.undelivered(block))
+                yield from (Task(part, first) for first, part in watermark.undelivered(block))
             else:
                 yield Task(block, start)
                 start += len(block)
@@ -140,9 +140,9 @@ def _in_parallel(
     tasks: Generator[Task, None, None],
     ordered: bool,
     depth: float,
-    native: bool,
+    releases_gil: bool,
 ) -> Generator[Task, None, None]:
-    pump = Pump(
+    task_queue = ParallelTaskQueue(
         context,
         tasks,
         runner.work,
@@ -151,12 +151,12 @@ def _in_parallel(
         depth=depth,
         ordered=ordered,
         # One thread for each core, if that is what the consumer is, rather than the training loop.
-        helped=native and runner.threads > 1 and OWNER.run is not None,
+        helped=releases_gil and runner.threads > 1 and OWNER.run is not None,
     )
-    runner.on_resize = pump.resize
+    runner.on_resize = task_queue.resize
     try:
-        with pump:
-            yield from pump
+        with task_queue:
+            yield from task_queue
     finally:
         # Left as a cycle, the two would hold their blocks until the garbage collector came.
         runner.on_resize = lambda _: None

@@ -11,27 +11,27 @@ from infeed.block.block import Block
 from infeed.block.hashing import hash_ints, hash_text
 from infeed.block.origins import KEY
 from infeed.ops.map.calling import EachRow, arguments_of
-from infeed.ops.map.chain import Step
+from infeed.ops.map.chain import BlockFunction
 from infeed.ops.map.map import Map
 from infeed.plan.context import Context
-from infeed.plan.node import Entropy
+from infeed.plan.node import AutoSeed
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class RandomMap(Map):
     kind = "random_map"
 
-    seed: int | Entropy
+    seed: int | AutoSeed
 
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), "seed": self.seed}
 
-    def step(self, context: Context) -> Step:
+    def step(self, context: Context) -> BlockFunction:
         key = row_stream_key(context, self.seed, self.kind)
         return _EachRowWithGenerator.within(context, self.function, self.signature, self.label, key=key)
 
 
-def row_stream_key(context: Context, seed: int | Entropy, kind: str) -> int:
+def row_stream_key(context: Context, seed: int | AutoSeed, kind: str) -> int:
     """Passes and outer rows are in the origins, not in this key, so that the stage can move past a repeat."""
     return hash_ints(context.seed(seed), hash_text(kind), context.epoch)
 

@@ -37,7 +37,7 @@ class StatefulMap(Node):
 
     def stream(self, context: Context, state: State) -> Stream:
         delivered, seen = state or 0, 0
-        with context._replace(replayed=True, partitioned=True).open(self.input) as reader:
+        with context._replace(replayed=True, requires_determinism=True).open(self.input) as reader:
             for _, results in results_in_order(context, reader, self.function, self.signature):
                 if seen + len(results) > delivered:
                     yield counted(results, seen).slice(max(delivered - seen, 0), len(results))

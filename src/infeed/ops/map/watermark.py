@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from infeed.block.block import Block
-from infeed.block.positions import Mark, Positions, State, fixed
-from infeed.plan.position_history import Trail
+from infeed.block.positions import LazyState, Positions, State, fixed
+from infeed.plan.position_history import PositionHistory
 
 Runs = list[tuple[int, int]]
 
@@ -19,7 +19,7 @@ def _with_run(runs: Runs, start: int, stop: int) -> Runs:
     return merged
 
 
-class Progress:
+class Watermark:
     """With no gap, the state is just the input's, so it does not depend on the stage's parallelism.
 
     Otherwise it is wrapped, with a `tag` that tells this stage from the others that may wrap it.
@@ -32,32 +32,32 @@ class Progress:
         self._skipped: Runs = [(a, b) for a, b in state["delivered"]] if self.has_gaps else []
         # The first run ends at the watermark.
         self._delivered: Runs = _with_run(self._skipped, -1, 0)
-        self._trail = Trail(0, fixed(self.input_state))
+        self._history = PositionHistory(0, fixed(self.input_state))
 
-    def begin(self, before: Mark) -> None:
-        self._trail = Trail(0, before)
+    def begin(self, before: LazyState) -> None:
+        self._history = PositionHistory(0, before)
 
     def undelivered(self, block: Block) -> Iterator[tuple[int, Block]]:
         """The parts of the input's next block that are still to do, each with its first row's number."""
-        first = start = self._trail.end
-        trail = self._trail.since(self._delivered[0][1])
-        trail.append(block)
-        self._trail = trail
-        for a, b in [*self._skipped, (trail.end, trail.end)]:
-            if start < min(a, trail.end):
-                yield start, block.slice(start - first, min(a, trail.end) - first)
+        first = start = self._history.end
+        history = self._history.since(self._delivered[0][1])
+        history.append(block)
+        self._history = history
+        for a, b in [*self._skipped, (history.end, history.end)]:
+            if start < min(a, history.end):
+                yield start, block.slice(start - first, min(a, history.end) - first)
             start = max(start, b)
 
     def deliver(self, start: int, block: Block) -> Block:
-        before, trail, tag = self._delivered, self._trail, self._tag
+        before, history, tag = self._delivered, self._history, self._tag
         self._delivered = _with_run(before, start, start + len(block))
 
         def state_after(row: int) -> State:
             (_, watermark), *beyond = _with_run(before, start, start + row + 1)
             # After a restore, the input may not have been read as far as a delivered run reaches.
-            known = min(watermark, trail.end)
+            known = min(watermark, history.end)
             runs = [[a - known, b - known] for a, b in [(known, watermark), *beyond] if a < b]
-            state = trail.state_before(known)
+            state = history.state_before(known)
             return {"unordered": tag, "input": state, "delivered": runs} if runs else state
 
         return block.at(Positions.of(state_after, len(block)))

@@ -10,17 +10,17 @@ import cloudpickle
 import numpy as np
 
 from infeed.block.block import Block
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.ops.map.chain import Outcome
 
 _ROWS = 16
-Run = Callable[[tuple[Block, int]], Outcome]
+RunChain = Callable[[tuple[Block, int]], Outcome]
 
 
 def _same(a: Any, b: Any) -> bool:
     if type(a) is not type(b):
         return False
-    if isinstance(a, Fault):
+    if isinstance(a, RowError):
         return type(a.error) is type(b.error)
     if isinstance(a, dict):
         return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
@@ -33,10 +33,10 @@ def _same(a: Any, b: Any) -> bool:
     return bool(a == b if isinstance(a, str | bytes | set) else cloudpickle.dumps(a) == cloudpickle.dumps(b))
 
 
-def agrees(here: Run, there: Run, block: Block, step: int) -> bool:
+def agrees(here: RunChain, there: RunChain, block: Block, step: int) -> bool:
     """Tries a few rows on both sides. A function that differs from itself here cannot be told apart."""
 
-    def rows_from(run: Run) -> list[Any]:
+    def rows_from(run: RunChain) -> list[Any]:
         return run((block.slice(0, _ROWS).shared(), step)).block.rows()
 
     try:

@@ -1,6 +1,6 @@
 """Inputs go into a row, in order, until the next one does not fit or the row is full.
 
-A poison row goes out alone, ahead of the row that it would have been in. The state is the input's state
+An error row goes out alone, ahead of the row that it would have been in. The state is the input's state
 before the next row's first input, how much of each of that input's fields is gone, and the number of poison
 rows that have gone ahead.
 """
@@ -18,12 +18,12 @@ from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.columns import Column, join
 from infeed.block.origins import rekeyed
-from infeed.block.positions import Mark, Positions, State, StateAfter, fixed
+from infeed.block.positions import LazyState, Positions, State, StateAfter, fixed
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.stacking import BadRow
 from infeed.block.structure import LEAF, flatten
 from infeed.ops.batch.expanding import Parts, split_rows
-from infeed.ops.batch.grouping import poisoned
+from infeed.ops.batch.grouping import with_errors
 from infeed.ops.pack import fields
 from infeed.plan.context import Context
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node, SpecOf
@@ -57,7 +57,7 @@ class Pack(Node):
         return fields.packed_structure(structure.keys).build(packed)
 
     @property
-    def row_local(self) -> bool:
+    def is_shardable(self) -> bool:
         # As with batches, the parts share out the same input rows in other groups.
         return not self.drop_remainder or self.input.cardinality() == INFINITE_CARDINALITY
 
@@ -75,7 +75,7 @@ class _Packing:
         self._open: Sequence[Column] = ()
         self._origin: Indices = np.empty((0, 4), np.int64)
         # The input's state where that row begins, and how much is gone of the input row there.
-        self._start: Mark = fixed([None, []])
+        self._start: LazyState = fixed([None, []])
         self._raised = self._already_raised = 0
 
     def stream(self, state: State) -> Stream:
@@ -89,7 +89,7 @@ class _Packing:
                     continue
                 self._raised += 1
                 if self._raised > self._already_raised:
-                    yield rows.at(_poison_position(self._start, self._raised))
+                    yield rows.at(_error_row_position(self._start, self._raised))
             end = reader.mark
         if self._open and not self._node.drop_remainder:
             positions = Positions.of(lambda _: [end(), [], 0], 1)
@@ -119,7 +119,7 @@ class _Packing:
             raise BadRow(row, ValueError(message))
         return structure, columns, lengths
 
-    def _add(self, rows: Block, parts: Parts, before: Mark, taken: list[int]) -> Stream:
+    def _add(self, rows: Block, parts: Parts, before: LazyState, taken: list[int]) -> Stream:
         from infeed.ops.pack import kernels
 
         self._shown, (self._structure, columns, lengths) = rows.structure, parts
@@ -162,7 +162,7 @@ class _Packing:
             block = self._filled([piece.slice(0, int(ends[-1])) for piece in pieces], ends, origins)
         except BadRow as bad:
             if len(ends) == 1:
-                yield poisoned(self._context, Block(LEAF, [], origins, positions), bad.error)
+                yield with_errors(self._context, Block(LEAF, [], origins, positions), bad.error)
                 return
             for row, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
                 own, end = [piece.slice(start, stop) for piece in pieces], np.array([stop - start])
@@ -190,9 +190,9 @@ def _positions(start_of: StateAfter, count: int) -> Positions:
     return Positions.of(lambda row: [*start_of(row), 0], count)
 
 
-def _start_state(mark: Mark, taken: list[int]) -> State:
+def _start_state(mark: LazyState, taken: list[int]) -> State:
     return [mark(), taken]
 
 
-def _poison_position(start: Mark, raised: int) -> Positions:
+def _error_row_position(start: LazyState, raised: int) -> Positions:
     return Positions.of(lambda _: [*start(), raised], 1)

@@ -17,7 +17,7 @@ from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF, MIXED, tuple_of
 from infeed.ops.sources.range import by_index
 from infeed.plan.context import Context
-from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Entropy, Fetch, Node, SpecOf
+from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, AutoSeed, Fetch, Node, SpecOf
 from infeed.plan.stream import Stream
 
 
@@ -63,7 +63,7 @@ class _Counting(Node):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Take(_Counting):
     kind = "take"
-    opaque = True
+    ignores_values = True
 
     count: int
 
@@ -83,7 +83,7 @@ class Take(_Counting):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Skip(_Counting):
     kind = "skip"
-    opaque = True
+    ignores_values = True
 
     count: int
 
@@ -105,7 +105,7 @@ class Skip(_Counting):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Shard(_Counting):
     kind = "shard"
-    opaque = True
+    ignores_values = True
 
     shards: int
     shard: int
@@ -121,13 +121,17 @@ class Shard(_Counting):
         return row * self.shards + self.shard
 
     def _shared(self, context: Context) -> Context:
-        return context._replace(partitioned=True, unshared_seeds=True) if self.shards > 1 else context
+        return context._replace(requires_determinism=True, unshared_seeds=True) if self.shards > 1 else context
 
     def index(self, context: Context) -> Fetch:
         return super().index(self._shared(context))
 
     def stream(self, context: Context, state: State) -> Stream:
-        if self.indexable and all(node.opaque or not node.inputs for node in self.walk()) and self.state_at(0):
+        if (
+            self.indexable
+            and all(node.ignores_values or not node.inputs for node in self.walk())
+            and self.state_at(0)
+        ):
             # This costs nothing for the other shards' rows.
             first = len(range(self.shard, state[1], self.shards)) if state else 0
             yield from by_index(self.index(context), first, self.cardinality(), self.state_at)
@@ -138,9 +142,9 @@ class Shard(_Counting):
 
 def unseeded_order(node: Node, values_matter: bool = False) -> Node | None:
     """An unseeded operator that decides which row is where. Those inside an interleave get fixed seeds."""
-    if isinstance(node.arguments().get("seed"), Entropy) and (values_matter or not node.movable):
+    if isinstance(node.arguments().get("seed"), AutoSeed) and (values_matter or not node.is_pure_map):
         return node
-    values_matter = values_matter or not (node.movable or node.opaque)
+    values_matter = values_matter or not (node.is_pure_map or node.ignores_values)
     return next(filter(None, (unseeded_order(each, values_matter) for each in node.inputs)), None)
 
 

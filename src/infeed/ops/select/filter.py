@@ -17,7 +17,7 @@ from infeed.plan.stream import Reader, Stream
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Judge(Node):
+class _PredicateNode(Node):
     predicate: Callable[..., Any]
 
     def arguments(self) -> dict[str, Any]:
@@ -30,21 +30,21 @@ class _Judge(Node):
     def judged(self, context: Context, reader: Reader) -> Iterator[tuple[Block, Array]]:
         """Rows, and whether each is accepted. A row whose predicate failed is poison, and is accepted."""
         for rows, verdicts in results_in_order(context, reader, self.predicate, bool):
-            failed, accepted = verdicts.fault_rows(), np.ones(len(rows), bool)
+            failed, accepted = verdicts.error_rows(), np.ones(len(rows), bool)
             if len(failed) < len(rows):
                 (column,) = verdicts.columns
                 assert isinstance(column, Dense)
                 accepted = column.array
                 accepted[failed] = True
-            yield Block(*rows.values, rows.origins, rows.positions, verdicts.faults), accepted
+            yield Block(*rows.values, rows.origins, rows.positions, verdicts.row_errors), accepted
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Filter(_Judge):
+class Filter(_PredicateNode):
     kind = "filter"
 
     @property
-    def row_local(self) -> bool:
+    def is_shardable(self) -> bool:
         # Batches hold other rows when the files are divided.
         return self.batch_size is None
 
@@ -55,12 +55,12 @@ class Filter(_Judge):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class TakeWhile(_Judge):
+class TakeWhile(_PredicateNode):
     kind = "take_while"
 
     def stream(self, context: Context, state: State) -> Stream:
         # Out of order, a restore could meet other rows before the one that ended it.
-        with context._replace(partitioned=True).open(self.input, state) as reader:
+        with context._replace(requires_determinism=True).open(self.input, state) as reader:
             for rows, accepted in self.judged(context, reader):
                 if not accepted.all():
                     yield rows.slice(0, int(accepted.argmin()))

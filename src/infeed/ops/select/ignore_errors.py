@@ -1,4 +1,4 @@
-"""Dropping poison rows. The state is the input's, and the number dropped so far."""
+"""Dropping error rows. The state is the input's, and the number dropped so far."""
 
 import logging
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class IgnoreErrors(Node):
         return {"max_errors": self.max_errors}
 
     @property
-    def row_local(self) -> bool:
+    def is_shardable(self) -> bool:
         return True
 
     @property
@@ -42,16 +42,16 @@ class IgnoreErrors(Node):
         with context.open(self.input, input_state) as reader:
             for block in reader:
                 before, dropped = skipped, np.zeros(len(block), bool)
-                for index, fault in block.fault_map().items():
-                    if context.partitioned and fault.passing:
-                        fault.note("not skipped, because other workers may have read this row")
+                for index, row_error in block.error_map().items():
+                    if context.requires_determinism and row_error.transient:
+                        row_error.note("not skipped, because other workers may have read this row")
                     elif self.max_errors is not None and skipped >= self.max_errors:
-                        fault.note(f"not skipped, because max_errors={self.max_errors} is used up")
+                        row_error.note(f"not skipped, because max_errors={self.max_errors} is used up")
                     else:
                         dropped[index], skipped = True, skipped + 1
-                        context.meter.skipped += 1
+                        context.metrics.skipped += 1
                         if self.log_warning:
-                            notes = "".join(f" ({note})" for note in getattr(fault.error, "__notes__", ()))
-                            _LOGGER.warning("skipped a row: %r%s", fault.error, notes)
+                            notes = "".join(f" ({note})" for note in getattr(row_error.error, "__notes__", ()))
+                            _LOGGER.warning("skipped a row: %r%s", row_error.error, notes)
                 block = block.at(_positions(block.positions, before, dropped.cumsum(), len(block)))
                 yield block if skipped == before else block.take(np.flatnonzero(~dropped))

@@ -52,7 +52,7 @@ def _swap(sizes: Indices, owners: Indices, workers: int) -> bool:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FileShare(Node):
+class ShardFiles(Node):
     """Every worker reads all the names. The state is the number of its own that have gone."""
 
     kind = "shard_files"
@@ -65,20 +65,20 @@ class FileShare(Node):
         return {"worker": self.worker, "workers": self.workers}
 
     def names(self, context: Context) -> Block | None:
-        with context._replace(partitioned=True).open(self.input) as reader:
+        with context._replace(requires_determinism=True).open(self.input) as reader:
             blocks = list(reader)
         return Block.join(blocks) if blocks else None
 
     def sizes(self, names: Block) -> Sequence[int | None]:
         return [self.size_of(name) for name in names.shared().rows()]
 
-    def owners(self, names: Block, salt: int = 0) -> Indices:
+    def owners(self, names: Block, pass_key: int = 0) -> Indices:
         # The order of the names keys the deal, so each shuffled pass has its own. So does the pass: a
         # worker that kept its files in an endless repeat would serve them too often if they had few rows.
-        key = int(hash_counters(salt, names.origins[:, RECORD] + (np.arange(len(names)) << 32)).sum())
+        key = int(hash_counters(pass_key, names.origins[:, RECORD] + (np.arange(len(names)) << 32)).sum())
         return deal(np.array([1 if size is None else size for size in self.sizes(names)]), self.workers, key)
 
     def stream(self, context: Context, state: State) -> Stream:
         if (names := self.names(context)) is not None:
-            own = counted(names.take(np.flatnonzero(self.owners(names, context.salt) == self.worker)), 0)
+            own = counted(names.take(np.flatnonzero(self.owners(names, context.pass_key) == self.worker)), 0)
             yield own.slice(state or 0, len(own))

@@ -7,7 +7,7 @@ import numpy as np
 
 from infeed.block.arrays import Indices
 
-# More columns of the origins, from `Deal` on. COUNT is the step's real rows over all the layout's workers.
+# More columns of the origins, from `ShardRows` on. COUNT is the step's real rows over all the layout's workers.
 # ROWS is, on a step's first row, the number of rows that follow for it. DIGEST hashes the step's origins.
 COUNT, ROWS, DIGEST = 4, 5, 6
 STEP_COLUMNS = 8

@@ -13,11 +13,11 @@ from infeed.block.positions import State
 from infeed.block.stacking import BadRow
 from infeed.block.structure import LEAF, MIXED, tuple_of
 from infeed.ops.batch.collate import ByFunction, Stack, affordable, worth_a_view
-from infeed.ops.batch.grouping import poisoned
+from infeed.ops.batch.grouping import with_errors
 from infeed.ops.combine.zip import side_by_side
 from infeed.ops.map.calling import IN_FUNCTIONS
 from infeed.ops.sharding.layout import COUNT, ROWS, Layout
-from infeed.ops.sharding.rows import Deal
+from infeed.ops.sharding.rows import ShardRows
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.plan.sizing import Sizer
@@ -25,7 +25,7 @@ from infeed.plan.stream import Reader, Stream
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Collect(Node):
+class CollateReplicas(Node):
     """Each row is a step: a tuple with a batch for each replica, which has one row at least.
 
     Without `collate` it only counts steps, and its rows mean nothing.
@@ -65,7 +65,7 @@ class Collect(Node):
 
     def _usual_rows(self) -> int:
         """This worker's rows in a full step, if that is one number."""
-        deal = next((node for node in self.input.walk() if isinstance(node, Deal)), None)
+        deal = next((node for node in self.input.walk() if isinstance(node, ShardRows)), None)
         return int(self.layout.sizes(np.array(deal.sizes)).sum()) if deal and len(deal.sizes) == 1 else 0
 
     def _steps(self, context: Context, rows: Block, ends: Indices) -> Block:
@@ -73,13 +73,13 @@ class Collect(Node):
         origins, positions = rows.origins[starts], rows.positions.take(ends - 1)
         if self.collate is None:
             return Block(LEAF, [], origins, positions)
-        if rows.faults is not None:
-            failed = rows.slice(first := int(rows.fault_rows()[0]), first + 1)
+        if rows.row_errors is not None:
+            failed = rows.slice(first := int(rows.error_rows()[0]), first + 1)
         else:
             try:
                 return self._collated(context, rows, starts).with_origins(origins).at(positions)
             except BadRow as bad:
-                failed = poisoned(context, rows.slice(bad.index, bad.index + 1), bad.error)
+                failed = with_errors(context, rows.slice(bad.index, bad.index + 1), bad.error)
         if len(ends) == 1:
             return failed.with_origins(origins).at(positions)
         spans = zip(starts.tolist(), ends.tolist(), strict=True)

@@ -53,11 +53,11 @@ def _failed_step(poison: Block) -> Block:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Deal(Node):
+class ShardRows(Node):
     """Takes rows, and cuts steps by the cycle `sizes`. Its length and `state_at` count steps, not rows."""
 
     kind = "deal"
-    opaque = True
+    ignores_values = True
 
     layout: Layout
     sizes: tuple[int, ...]
@@ -82,11 +82,11 @@ class Deal(Node):
             return _own_rows(self.layout, rows, counts, positions)
 
         for block in Grouping(context, self.sizes, self.drop_remainder, emit, state).stream(self.input):
-            yield block if block.faults is None else _failed_step(block)
+            yield block if block.row_errors is None else _failed_step(block)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class DealBatches(Node):
+class ShardBatches(Node):
     """Takes finished batches, each of which is a step. One with no rows is none."""
 
     kind = "deal"
@@ -115,7 +115,7 @@ class DealBatches(Node):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Portion(Node):
+class RebatchForWorker(Node):
     """For a worker that reads batches of its own: serves each over as many steps as there are workers."""
 
     kind = "portion"

@@ -16,7 +16,7 @@ from infeed.ops.shuffle.sliding import SlidingShuffle, random_order
 from infeed.ops.sources.range import Range, counted
 from infeed.plan import sizing
 from infeed.plan.context import Context
-from infeed.plan.node import Entropy, Fetch, Node
+from infeed.plan.node import AutoSeed, Fetch, Node
 from infeed.plan.stream import Stream
 
 # A Feistel network over fewer rows than this is visibly not uniform.
@@ -41,10 +41,10 @@ def permutation(key: int, length: int) -> Callable[[Indices], Indices]:
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Shuffle(Node):
     kind = "shuffle"
-    opaque = True
+    ignores_values = True
 
     buffer_size: int | None
-    seed: int | Entropy
+    seed: int | AutoSeed
     reshuffle: bool = True
 
     def arguments(self) -> dict[str, Any]:
@@ -55,7 +55,7 @@ class Shuffle(Node):
         return self.input.cardinality()
 
     @property
-    def row_local(self) -> bool:
+    def is_shardable(self) -> bool:
         # A permutation needs to know its input's length.
         return not self.permutes
 
@@ -69,7 +69,7 @@ class Shuffle(Node):
         """A buffer that holds the whole input is a permutation too, where going by index costs nothing."""
         if self.buffer_size is None:
             return True
-        by_index = all(node.movable or node.state_at(0) is not None for node in self.input.walk())
+        by_index = all(node.is_pure_map or node.state_at(0) is not None for node in self.input.walk())
         return by_index and self.input.indexable and self.cardinality() <= self.buffer_size
 
     def _key(self, context: Context) -> int:
@@ -98,7 +98,7 @@ class Shuffle(Node):
             yield from self._sliding(context, self.input, state)
             return
         fetch, start, length, sizer = self.index(context), state or 0, self.cardinality(), context.sizer()
-        if all(node.opaque or isinstance(node, Range) for node in self.walk()):
+        if all(node.ignores_values or isinstance(node, Range) for node in self.walk()):
             sizer.rows = sizing.BLOCK_ROWS
         while start < length:
             began = perf_counter()

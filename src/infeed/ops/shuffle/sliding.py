@@ -17,7 +17,7 @@ from infeed.block.store import RowStore
 from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.node import Node
-from infeed.plan.position_history import Trail
+from infeed.plan.position_history import PositionHistory
 from infeed.plan.stream import Reader, Stream
 
 _REPLAY_STEPS = 1 << 16
@@ -34,14 +34,14 @@ class SlidingShuffle:
         # `drained` counts the rows given since the input ended.
         saved: list[Any] = state or [None, 0, 0, 0]
         self._input_state, self._oldest, self._step, self._drained = saved
-        self._trail = Trail(self._oldest, fixed(self._input_state))
+        self._history = PositionHistory(self._oldest, fixed(self._input_state))
         self._store = RowStore()
         self._numbers: Indices = np.empty(0, np.int64)
         self._row_bytes = 0
 
     def stream(self, context: Context, source: Node) -> Stream:
         with context._replace(replayed=True).open(source, self._input_state) as reader:
-            self._trail = Trail(self._oldest, reader.mark)
+            self._history = PositionHistory(self._oldest, reader.mark)
             if self._step:
                 self._refill(reader)
             else:
@@ -51,15 +51,15 @@ class SlidingShuffle:
         yield from self._drain(context.block_bytes)
 
     def _note(self, block: Block) -> None:
-        self._trail = self._trail.since(self._oldest)
-        self._trail.append(block)
+        self._history = self._history.since(self._oldest)
+        self._history.append(block)
         self._row_bytes = max(block.nbytes // len(block), self._row_bytes // 2)
 
     def _fill(self, reader: Reader) -> None:
-        while (count := self._trail.end) < self._size and (block := reader.read(self._size - count)):
+        while (count := self._history.end) < self._size and (block := reader.read(self._size - count)):
             self._note(block)
             self._store.put(block, np.arange(count, count + len(block)))
-        self._numbers = np.arange(self._trail.end)
+        self._numbers = np.arange(self._history.end)
 
     def _picks(self, step: int, count: int) -> tuple[Indices, Indices]:
         from infeed.ops.shuffle import kernels
@@ -75,7 +75,7 @@ class SlidingShuffle:
             self._picks(step, min(_REPLAY_STEPS, self._step - step))
         slots = self._numbers.argsort()
         live, end = self._numbers[slots], self._size + self._step
-        while (first := self._trail.end) < end:
+        while (first := self._history.end) < end:
             block = reader.replay(end - first)
             self._note(block)
             low, high = live.searchsorted([first, first + len(block)])
@@ -86,22 +86,22 @@ class SlidingShuffle:
         self._note(block)
         slots, rewinds = self._picks(self._step, len(block))
         rows = self._store.exchange(block, slots)
-        positions = _sliding_positions(self._trail, rewinds, self._step)
+        positions = _sliding_positions(self._history, rewinds, self._step)
         self._step, self._oldest = self._step + len(block), int(rewinds[-1])
         return rows.at(positions)
 
     def _drain(self, block_bytes: int) -> Stream:
         order = random_order(self._key, len(self._numbers))
-        trail, oldest, step = self._trail, self._oldest, self._step
+        history, oldest, step = self._history, self._oldest, self._step
         count = max(1, min(sizing.BLOCK_ROWS, block_bytes // max(self._row_bytes, 1)))
         for start in range(self._drained, len(order), count):
             rows = self._store.rows_at(self._store.places[order[start : start + count]])
             yield rows.at(
-                Positions.of(lambda n: [trail.state_before(oldest), oldest, step, n], len(rows), start + 1)
+                Positions.of(lambda n: [history.state_before(oldest), oldest, step, n], len(rows), start + 1)
             )
 
 
-def _sliding_positions(trail: Trail, rewinds: Indices, step: int) -> Positions:
+def _sliding_positions(history: PositionHistory, rewinds: Indices, step: int) -> Positions:
     # Stored by change, since a downstream shuffle keeps these positions for long.
     changes = (
         np.flatnonzero(rewinds[1:] != rewinds[:-1]) + 1 if rewinds[0] != rewinds[-1] else rewinds[:0].copy()
@@ -110,6 +110,6 @@ def _sliding_positions(trail: Trail, rewinds: Indices, step: int) -> Positions:
 
     def state_after(row: int) -> State:
         oldest = int(values[changes.searchsorted(row, "right")])
-        return [trail.state_before(oldest), oldest, step + row + 1, 0]
+        return [history.state_before(oldest), oldest, step + row + 1, 0]
 
     return Positions.of(state_after, len(rewinds))

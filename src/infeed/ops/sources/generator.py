@@ -9,7 +9,7 @@ from typing import Any
 from infeed.block.origins import new_origins
 from infeed.block.positions import Positions, State
 from infeed.block.results import Results
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.block.spec import Signature, Spec
 from infeed.block.values import fields_as_tuple, with_own_objects
 from infeed.ops.sources import foreign_state
@@ -23,7 +23,7 @@ _FAILED = "failed"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Generated(Node):
+class GeneratorSource(Node):
     """The state is the number of rows, and how many of them came after the iterator's own saved state."""
 
     kind = "from_generator"
@@ -71,10 +71,10 @@ class Generated(Node):
                 ended, failed = self._pull(iterator, results, wanted, start + 2 * sizing.BLOCK_SECONDS)
                 seconds, count = perf_counter() - start, len(results)
                 if count:
-                    block = results.block(new_origins(label, range(number, number + count), context.salt))
+                    block = results.block(new_origins(label, range(number, number + count), context.pass_key))
                     block = block.with_values(block.structure, with_own_objects(block.columns))
-                    for index, fault in block.fault_map().items():
-                        fault.locate(block.origins[index], context.run.labels)
+                    for index, row_error in block.error_map().items():
+                        row_error.locate(block.origins[index], context.run.labels)
                     sizer.update(count, block.nbytes, seconds)
                     yield block.at(_positions(number, since, saved, count, failed))
                     number, since = number + count, since + count
@@ -98,7 +98,7 @@ class Generated(Node):
         try:
             return results.extend(islice(iterator, limit), deadline) and len(results) < limit, False
         except Exception as error:
-            results.append(Fault(error, self.label, sticky=True))
+            results.append(RowError(error, self.label, marks_lost_rows=True))
             return True, True
 
 

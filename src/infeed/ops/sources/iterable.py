@@ -8,7 +8,7 @@ from typing import Any
 
 from infeed.block.values import capture, fields_as_tuple
 from infeed.ops.sources import foreign_state
-from infeed.ops.sources.generator import Generated
+from infeed.ops.sources.generator import GeneratorSource
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 
@@ -91,7 +91,7 @@ class Source:
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Iterated(Generated):
+class IterableSource(GeneratorSource):
     kind = "from_iterable"
     has_outside_state = True
 
@@ -106,4 +106,4 @@ class Iterated(Generated):
 
 
 def sources_of(plan: Node) -> list[Source]:
-    return [node.make for node in plan.walk() if isinstance(node, Iterated)]
+    return [node.make for node in plan.walk() if isinstance(node, IterableSource)]

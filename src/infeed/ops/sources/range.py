@@ -51,7 +51,7 @@ class Range(Node):
 
         def fetch(indices: Indices) -> Block:
             values = (indices * step + start if start or step != 1 else indices).astype(self.dtype)
-            return Block(LEAF, [Dense(values)], new_origins(label, indices, context.salt))
+            return Block(LEAF, [Dense(values)], new_origins(label, indices, context.pass_key))
 
         return fetch
 

@@ -7,13 +7,13 @@ from infeed.block.block import Block
 from infeed.block.columns import Dense
 from infeed.block.values import capture, with_own_objects
 from infeed.ops.map.calling import EachRow, call_each
-from infeed.ops.map.chain import Step
+from infeed.ops.map.chain import BlockFunction
 from infeed.ops.map.map import Map
 from infeed.plan.context import Context
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Items(Map):
+class SequenceSource(Map):
     """`function` is the sequence."""
 
     kind = "from_sequence"
@@ -25,7 +25,7 @@ class Items(Map):
     def batch_size(self) -> None:
         return None
 
-    def step(self, context: Context) -> Step:
+    def step(self, context: Context) -> BlockFunction:
         return _GetItems(
             self.function, EachRow.within(context, self.function.__getitem__, self.signature, self.label)
         )

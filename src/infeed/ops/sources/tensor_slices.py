@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from infeed.block.block import Block
-from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Objects, Ragged, lent
+from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Objects, Ragged, take_borrowed
 from infeed.block.spec import Spec, TensorSpec, leaf_spec
 from infeed.block.structure import LEAF, MIXED, Structure, flatten, keys_of, kind_of
 from infeed.block.values import as_array, capture, column_of, columns_of, numbers_in
-from infeed.ops.map.chain import Step
-from infeed.ops.map.node import Transform
+from infeed.ops.map.chain import BlockFunction
+from infeed.ops.map.node import MapNode
 from infeed.ops.sources.range import Range
 from infeed.plan import sizing
 from infeed.plan.context import Context
@@ -22,9 +22,9 @@ _BYTE = np.dtype(np.uint8)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Lookup(Transform):
+class TensorSlices(MapNode):
     kind = "from_tensor_slices"
-    native = True
+    releases_gil = True
 
     structure: Structure
     columns: Sequence[Column]
@@ -47,23 +47,23 @@ class Lookup(Transform):
             raise SpecUnknown
         return self.structure.build(map(_column_spec, self.columns))
 
-    def step(self, context: Context) -> Step:
+    def step(self, context: Context) -> BlockFunction:
         def look_up(block: Block) -> Block:
             (indices,) = block.columns
             assert isinstance(indices, Dense)
-            columns = [lent(column, indices.array) for column in self.columns]
+            columns = [take_borrowed(column, indices.array) for column in self.columns]
             return block.with_values(self.structure, [_plain(column) for column in columns])
 
         return look_up
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Constant(Lookup):
+class Constant(TensorSlices):
     kind = "from_tensors"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FileList(Lookup):
+class FileList(TensorSlices):
     kind = "list_files"
 
     listed: tuple[File, ...]
@@ -73,12 +73,12 @@ class FileList(Lookup):
         return self.listed
 
 
-def _over_range(kind: type[Lookup], columns: Sequence[Column], **fields: Any) -> Lookup:
+def _over_range(kind: type[TensorSlices], columns: Sequence[Column], **fields: Any) -> TensorSlices:
     indices = Range(values=range(len(columns[0])), source=kind.kind)
     return kind(inputs=(indices,), columns=columns, **fields)
 
 
-def slices_of(tree: Any, name: str | None) -> Lookup:
+def slices_of(tree: Any, name: str | None) -> TensorSlices:
     """The rows of `tree`, whose arrays are not copied."""
     columns: list[Column] = []
     structure = _sliced(tree, columns)
@@ -88,10 +88,10 @@ def slices_of(tree: Any, name: str | None) -> Lookup:
     if len(set(lengths.values())) > 1:
         found = ", ".join(f"{field} has {length}" for field, length in lengths.items())
         raise ValueError(f"from_tensor_slices needs the same number of rows in every field, but {found}")
-    return _over_range(Lookup, columns, structure=structure, name=name)
+    return _over_range(TensorSlices, columns, structure=structure, name=name)
 
 
-def constant(element: Any, name: str | None) -> Lookup:
+def constant(element: Any, name: str | None) -> TensorSlices:
     structure, leaves = flatten(capture(element))
     if not leaves:
         raise ValueError("from_tensors needs at least one value")
@@ -102,7 +102,7 @@ def _one_row(leaf: Any) -> Column:
     return Dense(leaf[None]) if type(leaf) is np.ndarray and not leaf.dtype.hasobject else column_of([leaf])
 
 
-def file_list(files: Sequence[File], name: str | None = None) -> Lookup:
+def file_list(files: Sequence[File], name: str | None = None) -> TensorSlices:
     paths = Objects([file.path for file in files], text=True)
     return _over_range(FileList, [paths], structure=LEAF, listed=tuple(files), name=name)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from infeed.ops.batch.batch import Batch
 from infeed.ops.interleave.node import Interleave
-from infeed.ops.map.node import Transform
+from infeed.ops.map.node import MapNode
 from infeed.ops.map.stateful_map import StatefulMap
 from infeed.ops.prefetch import Prefetch
 from infeed.options import AUTOTUNE
@@ -21,9 +21,9 @@ def bottom_up(rule: Rule, plan: Node) -> Node:
 
 def fuse_into_remote_interleave(node: Node) -> Node:
     """Run a stage where its rows are read, so that only its results travel."""
-    if not isinstance(node, Transform) or not isinstance(source := node.input, Interleave):
+    if not isinstance(node, MapNode) or not isinstance(source := node.input, Interleave):
         return node
-    follows = node.executor == source.executor or (node.executor is None and node.native)
+    follows = node.executor == source.executor or (node.executor is None and node.releases_gil)
     if source.executor not in ("processes", "ray") or not follows:
         return node
     # Without its input, so that the workers are not sent the whole plan.
@@ -32,7 +32,7 @@ def fuse_into_remote_interleave(node: Node) -> Node:
 
 def run_maps_late(node: Node) -> Node:
     """Move one-to-one stages after those that only pick or reorder rows, so that only wanted rows are made."""
-    if node.opaque and node.input.movable:
+    if node.ignores_values and node.input.is_pure_map:
         stage = node.input
         return stage.over(run_maps_late(node.over(stage.input)))
     return node
@@ -40,11 +40,13 @@ def run_maps_late(node: Node) -> Node:
 
 def fuse_maps(node: Node) -> Node:
     """Adjacent functions with the same settings share their tasks, and so their trips to a worker."""
-    if not isinstance(node, Transform) or not isinstance(source := node.input, Transform):
+    if not isinstance(node, MapNode) or not isinstance(source := node.input, MapNode):
         return node
-    settings = [(each.parallelism, each.executor, each.deterministic, each.native) for each in (source, node)]
+    settings = [
+        (each.parallelism, each.executor, each.deterministic, each.releases_gil) for each in (source, node)
+    ]
     if settings[0] != settings[1] and not (
-        node.executor in ("processes", "ray") and source.native and source.parallelism
+        node.executor in ("processes", "ray") and source.releases_gil and source.parallelism
     ):
         return node
     return replace(node, inputs=source.inputs, fused=(*source.fused, replace(source, inputs=(), fused=())))

@@ -13,17 +13,17 @@ from infeed.ops.batch.collate import Stack
 from infeed.ops.combine.concatenate import Concatenate
 from infeed.ops.combine.repeat import Repeat
 from infeed.ops.interleave.node import Interleave
-from infeed.ops.sharding.files import FileShare
+from infeed.ops.sharding.files import ShardFiles
 from infeed.ops.sharding.layout import Layout
-from infeed.ops.sharding.replicas import Collect
-from infeed.ops.sharding.rows import Deal, DealBatches, Portion
+from infeed.ops.sharding.replicas import CollateReplicas
+from infeed.ops.sharding.rows import RebatchForWorker, ShardBatches, ShardRows
 from infeed.options import AutoShardPolicy
 from infeed.plan.node import INFINITE_CARDINALITY, Node
 
 # AUTO takes FILE if the fullest worker has at most this much more than the mean.
 _IMBALANCE = 0.05
 
-ReadNames = Callable[[FileShare], Block | None]
+ReadNames = Callable[[ShardFiles], Block | None]
 
 
 @dataclass(frozen=True)
@@ -76,20 +76,20 @@ def _at_batch(node: Node, change: Callable[[Batch], Node]) -> Node | None:
     """Replace the batching, if all that comes after it leaves the batches as they are."""
     if isinstance(node, Batch):
         return change(node)
-    if not (node.opaque or node.transparent or isinstance(node, Concatenate)):
+    if not (node.ignores_values or node.is_passthrough or isinstance(node, Concatenate)):
         return None
     inputs = [changed for each in node.inputs if (changed := _at_batch(each, change))]
     return node.over(*inputs) if len(inputs) == len(node.inputs) else None
 
 
 def _dealt(batch: Batch, layout: Layout, sizes: tuple[int, ...]) -> Node:
-    deal = Deal(inputs=batch.inputs, layout=layout, sizes=sizes, drop_remainder=batch.drop_remainder)
-    return Collect(inputs=(deal,), layout=layout, collate=batch.collate, shown_as=batch.label)
+    deal = ShardRows(inputs=batch.inputs, layout=layout, sizes=sizes, drop_remainder=batch.drop_remainder)
+    return CollateReplicas(inputs=(deal,), layout=layout, collate=batch.collate, shown_as=batch.label)
 
 
 def _split(plan: Node, layout: Layout) -> Node:
-    deal = DealBatches(inputs=(plan,), layout=layout)
-    return Collect(inputs=(deal,), layout=layout, collate=Stack(), shown_as="split")
+    deal = ShardBatches(inputs=(plan,), layout=layout)
+    return CollateReplicas(inputs=(deal,), layout=layout, collate=Stack(), shown_as="split")
 
 
 def _steps_of(plan: Node, layout: Layout) -> Node:
@@ -103,7 +103,7 @@ def _own_steps(plan: Node, everyone: Layout, own: Layout, push_down: bool) -> No
         if push_down and plan.batch_size
         else None
     )
-    return pushed or _split(Portion(inputs=(plan,), layout=everyone), own)
+    return pushed or _split(RebatchForWorker(inputs=(plan,), layout=everyone), own)
 
 
 def _lists_files(plan: Node) -> bool:
@@ -111,15 +111,15 @@ def _lists_files(plan: Node) -> bool:
 
 
 def _divide_files(node: Node, layout: Layout, names: bool = False) -> Node:
-    """Put a `FileShare` on the names that the lowest interleave reads, below any repeat of them."""
+    """Put a `ShardFiles` on the names that the lowest interleave reads, below any repeat of them."""
     repeated = any(isinstance(each, Repeat) for each in node.walk())
-    if names and not (repeated and node.row_local):
+    if names and not (repeated and node.is_shardable):
         if node.cardinality() == INFINITE_CARDINALITY or any(each.thread_bound for each in node.walk()):
             raise _NotByFile(f"the file names come from {node.label}, and may never end")
-        return FileShare(inputs=(node,), workers=layout.workers, worker=layout.worker, size_of=size_of)
+        return ShardFiles(inputs=(node,), workers=layout.workers, worker=layout.worker, size_of=size_of)
     if not node.inputs:
         raise _NotByFile(f"{node.label} reads " + ("a single file" if node.files else "no list of files"))
-    if not node.row_local:
+    if not node.is_shardable:
         drops = " with drop_remainder (tail='drop' does that over all workers)" * bool(
             node.arguments().get("drop_remainder")
         )
@@ -129,7 +129,7 @@ def _divide_files(node: Node, layout: Layout, names: bool = False) -> Node:
 
 
 def _check_files(plan: Node, read_names: ReadNames, automatic: bool) -> str:
-    shares = [node for node in plan.walk() if isinstance(node, FileShare)]
+    shares = [node for node in plan.walk() if isinstance(node, ShardFiles)]
     dealt = [_files_and_bytes(share, read_names, automatic) for share in shares]
     counts, loads = sum(dealt[1:], dealt[0])
     # A worker that mixes sources must have some of each, or the mixture's weights would change.
@@ -148,7 +148,7 @@ def _check_files(plan: Node, read_names: ReadNames, automatic: bool) -> str:
     return f"the {int(counts.sum())} files balance within {imbalance:.1%}"
 
 
-def _files_and_bytes(share: FileShare, read_names: ReadNames, automatic: bool) -> Array:
+def _files_and_bytes(share: ShardFiles, read_names: ReadNames, automatic: bool) -> Array:
     """What each worker gets in the first pass."""
     if (names := read_names(share)) is None:
         return np.zeros((2, share.workers))
@@ -161,10 +161,10 @@ def _files_and_bytes(share: FileShare, read_names: ReadNames, automatic: bool) -
 
 def counting_only(plan: Node) -> Node:
     """The same steps and states, without making the batches."""
-    if not isinstance(plan, Collect):
+    if not isinstance(plan, CollateReplicas):
         return plan.over(*map(counting_only, plan.inputs))
     source = plan.input
-    while source.movable:
+    while source.is_pure_map:
         source = source.input
     return replace(plan, inputs=(source,), collate=None)
 
@@ -173,7 +173,7 @@ def run_on_every_row(plan: Node) -> list[str]:
     """The users' functions that every worker calls on all the rows, under DATA."""
     found = []
     for deal in plan.walk():
-        if isinstance(deal, Deal | DealBatches):
+        if isinstance(deal, ShardRows | ShardBatches):
             stages = [stage for node in deal.input.walk() for stage in (*getattr(node, "fused", ()), node)]
             for stage in stages:
                 names = [

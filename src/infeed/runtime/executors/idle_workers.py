@@ -38,16 +38,16 @@ class _Idle:
             worker.kill()
 
 
-class Shed:
+class IdleWorkers:
     """Its workers end when an iterator is closed early, when the dataset is collected, or after idling."""
 
     def __init__(self) -> None:
         self._idle: _Idle | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shed, ()
+        return IdleWorkers, ()
 
-    def park(self, worker: Worker) -> None:
+    def release(self, worker: Worker) -> None:
         if self._idle is None or self._idle.pid != os.getpid():
             self._idle = _Idle()
             weakref.finalize(self, self._idle.clear)

@@ -17,7 +17,7 @@ import cloudpickle
 import numpy as np
 
 from infeed.block.arrays import address_of
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.block.values import as_array
 from infeed.runtime.executors.module_state import reached_globals, restore_globals
 
@@ -55,8 +55,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 value.__module__ == "__main__"
             ):
                 self.local_classes[id(value)] = _SENT_CLASSES[id(value)] = value
-        elif type(value) is Fault:
-            return _fault, (portable(value.error), value.stage, value.sticky, value.ours, value.located)
+        elif type(value) is RowError:
+            return _row_error, (
+                portable(value.error),
+                value.stage,
+                value.marks_lost_rows,
+                value.internal,
+                value.located,
+            )
         elif self._function and (reduced := _reduce_captured(value)):
             return reduced
         return super().reducer_override(value)
@@ -97,10 +103,10 @@ def _sent_class(number: int) -> type:
     return _SENT_CLASSES[number]
 
 
-def _fault(error: Exception, stage: str, sticky: bool, ours: bool, located: bool) -> Fault:
-    fault = Fault(error, stage, sticky=sticky, ours=ours)
-    fault.located = located
-    return fault
+def _row_error(error: Exception, stage: str, marks_lost_rows: bool, internal: bool, located: bool) -> RowError:
+    row_error = RowError(error, stage, marks_lost_rows=marks_lost_rows, internal=internal)
+    row_error.located = located
+    return row_error
 
 
 def _travels(value: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from infeed.plan.context import Runtime
 from infeed.plan.metrics import apart
-from infeed.runtime.executors.idle_workers import Shed, Worker
+from infeed.runtime.executors.idle_workers import IdleWorkers, Worker
 
 W = TypeVar("W", bound=Worker)
 _DRAIN_SECONDS = 0.5
@@ -19,24 +19,24 @@ _DRAIN_SECONDS = 0.5
 class Pool(Generic[W]):
     depth = 2
 
-    def __init__(self, run: Runtime, shed: Shed, stage: str) -> None:
-        self.run, self.shed, self.stage = run, shed, stage
+    def __init__(self, run: Runtime, idle_workers: IdleWorkers, stage: str) -> None:
+        self.run, self.idle_workers, self.stage = run, idle_workers, stage
         self.cores = run.cpu_budget
         self._changed = threading.Condition()
         self._workers: list[W] = []
-        self._free_seats: dict[W, list[int]] = {}
+        self._free_slots: dict[W, list[int]] = {}
         self._size = 0
         self._error: BaseException | None = None
         self._closed = False
         self._forget = run.on_close(self._abort)
 
-    def hire(self) -> W:
+    def start_worker(self) -> W:
         raise NotImplementedError
 
     def load(self, worker: W) -> None:
         raise NotImplementedError
 
-    def ask(self, worker: W, seat: int, argument: Any) -> Any:
+    def ask(self, worker: W, slot: int, argument: Any) -> Any:
         raise NotImplementedError
 
     def unload(self, worker: W) -> None:
@@ -46,17 +46,17 @@ class Pool(Generic[W]):
         with self._changed:
             self._size = workers
             while len(self._workers) < workers and not self._closed:
-                self._workers.append(worker := self.hire())
+                self._workers.append(worker := self.start_worker())
                 self.run.spawn(f"{self.stage} start", lambda worker=worker: self._bring_up(worker))  # type: ignore[misc]
             self._dismiss_surplus()
 
     def _dismiss_surplus(self) -> None:
         while len(self._workers) > self._size and self._is_idle(self._workers[-1]):
-            del self._free_seats[self._workers[-1]]
+            del self._free_slots[self._workers[-1]]
             self._workers.pop().kill()
 
     def _is_idle(self, worker: W) -> bool:
-        return len(self._free_seats.get(worker, ())) == self.depth
+        return len(self._free_slots.get(worker, ())) == self.depth
 
     def _bring_up(self, worker: W) -> None:
         error = None
@@ -68,13 +68,13 @@ class Pool(Generic[W]):
             if error:
                 self._error = error
             else:
-                self._free_seats[worker] = list(range(self.depth))
+                self._free_slots[worker] = list(range(self.depth))
             self._changed.notify_all()
 
     def ready(self) -> bool:
         if self._error:
             raise self._error
-        return len(self._free_seats) >= self._size
+        return len(self._free_slots) >= self._size
 
     def call(self, argument: Any, affinity: int | None = None) -> Any:
         with apart(f"a worker of {self.stage}"):
@@ -85,12 +85,12 @@ class Pool(Generic[W]):
             while (worker := self._vacant(affinity)) is None:
                 self.ready()
                 self.run.wait(self._changed)
-            seat = self._free_seats[worker].pop()
+            slot = self._free_slots[worker].pop()
         try:
-            return self.ask(worker, seat, argument)
+            return self.ask(worker, slot, argument)
         finally:
             with self._changed:
-                self._free_seats[worker].append(seat)
+                self._free_slots[worker].append(slot)
                 self._dismiss_surplus()
                 self._changed.notify_all()
 
@@ -98,8 +98,8 @@ class Pool(Generic[W]):
         if self._closed:
             raise RuntimeError(f"the workers of {self.stage} have been closed")
         workers = self._workers[: self._size] if affinity is None else [self._workers[affinity % self._size]]
-        best = max(workers, key=lambda worker: len(self._free_seats.get(worker, ())))
-        return best if self._free_seats.get(best) else None
+        best = max(workers, key=lambda worker: len(self._free_slots.get(worker, ())))
+        return best if self._free_slots.get(best) else None
 
     def _abort(self) -> None:
         with self._changed:
@@ -121,11 +121,11 @@ class Pool(Generic[W]):
             workers, self._workers = self._workers, []
         for worker in workers:
             if self._is_idle(worker) and not self._abandoned() and self._unloads(worker):
-                self.shed.park(worker)
+                self.idle_workers.release(worker)
             else:
                 worker.kill()
         if self._abandoned():
-            self.shed.clear()
+            self.idle_workers.clear()
         self._forget()
 
     def _abandoned(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from infeed.plan.context import Runtime
 from infeed.runtime.executors import pickling
 from infeed.runtime.executors.channel import memory_file, write_buffers
-from infeed.runtime.executors.idle_workers import Shed
+from infeed.runtime.executors.idle_workers import IdleWorkers
 from infeed.runtime.executors.pool import Pool
 from infeed.runtime.executors.worker_process import CHANNELS, WorkerProcess, worker_environment
 
@@ -29,16 +29,18 @@ class ProcessPool(Pool[WorkerProcess]):
 
     depth = CHANNELS
 
-    def __init__(self, run: Runtime, shed: Shed, function: Callable[[Any], Any], stage: str) -> None:
+    def __init__(
+        self, run: Runtime, idle_workers: IdleWorkers, function: Callable[[Any], Any], stage: str
+    ) -> None:
         self._data, buffers = pickled_function(function, stage)
         self._captures = memory_file()
         self._close_captures = weakref.finalize(self, os.close, self._captures)
         self._spans = list(zip(write_buffers(self._captures, buffers), map(len, buffers), strict=True))
-        super().__init__(run, shed, stage)
+        super().__init__(run, idle_workers, stage)
 
-    def hire(self) -> WorkerProcess:
+    def start_worker(self) -> WorkerProcess:
         worker: WorkerProcess | None
-        while (worker := self.shed.take(WorkerProcess.kind)) and not worker.alive:
+        while (worker := self.idle_workers.take(WorkerProcess.kind)) and not worker.alive:
             worker.kill()
         return worker or WorkerProcess()
 
@@ -46,8 +48,8 @@ class ProcessPool(Pool[WorkerProcess]):
         argument = (list(sys.path), os.getcwd(), worker_environment(), self._data, self._spans)
         worker.request(0, "load", argument, self.stage, self._captures if self._spans else None)
 
-    def ask(self, worker: WorkerProcess, seat: int, argument: Any) -> Any:
-        return worker.request(seat, "call", argument, self.stage)
+    def ask(self, worker: WorkerProcess, slot: int, argument: Any) -> Any:
+        return worker.request(slot, "call", argument, self.stage)
 
     def unload(self, worker: WorkerProcess) -> None:
         worker.request(0, "unload", None, self.stage)

@@ -24,7 +24,7 @@ from infeed.runtime.executors.process_pool import pickled_function
 from infeed.runtime.executors.ray_actor import Actor, packed, unpacked
 
 if TYPE_CHECKING:
-    from infeed.runtime.resources import Run
+    from infeed.runtime.resources import IteratorResources
 
 ray = import_extra("ray", "ray")
 
@@ -91,26 +91,26 @@ def _kill_workers() -> None:
 class RayPool(Pool[RayWorker]):
     """The function goes into Ray's object store once, and each call names it, so a new actor can load it."""
 
-    def __init__(self, run: "Run", function: Callable[[Any], Any], stage: str) -> None:
+    def __init__(self, run: "IteratorResources", function: Callable[[Any], Any], stage: str) -> None:
         self._session = _session()
         if self._session is None:
             raise RuntimeError(f"{stage} has executor='ray', but Ray is not initialised: call ray.init() first")
         self._function = ray.put((list(sys.path), os.getcwd(), packed(*pickled_function(function, stage))))
         self._placing = threading.Lock()
         cores = _own_cores()
-        super().__init__(run, run.shed, stage)
+        super().__init__(run, run.idle_workers, stage)
         self.cores = cores
 
-    def hire(self) -> RayWorker:
+    def start_worker(self) -> RayWorker:
         worker: RayWorker | None
-        while (worker := self.shed.take(RayWorker.kind)) and worker.session != self._session:
+        while (worker := self.idle_workers.take(RayWorker.kind)) and worker.session != self._session:
             worker.kill()
         return worker or RayWorker()
 
     def load(self, worker: RayWorker) -> None:
         self._request(worker, None)
 
-    def ask(self, worker: RayWorker, seat: int, argument: Any) -> Any:
+    def ask(self, worker: RayWorker, slot: int, argument: Any) -> Any:
         return self._request(worker, packed(*pickling.dumps(argument)))
 
     def unload(self, worker: RayWorker) -> None:

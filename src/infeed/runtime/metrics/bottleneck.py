@@ -9,7 +9,7 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from infeed.plan.metrics import Meter
+from infeed.plan.metrics import Metrics
 from infeed.runtime.budget import default_cpu_budget
 
 _FUNCTIONS = ("map", "random_map", "from_sequence")
@@ -29,17 +29,17 @@ _ADVICE = {
 class Place(NamedTuple):
     """A stage, with the interleaves that it is inside, outermost first."""
 
-    meter: Meter
-    within: tuple[Meter, ...]
+    metrics: Metrics
+    within: tuple[Metrics, ...]
 
     @property
-    def host(self) -> Meter:
+    def host(self) -> Metrics:
         """The stage whose workers run it: itself, or else the nearest interleave that has any."""
-        return next((each for each in (self.meter, *reversed(self.within)) if each.executor), self.meter)
+        return next((each for each in (self.metrics, *reversed(self.within)) if each.executor), self.metrics)
 
 
-def workers(meter: Meter) -> int:
-    return meter.processes or meter.parallelism
+def workers(metrics: Metrics) -> int:
+    return metrics.processes or metrics.parallelism
 
 
 def kind_and_name(label: str) -> tuple[str, str]:
@@ -48,31 +48,31 @@ def kind_and_name(label: str) -> tuple[str, str]:
     return (kind, ast.literal_eval(name)) if name.startswith(("'", '"')) else (label, label)
 
 
-def _in_slot(meter: Meter, slot: str) -> list[Meter]:
-    return [each for key, each in meter.inputs.items() if isinstance(key, tuple) and key[0] == slot]
+def _in_slot(metrics: Metrics, slot: str) -> list[Metrics]:
+    return [each for key, each in metrics.inputs.items() if isinstance(key, tuple) and key[0] == slot]
 
 
-def _parts(meter: Meter) -> tuple[list[Meter], list[Meter], list[Meter]]:
+def _parts(metrics: Metrics) -> tuple[list[Metrics], list[Metrics], list[Metrics]]:
     """Its inputs, its inner datasets, and the stages fused into it."""
-    inner, fused = _in_slot(meter, "inner"), _in_slot(meter, "fused")
-    return [each for each in meter.inputs.values() if each not in inner + fused], inner, fused
+    inner, fused = _in_slot(metrics, "inner"), _in_slot(metrics, "fused")
+    return [each for each in metrics.inputs.values() if each not in inner + fused], inner, fused
 
 
-def in_order(parent: Meter, within: tuple[Meter, ...] = ()) -> Iterator[Place]:
+def in_order(parent: Metrics, within: tuple[Metrics, ...] = ()) -> Iterator[Place]:
     """The stages that feed a meter, in the order in which a row meets them."""
     inputs, inner, fused = _parts(parent)
-    for meter in inputs + inner + fused:
-        around = (*within, parent) if meter in inner else within
-        yield from in_order(meter, around)
-        yield Place(meter, around)
+    for metrics in inputs + inner + fused:
+        around = (*within, parent) if metrics in inner else within
+        yield from in_order(metrics, around)
+        yield Place(metrics, around)
 
 
-def _held_up(meter: Meter) -> float:
+def _held_up(metrics: Metrics) -> float:
     """How long it kept its consumer. A stage that is not read through a `Reader` has no `elapsed`."""
-    return meter.elapsed or meter.waiting or meter.load
+    return metrics.elapsed or metrics.waiting or metrics.load
 
 
-def as_read(root: Meter) -> Meter:
+def as_read(root: Metrics) -> Metrics:
     """A copy in which the thread that feeds the devices, if there is one, has the stages that it reads."""
     root = root.copy()
     if devices := root.inputs.pop("devices", None):
@@ -81,21 +81,21 @@ def as_read(root: Meter) -> Meter:
     return root
 
 
-def delivery(root: Meter) -> Meter | None:
+def delivery(root: Metrics) -> Metrics | None:
     """The time between the last stage and the loop, such as making tensors, if that is most of a real wait."""
     seconds = root.waiting - sum(map(_held_up, root.inputs.values()))
-    return Meter("delivery", work=seconds, load=seconds) if seconds > max(root.waiting / 2, 0.05) else None
+    return Metrics("delivery", work=seconds, load=seconds) if seconds > max(root.waiting / 2, 0.05) else None
 
 
-def _blame(meter: Meter, seconds: float) -> Iterator[tuple[float, Meter]]:
-    inputs, inner, fused = _parts(meter)
+def _blame(metrics: Metrics, seconds: float) -> Iterator[tuple[float, Metrics]]:
+    inputs, inner, fused = _parts(metrics)
     upstream = {each: _held_up(each) for each in inputs}
-    tasks = {each: each.load for each in (meter, *fused)}
-    tasks |= {each: _held_up(each) / workers(meter) for each in inner}
-    shares = max(upstream, tasks, key=lambda side: sum(side.values())) if meter.executor else upstream | tasks
-    own = seconds * min(meter.busy / meter.elapsed, 1) if meter.elapsed > 0 else 0.0
+    tasks = {each: each.load for each in (metrics, *fused)}
+    tasks |= {each: _held_up(each) / workers(metrics) for each in inner}
+    shares = max(upstream, tasks, key=lambda side: sum(side.values())) if metrics.executor else upstream | tasks
+    own = seconds * min(metrics.busy / metrics.elapsed, 1) if metrics.elapsed > 0 else 0.0
     scale = (seconds - own) / (sum(shares.values()) or 1)
-    yield own + scale * shares.pop(meter, 0), meter
+    yield own + scale * shares.pop(metrics, 0), metrics
     for each, share in shares.items():
         yield from _blame(each, scale * share)
 
@@ -103,41 +103,45 @@ def _blame(meter: Meter, seconds: float) -> Iterator[tuple[float, Meter]]:
 def _holds_gil(place: Place, elapsed: float) -> bool:
     """Whether it is a user's function that uses about one core of this process, however many threads it has."""
     here = place.host.executor in ("", "threads")
-    return here and kind_and_name(place.meter.name)[0] in _FUNCTIONS and 0.3 < place.meter.cpu / elapsed < 1.2
+    return (
+        here and kind_and_name(place.metrics.name)[0] in _FUNCTIONS and 0.3 < place.metrics.cpu / elapsed < 1.2
+    )
 
 
-def slowest(root: Meter, elapsed: float, waited_for: bool) -> Place | None:
+def slowest(root: Metrics, elapsed: float, waited_for: bool) -> Place | None:
     """The stage that the loop has waited for most; if it has hardly waited, the one with the least headroom."""
-    places = {place.meter: place for place in in_order(root)}
+    places = {place.metrics: place for place in in_order(root)}
     times = [
-        ((meter.busy + meter.load) / (1 if place.host is meter else workers(place.host)), meter)
-        for meter, place in places.items()
+        ((metrics.busy + metrics.load) / (1 if place.host is metrics else workers(place.host)), metrics)
+        for metrics, place in places.items()
     ]
     if waited_for:
         # A stage that never rests sets the rate, even if a later one overlaps most of its time.
-        times = [(seconds, meter) for seconds, meter in times if seconds > 0.85 * elapsed]
-        times += [(seconds, meter) for seconds, meter in _blame(root, root.waiting) if meter is not root]
+        times = [(seconds, metrics) for seconds, metrics in times if seconds > 0.85 * elapsed]
+        times += [(seconds, metrics) for seconds, metrics in _blame(root, root.waiting) if metrics is not root]
         # Beside such a function, every stage's clock runs on while it waits for the GIL.
-        times += [(meter.cpu / 0.75, meter) for meter, place in places.items() if _holds_gil(place, elapsed)]
-    seconds, meter = max(times, key=lambda pair: pair[0], default=(0.0, root))
-    return places[meter] if seconds > 0 else None
+        times += [
+            (metrics.cpu / 0.75, metrics) for metrics, place in places.items() if _holds_gil(place, elapsed)
+        ]
+    seconds, metrics = max(times, key=lambda pair: pair[0], default=(0.0, root))
+    return places[metrics] if seconds > 0 else None
 
 
 def caveat(place: Place, elapsed: float) -> str:
     """A loop that queues for the GIL is slowed without ever waiting for a row."""
     if not _holds_gil(place, elapsed):
         return ""
-    return f", unless {place.meter.name} holds the GIL, which executor='processes' would leave to the loop"
+    return f", unless {place.metrics.name} holds the GIL, which executor='processes' would leave to the loop"
 
 
-def what_to_try(place: Place, root: Meter, elapsed: float) -> str:
-    meter, host = place.meter, place.host
-    kind = kind_and_name(meter.name)[0]
+def what_to_try(place: Place, root: Metrics, elapsed: float) -> str:
+    metrics, host = place.metrics, place.host
+    kind = kind_and_name(metrics.name)[0]
     if kind in ("to devices", "delivery", "other ranks"):
         return _ADVICE[kind]
     if host.executor:
         return _for_workers(place, elapsed)
-    in_background = any(each.meter.fills for each in in_order(root))
+    in_background = any(each.metrics.fills for each in in_order(root))
     prefetch = (
         ""
         if in_background or root.waiting > 0.8 * elapsed
@@ -153,16 +157,16 @@ def what_to_try(place: Place, root: Meter, elapsed: float) -> str:
 
 
 def _for_workers(place: Place, elapsed: float) -> str:
-    meter, host = place.meter, place.host
+    metrics, host = place.metrics, place.host
     count, cores = workers(host), default_cpu_budget()
     if cores > 1 and _holds_gil(place, elapsed):
-        whom = "it" if host is meter else host.name
+        whom = "it" if host is metrics else host.name
         return f"pass {whom} executor='processes', as its threads use only one core between them"
     if kind_and_name(host.name)[0] == "interleave":
         return f"raise cycle_length and num_parallel_calls of {host.name}, to read more inputs at once"
-    if host.executor != "threads" and meter.work < 0.4 * meter.load * count:
+    if host.executor != "threads" and metrics.work < 0.4 * metrics.load * count:
         return "return smaller rows or use executor='threads', as moving the rows costs more than making them"
-    if meter.cpu < 0.3 * meter.load:
+    if metrics.cpu < 0.3 * metrics.load:
         return f"raise num_parallel_calls above {count}, as it mostly waits"
     if host.executor == "ray":
         return f"raise num_parallel_calls above {count}, or add nodes to the cluster"

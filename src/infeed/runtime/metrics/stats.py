@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from infeed.plan.metrics import Meter
+from infeed.plan.metrics import Metrics
 from infeed.runtime.metrics import stats_table
 from infeed.runtime.metrics.bottleneck import (
     Place,
@@ -47,21 +47,21 @@ class StageStats:
 
 
 def _stage(place: Place) -> StageStats:
-    meter, host = place.meter, place.host
-    kind, name = kind_and_name(meter.name)
+    metrics, host = place.metrics, place.host
+    kind, name = kind_and_name(metrics.name)
     return StageStats(
         name=name,
         kind=kind,
-        label=meter.name,
+        label=metrics.name,
         depth=len(place.within),
-        rows=meter.rows,
-        bytes=meter.nbytes,
-        busy_seconds=meter.busy + meter.work,
-        waiting_seconds=meter.waiting,
+        rows=metrics.rows,
+        bytes=metrics.nbytes,
+        busy_seconds=metrics.busy + metrics.work,
+        waiting_seconds=metrics.waiting,
         parallelism=workers(host),
         executor=host.executor or None,
-        buffer_fill=min(meter.fill / meter.fills, 1.0) if meter.fills else None,
-        skipped_errors=meter.skipped,
+        buffer_fill=min(metrics.fill / metrics.fills, 1.0) if metrics.fills else None,
+        skipped_errors=metrics.skipped,
     )
 
 
@@ -79,7 +79,7 @@ class Stats:
     ('nap', 'pass it num_parallel_calls=AUTOTUNE')
     """
 
-    def __init__(self, root: Meter, elapsed: float) -> None:
+    def __init__(self, root: Metrics, elapsed: float) -> None:
         whole = as_read(root)
         judged, first = whole.copy(), whole.at_first_item or whole
         self.elapsed_seconds, self.waited_seconds, self.startup_seconds = elapsed, whole.waiting, first.waiting

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from infeed.plan.context import Context
 from infeed.plan.stream import Stream
-from infeed.runtime.threads.prefetcher import Lane, Lanes
+from infeed.runtime.threads.prefetcher import StreamBuffer, StreamPrefetcher
 
 T = TypeVar("T")
 _MOST_THREADS = 8
@@ -28,15 +28,15 @@ def results_of(context: Context, tasks: Iterator[Callable[[], T]], threaded: boo
     """In order. What `tasks` raises comes after the results before it."""
     threads = _threads(context) if threaded else 0
     most = threads + min(threads, 2)
-    waiting: deque[tuple[Lane, list[T]]] = deque()
+    waiting: deque[tuple[StreamBuffer, list[T]]] = deque()
 
     def finish(left: int) -> Iterator[T]:
         while waiting and (len(waiting) > left or waiting[0][0].ready):
-            lane, result = waiting.popleft()
-            lanes.take(lane)
+            buffered, result = waiting.popleft()
+            prefetcher.take(buffered)
             yield result.pop()
 
-    with Lanes(context, threads, most + 1, 1) as lanes:
+    with StreamPrefetcher(context, threads, most + 1, 1) as prefetcher:
         while True:
             try:
                 task = next(tasks)
@@ -46,6 +46,6 @@ def results_of(context: Context, tasks: Iterator[Callable[[], T]], threaded: boo
                 yield from finish(0)
                 raise
             result: list[T] = []
-            waiting.append((lanes.add(_running(task, result)), result))
+            waiting.append((prefetcher.add(_running(task, result)), result))
             yield from finish(most)
         yield from finish(0)

@@ -25,7 +25,7 @@ _QUICK_READS = 8
 _STALL_SECONDS = 0.02
 
 
-class Pace:
+class ReadLatency:
     """How quick recent reads were. It lasts into the next epoch, unless a read has stalled."""
 
     quick_reads = 0
@@ -44,7 +44,7 @@ class Pace:
             self.quick_reads, self._stalled = 0, True
 
 
-class Lane:
+class StreamBuffer:
     __slots__ = ("blocks", "ended", "error", "in_line", "nbytes", "reading", "rows", "stream", "urgent")
 
     def __init__(self, stream: Stream) -> None:
@@ -60,29 +60,34 @@ class Lane:
         return self.ended or bool(self.blocks)
 
 
-class Lanes:
+class StreamPrefetcher:
     """An urgent lane is read until it holds two blocks and `min_rows` rows; another, until it has a block.
 
-    With a `pace`, the consumer may be left to do quick reads itself, so it must not rely on `wait_for_any`.
+    With a `latency`, the consumer may be left to do quick reads itself, so it must not rely on `wait_for_any`.
     """
 
     def __init__(
-        self, context: Context, parallelism: int, most_lanes: int, min_rows: int, pace: Pace | None = None
+        self,
+        context: Context,
+        parallelism: int,
+        most_streams: int,
+        min_rows: int,
+        latency: ReadLatency | None = None,
     ) -> None:
-        self._run, self._meter = context.run, context.meter
+        self._run, self._metrics = context.run, context.metrics
         self._parallelism, self._min_rows = parallelism, min_rows
         self._budget = self._run.ram_budget // BUDGET_SHARE
-        self._lane_budget = self._budget // most_lanes
+        self._stream_budget = self._budget // most_streams
         lock = threading.RLock()
         self._work_available, self._data_available = threading.Condition(lock), threading.Condition(lock)
-        self._lanes: set[Lane] = set()
-        self._line: deque[Lane] = deque()
+        self._prefetcher: set[StreamBuffer] = set()
+        self._line: deque[StreamBuffer] = deque()
         self._threads = self._idle = self._readers = self._nbytes = 0
         self._waking = self._stopped = False
-        self._pace = pace or Pace()
-        self._pace.begin()
+        self._latency = latency or ReadLatency()
+        self._latency.begin()
         # Threads that only copy from the page cache fight the later stages for the cores and the GIL.
-        self._quick_parallelism = min(parallelism, self._run.cpu_budget // 4) if pace else parallelism
+        self._quick_parallelism = min(parallelism, self._run.cpu_budget // 4) if latency else parallelism
 
     def __enter__(self) -> Self:
         self._forget = self._run.on_close(self._stop)
@@ -92,63 +97,63 @@ class Lanes:
         self._forget()
         self._stop()
         with self._work_available:
-            unread = [lane for lane in self._lanes if not lane.reading]
-            self._lanes.difference_update(unread)
-        for lane in unread:
-            lane.stream.close()
+            unread = [buffered for buffered in self._prefetcher if not buffered.reading]
+            self._prefetcher.difference_update(unread)
+        for buffered in unread:
+            buffered.stream.close()
 
-    def add(self, stream: Stream) -> Lane:
-        lane = Lane(stream)
+    def add(self, stream: Stream) -> StreamBuffer:
+        buffered = StreamBuffer(stream)
         with self._work_available:
-            self._lanes.add(lane)
-            self._line_up(lane)
-        return lane
+            self._prefetcher.add(buffered)
+            self._line_up(buffered)
+        return buffered
 
-    def hurry(self, lane: Lane) -> None:
+    def hurry(self, buffered: StreamBuffer) -> None:
         """The consumer has begun on this lane."""
         with self._work_available:
-            lane.urgent = True
-            if lane.in_line:
-                self._line.remove(lane)
-                lane.in_line = False
-            self._line_up(lane)
+            buffered.urgent = True
+            if buffered.in_line:
+                self._line.remove(buffered)
+                buffered.in_line = False
+            self._line_up(buffered)
 
-    def take(self, lane: Lane) -> Block | None:
+    def take(self, buffered: StreamBuffer) -> Block | None:
         """The lane's next block, waiting for it if need be; None at its end."""
-        if self._parallelism and not lane.ended:
-            self._meter.fill += min(len(lane.blocks) / _BLOCKS_AHEAD, 1)
-            self._meter.fills += 1
+        if self._parallelism and not buffered.ended:
+            self._metrics.fill += min(len(buffered.blocks) / _BLOCKS_AHEAD, 1)
+            self._metrics.fills += 1
         while True:
             with self._work_available:
-                if lane.blocks:
-                    block = lane.blocks.popleft()
-                    self._count(lane, block, -1)
-                    self._line_up(lane)
+                if buffered.blocks:
+                    block = buffered.blocks.popleft()
+                    self._count(buffered, block, -1)
+                    self._line_up(buffered)
                     return block
-                if lane.error:
-                    raise lane.error
-                if lane.ended:
+                if buffered.error:
+                    raise buffered.error
+                if buffered.ended:
                     return None
-                if lane.reading or self._readers >= max(self._parallelism, 1):
-                    self.hurry(lane)
+                if buffered.reading or self._readers >= max(self._parallelism, 1):
+                    self.hurry(buffered)
                     self._wait()
                     continue
-                self._begin(lane)
-            self._read(lane, Exception)
+                self._begin(buffered)
+            self._read(buffered, Exception)
 
     @property
     def quick(self) -> bool:
         """Whether recent reads were so short that waiting for one beats delivering a small block."""
-        return self._pace.quick_reads >= _QUICK_READS
+        return self._latency.quick_reads >= _QUICK_READS
 
-    def wait_for_any(self, lanes: Iterable[Lane]) -> None:
-        wanted = list(lanes)
+    def wait_for_any(self, prefetcher: Iterable[StreamBuffer]) -> None:
+        wanted = list(prefetcher)
         with self._data_available:
-            while not any(lane.ready for lane in wanted):
+            while not any(buffered.ready for buffered in wanted):
                 self._wait()
 
     def _wait(self) -> None:
-        with waiting(self._meter):
+        with waiting(self._metrics):
             self._run.wait(self._data_available)
 
     def _stop(self) -> None:
@@ -157,24 +162,28 @@ class Lanes:
             self._work_available.notify_all()
             self._data_available.notify_all()
 
-    def _count(self, lane: Lane, block: Block, sign: int) -> None:
-        lane.rows += sign * len(block)
-        lane.nbytes += sign * block.nbytes
+    def _count(self, buffered: StreamBuffer, block: Block, sign: int) -> None:
+        buffered.rows += sign * len(block)
+        buffered.nbytes += sign * block.nbytes
         self._nbytes += sign * block.nbytes
 
-    def _has_room(self, lane: Lane) -> bool:
-        if not lane.urgent:
-            return not lane.blocks and self._nbytes < self._budget
-        short = len(lane.blocks) < _BLOCKS_AHEAD or lane.rows < self._min_rows
-        return not lane.blocks or (short and lane.nbytes < self._lane_budget)
+    def _has_room(self, buffered: StreamBuffer) -> bool:
+        if not buffered.urgent:
+            return not buffered.blocks and self._nbytes < self._budget
+        short = len(buffered.blocks) < _BLOCKS_AHEAD or buffered.rows < self._min_rows
+        return not buffered.blocks or (short and buffered.nbytes < self._stream_budget)
 
-    def _line_up(self, lane: Lane) -> None:
-        if self._parallelism and not (lane.in_line or lane.reading or lane.ended) and self._has_room(lane):
-            lane.in_line = True
-            if lane.urgent and not lane.blocks:
-                self._line.appendleft(lane)
+    def _line_up(self, buffered: StreamBuffer) -> None:
+        if (
+            self._parallelism
+            and not (buffered.in_line or buffered.reading or buffered.ended)
+            and self._has_room(buffered)
+        ):
+            buffered.in_line = True
+            if buffered.urgent and not buffered.blocks:
+                self._line.appendleft(buffered)
             else:
-                self._line.append(lane)
+                self._line.append(buffered)
         self._wake_worker()
 
     def _has_job(self) -> bool:
@@ -193,14 +202,14 @@ class Lanes:
         elif self._threads < self._parallelism:
             self._waking = True
             self._threads += 1
-            self._run.spawn(self._meter.name, self._serve)
+            self._run.spawn(self._metrics.name, self._serve)
 
-    def _begin(self, lane: Lane) -> None:
-        if lane.in_line:
-            self._line.remove(lane)
-        lane.in_line, lane.reading = False, True
+    def _begin(self, buffered: StreamBuffer) -> None:
+        if buffered.in_line:
+            self._line.remove(buffered)
+        buffered.in_line, buffered.reading = False, True
         self._readers += 1
-        self._meter.parallelism = max(self._meter.parallelism, self._readers)
+        self._metrics.parallelism = max(self._metrics.parallelism, self._readers)
 
     def _serve(self) -> None:
         woken = True
@@ -213,34 +222,34 @@ class Lanes:
                     self._waking = False
                 if self._stopped:
                     return
-                lane = self._line[0]
+                buffered = self._line[0]
                 woken = False
-                if not self._has_room(lane):
+                if not self._has_room(buffered):
                     self._line.popleft().in_line = False
                     continue
-                self._begin(lane)
+                self._begin(buffered)
                 self._wake_worker()
-            self._read(lane, BaseException)
+            self._read(buffered, BaseException)
 
-    def _read(self, lane: Lane, deferred: type[BaseException]) -> None:
+    def _read(self, buffered: StreamBuffer, deferred: type[BaseException]) -> None:
         block, start = None, perf_counter()
         try:
-            block = next(lane.stream, None)
+            block = next(buffered.stream, None)
         except deferred as error:
-            lane.error = error
+            buffered.error = error
         finally:
             with self._work_available:
-                lane.reading = False
-                self._pace.record(perf_counter() - start)
+                buffered.reading = False
+                self._latency.record(perf_counter() - start)
                 self._readers -= 1
                 if block is None:
-                    lane.ended = True
+                    buffered.ended = True
                 else:
-                    lane.blocks.append(block)
-                    self._count(lane, block, 1)
-                if closes := lane.ended or self._stopped:
-                    self._lanes.discard(lane)
-                self._line_up(lane)
+                    buffered.blocks.append(block)
+                    self._count(buffered, block, 1)
+                if closes := buffered.ended or self._stopped:
+                    self._prefetcher.discard(buffered)
+                self._line_up(buffered)
                 self._data_available.notify_all()
         if closes:
-            lane.stream.close()
+            buffered.stream.close()

@@ -52,7 +52,7 @@ class Task:
 Work = Callable[[Task], list[Task]]
 
 
-class Pump:
+class ParallelTaskQueue:
     """Holds `depth` tasks for each worker or `enough_bytes`, and more up to `min_rows`, within the budget."""
 
     def __init__(
@@ -69,7 +69,7 @@ class Pump:
         ordered: bool = True,
         helped: bool = False,
     ) -> None:
-        self._run, self._meter = context.run, context.meter
+        self._run, self._metrics = context.run, context.metrics
         self._source, self._work, self._task_rows = source, work, task_rows
         self._workers, self._min_rows, self._depth, self._ordered = workers, min_rows, depth, ordered
         self._enough_bytes, self._helped = enough_bytes, helped
@@ -103,14 +103,16 @@ class Pump:
     def get(self) -> Task | None:
         """The next finished task, or None at the end."""
         with self._result_available:
-            self._meter.fill += sum(task.done for task in self._tasks[:8]) / min(self._depth * self._workers, 8)
-            self._meter.fills += 1
+            self._metrics.fill += sum(task.done for task in self._tasks[:8]) / min(
+                self._depth * self._workers, 8
+            )
+            self._metrics.fills += 1
             while (task := self._finished()) is None:
                 if self._exhausted and not self._tasks:
                     if self._source_error:
                         raise self._take_source_error()
                     return None
-                with waiting(self._meter):
+                with waiting(self._metrics):
                     if self._helped and not self._stopped and (place := self._next_to_claim()) is not None:
                         self._help(place)
                     else:
@@ -187,7 +189,7 @@ class Pump:
             self._work_available.notify()
         elif self._threads < self._most_threads:
             self._threads += 1
-            self._run.spawn(self._meter.name, self._serve)
+            self._run.spawn(self._metrics.name, self._serve)
 
     def _serve(self) -> None:
         try:
@@ -290,12 +292,12 @@ def ahead(context: Context, items: Generator[T, None, None], depth: int) -> Gene
     def tasks() -> Generator[Task, None, None]:
         with closing(items):
             while True:
-                with working(context.meter):
+                with working(context.metrics):
                     task = next((Task(_NO_ROWS, result=item) for item in items), None)
                 if task is None:
                     return
                 yield task
                 del task
 
-    with Pump(context, tasks(), depth=depth) as pump:
-        yield from (task.result for task in pump)
+    with ParallelTaskQueue(context, tasks(), depth=depth) as task_queue:
+        yield from (task.result for task in task_queue)
