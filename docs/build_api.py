@@ -9,7 +9,8 @@ from pathlib import Path
 
 import infeed
 from infeed.execution.iterator import DatasetIterator
-from infeed.runtime.metrics.stats import StageStats, Stats
+from infeed.runtime.metrics.stats import Stats
+from infeed.runtime.metrics.stats_table import StageStats
 
 PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """# API

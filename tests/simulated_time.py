@@ -15,7 +15,7 @@ from types import SimpleNamespace
 from unittest import mock
 
 from infeed.runtime.resources import IteratorResources
-from infeed.runtime.threads import prefetcher, task_queue
+from infeed.runtime.threads import workers
 
 
 class _Thread(threading.local):
@@ -23,7 +23,7 @@ class _Thread(threading.local):
     cpu_seconds = 0.0
 
 
-class EpochCounter:
+class Clock:
     def __init__(self):
         self.now, self.thread = 1.0, _Thread()
         self._lock, self._awake = threading.RLock(), 1
@@ -85,7 +85,7 @@ class _Condition:
 
 @contextlib.contextmanager
 def simulated_time():
-    clock, real_spawn = EpochCounter(), IteratorResources.spawn
+    clock, real_spawn = Clock(), IteratorResources.spawn
     clock.thread.takes_part = True
 
     def spawn(run, name, target):
@@ -103,8 +103,7 @@ def simulated_time():
     readings = {"perf_counter": lambda: clock.now, "thread_time": lambda: clock.thread.cpu_seconds}
     changes = [
         (IteratorResources, "spawn", spawn),
-        (task_queue, "threading", threads),
-        (prefetcher, "threading", threads),
+        (workers, "threading", threads),
     ] + [
         (module, name, reading)
         for module_name, module in list(sys.modules.items())

@@ -81,12 +81,12 @@ def test_demo(capsys):
 
 def test_demo_fails_when_rows_are_lost_repeated_or_altered(capsys, monkeypatch):
     def faulty(dataset):
-        first, _, *others = dealt(dataset)
+        first, _, *others = multi_device(dataset)
         others[0].batch["tokens"][0, 0] += 1
         return iter([first, first, *others])
 
-    dealt = demo._dealt
-    monkeypatch.setattr(demo, "_dealt", faulty)
+    multi_device = demo._multi_device
+    monkeypatch.setattr(demo, "_multi_device", faulty)
     assert main(["demo", "--rows", "600"]) == 1
     assert "FAILED: 256 rows were lost, 256 rows were repeated, 1 rows were altered" in capsys.readouterr().out
 

@@ -10,8 +10,7 @@ from helpers import assert_resumes_everywhere, block_sizes, message, outcomes, p
 
 import infeed
 from infeed import CsvDataset, DataLossError, TensorSpec
-from infeed.formats.common import table
-from infeed.formats.text import reader as text
+from infeed.formats.common import decoding, table
 
 CLEAN = "id,name,price\n1,Zoë,1.5\n2,b c,2\n3,d,-7.25\n"
 ROWS = [
@@ -308,7 +307,7 @@ def test_a_cut_compressed_file_gives_its_whole_rows(saved):
 
 
 def test_the_limit_on_a_line(saved, monkeypatch):
-    monkeypatch.setattr(text, "LONGEST_LINE", 2000)
+    monkeypatch.setattr(decoding, "LONGEST_LINE", 2000)
     assert "line 302 is longer than the limit of 2000" in error_of(saved("a\n" + "xyz\n" * 300 + "y" * 2100))
     rows = read(saved("a\n" + "xyz\n" * 300 + '"open\n' + "xyz\n" * 600))
     assert rows == column("a", ["xyz"] * 300 + [DataLossError] + ["xyz"] * 600)

@@ -9,9 +9,8 @@ from helpers import block_sizes, outcomes, plain
 
 import infeed
 from infeed import DataLossError, JsonlDataset
-from infeed.formats.common import table
+from infeed.formats.common import decoding, table
 from infeed.formats.jsonl.reader import JsonlFile
-from infeed.formats.text import reader as text
 
 
 def write(path, *values):
@@ -195,7 +194,7 @@ def test_nesting_up_to_the_limit_is_read(tmp_path):
 
 
 def test_the_limit_on_a_line(tmp_path, monkeypatch):
-    monkeypatch.setattr(text, "LONGEST_LINE", 100)
+    monkeypatch.setattr(decoding, "LONGEST_LINE", 100)
     path = write(tmp_path / "a.jsonl", {"a": "x" * 91}, {"a": "x" * 200})
     assert read(path) == [{"a": "x" * 91}, DataLossError]
 

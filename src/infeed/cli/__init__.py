@@ -31,9 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="infeed", description=infeed.__doc__)
     parser.add_argument("--version", action="version", version=f"infeed {infeed.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    demo = commands.add_parser(
-        "demo", help="run the core operations on token shards made from Python's library"
-    )
+    demo = commands.add_parser("demo", help="run the core operations on tokens from Python's library")
     demo.add_argument("--rows", type=_count, default=100_000, help="the most rows to make")
     inspect = commands.add_parser(
         "inspect",

@@ -55,7 +55,7 @@ def _distributed(dataset: infeed.Dataset) -> Iterator[Delivery]:
                     yield Delivery(f"worker {worker}, device {device}", step.batch, step.mask)
 
 
-def _dealt(dataset: infeed.Dataset) -> Iterator[Delivery]:
+def _multi_device(dataset: infeed.Dataset) -> Iterator[Delivery]:
     with infeed.MultiDeviceIterator(dataset.rebatch(num_replicas=len(DEVICES)), DEVICES) as rounds:
         for batches in rounds:
             for device, batch in enumerate(batches):
@@ -104,6 +104,7 @@ def _report(title: str, epoch: Callable[[], Iterator[Delivery]], digests: Indice
 
 
 def run_demo(most_rows: int) -> int:
+    """Run the demo, and return its exit status."""
     out = terminal.console()
     with tempfile.TemporaryDirectory(prefix="infeed-demo-") as name:
         with out.status("Making token shards from Python's library"):
@@ -111,16 +112,15 @@ def run_demo(most_rows: int) -> int:
         if not len(digests):
             terminal.console(stderr=True).print("infeed demo: this Python was installed without its sources")
             return 1
-        out.print(
-            f"Wrote {len(digests):,} paragraphs of Python's library as tokens, in {SHARDS} TFRecord files."
-        )
+        rows = len(digests)
+        out.print(f"Wrote {rows:,} paragraphs of Python's library as tokens, in {SHARDS} TFRecord files.")
         dataset = _pipeline(Path(name))
         out.print("\nThe plan", style="bold")
         with _loader(dataset, 0) as loader:
             out.print(loader.explain(), soft_wrap=True)
         runs = {
             f"distribute: {WORKERS} workers with {len(DEVICES)} devices each, in one process": _distributed,
-            f"MultiDeviceIterator: each batch split over {len(DEVICES)} devices": _dealt,
+            f"MultiDeviceIterator: each batch split over {len(DEVICES)} devices": _multi_device,
         }
         passed = [_report(title, partial(epoch, dataset), digests) for title, epoch in runs.items()]
     return 0 if all(passed) else 1

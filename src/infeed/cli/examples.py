@@ -27,9 +27,9 @@ def _parts(message: memoryview) -> Iterator[tuple[int, memoryview]]:
         if tag & 7 == _VARINT:
             _, position = _varint(message, position)
             continue
-        size, position = (
-            _varint(message, position) if tag & 7 == _DELIMITED else (_FIXED_BYTES.get(tag & 7, -1), position)
-        )
+        size = _FIXED_BYTES.get(tag & 7, -1)
+        if tag & 7 == _DELIMITED:
+            size, position = _varint(message, position)
         if not 0 <= size <= len(message) - position:
             raise ValueError("a field is malformed")
         if tag & 7 == _DELIMITED:
@@ -49,7 +49,7 @@ def _features(record: bytes) -> Iterator[tuple[int, str, str]]:
 
 
 def features_in(records: Sequence[bytes]) -> tuple[Features, ...]:
-    """As a recipe holds them, with varying lengths. There are none unless most of the records are Examples."""
+    """The features in the records, each of varying length; none unless most records are Examples."""
     dtypes: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
     examples = 0
     for record in records:

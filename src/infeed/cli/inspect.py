@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from rich.console import Console
@@ -23,18 +24,11 @@ _BARS = " ▁▂▃▄▅▆▇█"
 _FIGURES = ("min", "median", "p99", "max")
 
 
-def _surveyed(reader_spec: ReaderSpec, first_rows: int) -> dict[str, Any]:
-    columns = TextColumn("Checking {task.fields[rows]:,} rows"), BarColumn(), TaskProgressColumn()
-    errors = terminal.console(stderr=True)
-    with Progress(
-        *columns, TimeElapsedColumn(), console=errors, transient=True, disable=not errors.is_terminal
-    ) as bar:
-        task = bar.add_task("", total=None, rows=0)
-        return survey(
-            reader_spec,
-            first_rows,
-            lambda rows, done, total: bar.update(task, rows=rows, completed=done, total=total),
-        )
+def _surveyed(spec: ReaderSpec, first_rows: int) -> dict[str, Any]:
+    label, errors = TextColumn("Checking {task.fields[rows]:,} rows"), terminal.console(stderr=True)
+    columns = label, BarColumn(), TaskProgressColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        return survey(spec, first_rows, partial(bar.update, bar.add_task("", total=None, rows=0)))
 
 
 def _files(files: list[dict[str, Any]]) -> Table:
@@ -61,9 +55,8 @@ def _fields(fields: list[dict[str, Any]], with_bars: bool) -> Table:
 def _show(out: Console, report: dict[str, Any]) -> None:
     details = [report["format"], report["records"], *report["options"].values()]
     counts = f"{report['rows']:,} rows in {len(report['files']):,} file{'s' * (len(report['files']) != 1)}"
-    out.print(
-        printable(f"{', '.join(filter(None, details))}: {counts}, {decimal(report['bytes'])}"), style="bold"
-    )
+    title = f"{', '.join(filter(None, details))}: {counts}, {decimal(report['bytes'])}"
+    out.print(printable(title), style="bold")
     out.print(_files(report["files"]))
     if report["fields"]:
         out.print("\nSchema and lengths", style="bold")
@@ -76,9 +69,8 @@ def _show(out: Console, report: dict[str, Any]) -> None:
     out.print("\nTo read it", style="bold")
     out.print(report["python"], soft_wrap=True)
     if count := report["problem_count"]:
-        listed = (
-            "" if count == len(report["problems"]) else f", of which the first {len(report['problems'])} are"
-        )
+        shown = len(report["problems"])
+        listed = "" if count == shown else f", of which the first {shown} are"
         out.print(f"{count:,} problem{'s' * (count > 1)}{listed}:", style="bold red")
         out.print("\n".join(map(printable, report["problems"])), soft_wrap=True)
     else:
@@ -86,9 +78,10 @@ def _show(out: Console, report: dict[str, Any]) -> None:
 
 
 def run_inspect(paths: Sequence[str], format_name: str | None, first_rows: int, as_json: bool) -> int:
+    """Print a report on each dataset among the paths, and return the exit status."""
     out = terminal.console()
     try:
-        reports = [_surveyed(reader_spec, first_rows) for reader_spec in reader_specs_for(paths, format_name)]
+        reports = [_surveyed(spec, first_rows) for spec in reader_specs_for(paths, format_name)]
     except (DataLossError, OSError, ValueError, ImportError) as error:
         if as_json:
             out.out(json.dumps({"ok": False, "error": str(error), "datasets": []}))

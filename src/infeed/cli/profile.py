@@ -18,7 +18,7 @@ _BINS = 10
 
 @dataclass
 class Field:
-    """A length is of the first axis, or in bytes or characters."""
+    """One field's counts. A length is of the first axis, or in bytes or characters."""
 
     types: Counter[str] = field(default_factory=Counter)
     lengths: Counter[int] = field(default_factory=Counter)
@@ -45,6 +45,8 @@ class Field:
 
 
 class Profile:
+    """Counts the types and lengths in each field of the columns that it is given."""
+
     def __init__(self) -> None:
         self.fields: dict[Path, Field] = {}
         self.complete = True

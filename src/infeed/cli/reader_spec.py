@@ -62,7 +62,7 @@ Features = dict[str, Feature]
 
 @dataclass(frozen=True)
 class ReaderSpec:
-    """One description gives both the dataset that is inspected and the Python that is printed."""
+    """How to read some files. It gives both the dataset that is inspected and the Python that is printed."""
 
     format: str
     paths: list[str]
@@ -117,9 +117,8 @@ def _kind_of(file: File, given: str | None) -> tuple[str, str | None]:
         found = _first_match(_COMPRESSED, _head(file, ""))
         # A plain TFRecord file's first length can look like any of these.
         unnamed = found if found and _head(file, found) else None
-    names = {
-        name: rf".*\.({pattern})(\.\w+){{0,{int(bool(implied))}}}$" for name, pattern in _EXTENSIONS.items()
-    }
+    ending = r"(\.\w+)?$" if implied else "$"
+    names = {name: rf".*\.({pattern}){ending}" for name, pattern in _EXTENSIONS.items()}
     kind = given or _first_match(names, file_name(file.path).lower())
     kind = kind or _first_match(_CONTENTS, _head(file, implied or unnamed or "")) or "text"
     return kind, None if kind == "parquet" else unnamed
@@ -141,22 +140,20 @@ def _tfds_splits(path: str) -> list[str] | None:
 
 
 def reader_specs_for(paths: Sequence[str], given: str | None) -> list[ReaderSpec]:
-    """A recipe for each kind of file among the paths, and for each split of a TFDS folder."""
-    reader_specs, groups = [], dict[tuple[str, str | None], list[str]]()
+    """A spec for each kind of file among the paths, and for each split of a TFDS folder."""
+    specs, groups = [], dict[tuple[str, str | None], list[str]]()
     for path in paths:
         if given in (None, "tfds") and (splits := _tfds_splits(path)):
-            reader_specs += [ReaderSpec("tfds", [path], {"split": split}) for split in splits]
+            specs += [ReaderSpec("tfds", [path], {"split": split}) for split in splits]
             continue
         if given == "tfds":
             raise FileNotFoundError(f"{shown(path)!r} has no dataset_info.json that lists splits")
         kinds = {file.path: _kind_of(file, given) for file in find_files(path)}
         # A pattern stays a pattern if all its files are of one kind.
-        for name, kind in (
-            kinds if len(set(kinds.values())) > 1 else {path: next(iter(kinds.values()))}
-        ).items():
+        if len(distinct := set(kinds.values())) == 1:
+            kinds = {path: distinct.pop()}
+        for name, kind in kinds.items():
             groups.setdefault(kind, []).append(name)
     for (format_name, compression), members in groups.items():
-        reader_specs.append(
-            ReaderSpec(format_name, members, {"compression_type": compression} if compression else {})
-        )
-    return reader_specs
+        specs.append(ReaderSpec(format_name, members, {"compression_type": compression} if compression else {}))
+    return specs

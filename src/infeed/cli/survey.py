@@ -1,4 +1,4 @@
-"""Reading every row that a recipe gives, and saying what was found as plain data."""
+"""Reading every row of some files, and saying what was found as plain data."""
 
 import math
 from collections import Counter
@@ -24,19 +24,19 @@ from infeed.plan.context import Context
 _SAMPLE_RECORDS, _SAMPLE_BYTES = 2000, 64 << 20
 _MOST_PROBLEMS = 20
 _MOST_ITEMS, _MOST_CHARACTERS, _MOST_KEYS = 12, 80, 100
-# Gets the rows so far, the bytes so far, roughly, and the bytes in all.
-OnProgress = Callable[[int, int, int], None]
+# Gets the `rows` so far, roughly the bytes `completed`, and their `total`.
+OnProgress = Callable[..., None]
 
 
-def _with_features(reader_spec: ReaderSpec) -> ReaderSpec:
+def _with_features(spec: ReaderSpec) -> ReaderSpec:
     records, size = [], 0
-    dataset = reader_spec.dataset(num_parallel_reads=infeed.AUTOTUNE).ignore_errors(log_warning=False)
+    dataset = spec.dataset(num_parallel_reads=infeed.AUTOTUNE).ignore_errors(log_warning=False)
     with iter(dataset.take(_SAMPLE_RECORDS)) as iterator:
         for record in iterator:
             records.append(record)
             if (size := size + len(record)) > _SAMPLE_BYTES:
                 break
-    return replace(reader_spec, features=features_in(records))
+    return replace(spec, features=features_in(records))
 
 
 class _Scan:
@@ -56,9 +56,8 @@ class _Scan:
             for block, labels in iter(execution.next, None):
                 self._add(block, labels)
                 rows += len(block)
-                on_progress(
-                    rows, self._done_bytes + min(self._file_bytes, self.sizes.get(self._file, 0)), total
-                )
+                completed = self._done_bytes + min(self._file_bytes, self.sizes.get(self._file, 0))
+                on_progress(rows=rows, completed=completed, total=total)
 
     def _add(self, block: Block, labels: dict[int, str]) -> None:
         for row_error in block.error_map().values():
@@ -77,9 +76,9 @@ class _Scan:
             self._file_bytes += good.nbytes * len(run) // len(good)
 
 
-def _narrowed(reader_spec: ReaderSpec, fields: dict[Path, Field]) -> ReaderSpec:
+def _narrowed(spec: ReaderSpec, fields: dict[Path, Field]) -> ReaderSpec:
     """Give a shape to each feature whose length never varied, and make `fields` describe the rows read so."""
-    parts = [dict(part) for part in reader_spec.features]
+    parts = [dict(part) for part in spec.features]
     for place, part in enumerate(parts):
         for key, feature in part.items():
             path: Path = (key,) if len(parts) == 1 else (place, key)
@@ -94,11 +93,11 @@ def _narrowed(reader_spec: ReaderSpec, fields: dict[Path, Field]) -> ReaderSpec:
                 kind = feature.dtype + "[]" * (1 + (size > 1))
                 fields[path].types = Counter({kind: fields[path].types.total()})
                 del fields[values]
-    return replace(reader_spec, features=tuple(parts))
+    return replace(spec, features=tuple(parts))
 
 
-def _name(path: Path, reader_spec: ReaderSpec) -> str:
-    keys = [("context", "sequences")[path[0]], *path[1:]] if len(reader_spec.features) == 2 else path
+def _name(path: Path, spec: ReaderSpec) -> str:
+    keys = [("context", "sequences")[path[0]], *path[1:]] if len(spec.features) == 2 else path
     return "".join("[]" if key is ITEMS else f".{key}" for key in keys).removeprefix(".")
 
 
@@ -117,20 +116,22 @@ def _preview(value: Any) -> Any:
     return value if plain else str(value)
 
 
-def survey(reader_spec: ReaderSpec, first_rows: int, on_progress: OnProgress) -> dict[str, Any]:
-    reader_spec = _with_features(reader_spec) if reader_spec.format == "tfrecord" else reader_spec
-    scan = _Scan(reader_spec.dataset(), on_progress)
-    reader_spec, rows = _narrowed(reader_spec, scan.profile.fields), scan.rows.total()
+def survey(spec: ReaderSpec, first_rows: int, on_progress: OnProgress) -> dict[str, Any]:
+    """Read every row, and return the report that `infeed inspect --json` prints."""
+    spec = _with_features(spec) if spec.format == "tfrecord" else spec
+    scan = _Scan(spec.dataset(), on_progress)
+    spec, rows = _narrowed(spec, scan.profile.fields), scan.rows.total()
+    good_rows = spec.dataset().ignore_errors(log_warning=False)
     return {
-        "format": reader_spec.format,
-        "records": [None, "Example", "SequenceExample"][len(reader_spec.features)],
-        "options": reader_spec.options,
+        "format": spec.format,
+        "records": [None, "Example", "SequenceExample"][len(spec.features)],
+        "options": spec.options,
         "rows": rows,
         "bytes": sum(scan.sizes.values()),
         "files": [{"path": path, "bytes": size, "rows": scan.rows[path]} for path, size in scan.sizes.items()],
         "fields": [
             {
-                "name": _name(path, reader_spec),
+                "name": _name(path, spec),
                 "types": sorted(found.types),
                 "missing": found.nulls if ITEMS in path else rows - found.types.total(),
                 "lengths": found.distribution(),
@@ -138,11 +139,8 @@ def survey(reader_spec: ReaderSpec, first_rows: int, on_progress: OnProgress) ->
             for path, found in scan.profile.in_order()
         ],
         "all_fields_listed": scan.profile.complete,
-        "first_rows": [
-            _preview(row)
-            for row in reader_spec.dataset().ignore_errors(log_warning=False).take(min(first_rows, rows))
-        ],
+        "first_rows": list(map(_preview, good_rows.take(min(first_rows, rows)))),
         "problem_count": scan.problem_count,
         "problems": scan.problems,
-        "python": reader_spec.code(),
+        "python": spec.code(),
     }

@@ -1,4 +1,4 @@
-"""What all devices share. The base class is the NumPy device, which has nothing to do."""
+"""What all devices share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +17,8 @@ class InFlight:
 
 
 class Device:
+    """Where elements are delivered. This base class leaves them as NumPy arrays."""
+
     # Whether elements stay in the host's memory, so that sending far ahead costs nothing.
     is_host = True
     # Gives the memory from which this device copies fastest, if it has a preference.
@@ -31,11 +33,12 @@ class Device:
 
 
 def arrived(sent: Any) -> Any:
+    """The element that `Device.send` was given, once it is safe to use."""
     return sent.wait() if isinstance(sent, InFlight) else sent
 
 
 def is_numeric(leaf: Any) -> bool:
-    """Text, dates and objects stay on the host."""
+    """Whether a leaf goes to a device. Text, dates and objects stay on the host."""
     if not isinstance(leaf, np.ndarray | np.generic):
         return False
     return leaf.dtype.kind in "biufc" or leaf.dtype.name.startswith(("bfloat16", "float8"))

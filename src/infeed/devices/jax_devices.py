@@ -33,12 +33,13 @@ def _narrowed(leaf: Any, index: int, element: Any) -> Array:
 
 
 def _prepared(element: Any) -> list[Any]:
-    return [
-        _narrowed(leaf, i, element) if is_numeric(leaf) else leaf for i, leaf in enumerate(flatten(element)[1])
-    ]
+    leaves = flatten(element)[1]
+    return [_narrowed(leaf, i, element) if is_numeric(leaf) else leaf for i, leaf in enumerate(leaves)]
 
 
 class JaxDevice(Device):
+    """Puts elements on one JAX device."""
+
     # On the CPU too, a put takes long enough to be worth a thread.
     is_host = False
 
@@ -52,7 +53,10 @@ class JaxDevice(Device):
 
 
 class GlobalArrays(Device):
-    """Each distinct slice of the batch axis is a replica, and processes with the same ones are a worker."""
+    """Builds JAX global arrays over a sharding.
+
+    Each distinct slice of the batch axis is a replica, and processes with the same ones are a worker.
+    """
 
     is_host = False
 

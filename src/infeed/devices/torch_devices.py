@@ -8,6 +8,7 @@ reusing the device memory while that stream may still read it.
 import os
 import threading
 from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ _ALIGNMENT = 256
 
 
 def torch_device(name: Any) -> Device:
+    """The device for a torch name. A bare "cuda" means this rank's GPU."""
     try:
         device = torch.device(name)
     except RuntimeError as error:
@@ -65,18 +67,19 @@ def _part(buffer: torch.Tensor, offset: int, like: torch.Tensor) -> torch.Tensor
     return buffer[offset : offset + like.nbytes].view(like.dtype).view(like.shape)
 
 
+@dataclass(eq=False)
 class _Copying(InFlight):
-    def __init__(
-        self, structure: Structure, leaves: list[Any], buffers: list[torch.Tensor], event: Any
-    ) -> None:
-        self._structure, self._leaves, self._buffers, self._event = structure, leaves, buffers, event
+    structure: Structure
+    leaves: list[Any]
+    buffers: list[torch.Tensor]
+    event: Any
 
     def wait(self) -> Any:
-        for buffer in self._buffers:
+        for buffer in self.buffers:
             stream = torch.cuda.current_stream(buffer.device)
-            stream.wait_event(self._event)
+            stream.wait_event(self.event)
             buffer.record_stream(stream)
-        return self._structure.build(self._leaves)
+        return self.structure.build(self.leaves)
 
 
 class CudaDevice(Device):
@@ -99,20 +102,15 @@ class CudaDevice(Device):
         structure, leaves = flatten(element)
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             tensors = {index: as_tensor(leaf) for index, leaf in enumerate(leaves) if is_numeric(leaf)}
-            direct = [
-                i
-                for i, t in tensors.items()
-                if t.nbytes >= _SMALL_BYTES and t.is_contiguous() and t.is_pinned()
-            ]
+            large = [index for index, tensor in tensors.items() if tensor.nbytes >= _SMALL_BYTES]
+            direct = [index for index in large if tensors[index].is_contiguous() and tensors[index].is_pinned()]
             hosts = [tensors.pop(index) for index in direct]
             staging, offsets = self._staged(list(tensors.values()))
             buffers = [host.to(self._device, non_blocking=True) for host in (*hosts, staging)]
             together = buffers.pop()
             # Views of one buffer would share autograd's version counter, and could not be saved.
-            buffers += [
-                _part(together, offset, like).clone()
-                for like, offset in zip(tensors.values(), offsets, strict=True)
-            ]
+            places = zip(offsets, tensors.values(), strict=True)
+            buffers += [_part(together, offset, like).clone() for offset, like in places]
             event = self._stream.record_event()
         with self._lock:
             self._being_read.append((event, [*hosts, staging]))

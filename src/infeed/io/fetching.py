@@ -20,6 +20,7 @@ _LOOK_UP_SECONDS = 0.1
 
 
 def start(request: Coroutine[Any, Any, T]) -> Future[T]:
+    """Start a request on the event loop."""
     return asyncio.run_coroutine_threadsafe(request, get_loop())
 
 
@@ -33,6 +34,7 @@ def result(future: Future[T], run: Closable | None) -> T:
 
 
 def finish(request: Coroutine[Any, Any, T]) -> T:
+    """Run a request to its end, unless this thread's iterator closes first."""
     future = start(request)
     try:
         return result(future, OWNER.run)
@@ -41,6 +43,7 @@ def finish(request: Coroutine[Any, Any, T]) -> T:
 
 
 async def in_thread(function: Callable[..., T], *arguments: Any) -> T:
+    """Call a blocking function on a daemon thread, which cannot keep the process from ending."""
     future = Future[T]()
 
     def call() -> None:

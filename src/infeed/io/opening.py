@@ -36,9 +36,8 @@ def compression_of(path: str, given: str | None = None) -> str:
     if given is None:
         return _EXTENSIONS.get(os.path.splitext(file_name(path))[1].lower(), "")
     if not isinstance(given, str) or given.upper() not in ("", *_EXTENSIONS.values()):
-        raise ValueError(
-            f"compression_type must be 'GZIP', 'ZLIB', 'BZ2', 'XZ', 'ZSTD', '' or None, not {given!r}"
-        )
+        choices = "'GZIP', 'ZLIB', 'BZ2', 'XZ', 'ZSTD', '' or None"
+        raise ValueError(f"compression_type must be {choices}, not {given!r}")
     return given.upper()
 
 
@@ -54,7 +53,7 @@ def open_raw(file: File) -> io.RawIOBase:
 def open_file(file: File, compression: str, offset: int = 0) -> io.RawIOBase:
     """The file's contents from `offset` on. A compressed file gives all that it can before it raises."""
     if compression:
-        return _Pieces(_inflated(file, compression, offset))
+        return PieceReader(_inflated(file, compression, offset))
     raw = open_raw(file)
     if offset:
         raw.seek(offset)
@@ -99,29 +98,25 @@ class _Inflater:
 
     def __init__(self, compression: str) -> None:
         self._new_stream, self._error = _codec(compression)
-        self._stream: Any = self._new_stream()
-
-    @property
-    def inside_stream(self) -> bool:
-        return self._stream is not None
+        self.stream: Any = self._new_stream()
 
     def feed(self, data: bytes) -> Iterator[bytes]:
         more = False
-        while more or (data := data if self.inside_stream else data.lstrip(b"\0")):
-            self._stream = self._stream or self._new_stream()
+        while more or (data := data if self.stream is not None else data.lstrip(b"\0")):
+            self.stream = self.stream or self._new_stream()
             try:
-                piece = self._stream.decompress(data, _LARGEST_PIECE)
+                piece = self.stream.decompress(data, _LARGEST_PIECE)
             except self._error as error:
                 raise _Damaged(error) from None
             # Only zlib's kind hands back the input that it has not got to; the others keep it.
-            data, more = getattr(self._stream, "unconsumed_tail", b""), len(piece) == _LARGEST_PIECE
-            if self._stream.eof:
-                data, more, self._stream = self._stream.unused_data, False, None
+            data, more = getattr(self.stream, "unconsumed_tail", b""), len(piece) == _LARGEST_PIECE
+            if self.stream.eof:
+                data, more, self.stream = self.stream.unused_data, False, None
             yield piece
 
 
 def _inflated(file: File, compression: str, skip: int) -> Generator[memoryview, None, None]:
-    # A call that meets damage gives nothing, so the chunk at fault is then done again, a byte at a time.
+    # A call that meets damage gives nothing, so that chunk is then done again, a byte at a time.
     careful_from = math.inf
     while True:
         inflater, position, produced = _Inflater(compression), 0, 0
@@ -135,18 +130,19 @@ def _inflated(file: File, compression: str, skip: int) -> Generator[memoryview, 
                     position += len(data)
         except _Damaged as error:
             if careful_from < math.inf:
-                raise DataLossError(
-                    f"the {compression} stream is damaged, or is no such stream ({error})"
-                ) from None
+                problem = f"the {compression} stream is damaged, or is no such stream ({error})"
+                raise DataLossError(problem) from None
             careful_from, skip = position, max(skip, produced)
             continue
         # A file of no bytes is empty, as in tf.data.
-        if inflater.inside_stream and position:
+        if inflater.stream is not None and position:
             raise DataLossError(f"the {compression} stream is cut short")
         return
 
 
-class _Pieces(io.RawIOBase):
+class PieceReader(io.RawIOBase):
+    """A file over the pieces that a generator gives. None of them may be empty."""
+
     def __init__(self, pieces: Generator[memoryview, None, None]) -> None:
         self._pieces, self._piece = pieces, memoryview(b"")
 

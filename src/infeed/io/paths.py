@@ -28,9 +28,8 @@ def _local_matches(pattern: str) -> list[File]:
     if file := _local_file(pattern):
         return [file]
     if os.path.isdir(pattern):
-        raise IsADirectoryError(
-            f"{pattern!r} is a folder: name its files, as in {os.path.join(pattern, '*')!r}"
-        )
+        example = os.path.join(pattern, "*")
+        raise IsADirectoryError(f"{pattern!r} is a folder: name its files, as in {example!r}")
     paths = glob.glob(pattern, recursive=True) or glob.glob(pattern.replace("[", "[[]"), recursive=True)
     return [file for path in paths if (file := _local_file(path))]
 
@@ -73,7 +72,7 @@ def size_of(name: Any) -> int | None:
     try:
         return sum(file.size for file in find_files(path))
     except ConnectionError:
-        # Another worker may learn the size, and would then deal the files otherwise.
+        # Another worker may learn the size, and would then shard the files otherwise.
         raise
     except (OSError, ValueError, ImportError):
         return None

@@ -1,9 +1,9 @@
 """A seekable file over ranges that are fetched ahead and in parallel.
 
-Reads that follow on from one another form a trail, which has a queue of adjoining ranges. A read that lies on
-no trail starts another, and fetches only what it asks for; a trail's window then grows with the bytes read
-along it. So a reader that jumps wastes little, and one that takes turns between places, as Parquet's does
-between columns, is served ahead at each. All the open files of a process share one allowance of memory.
+Reads that follow on from one another form a sequential read, which has a queue of adjoining ranges. Any other
+read starts a new one, and fetches only what it asks for; its window then grows with the bytes read along it.
+So a reader that jumps wastes little, and one that takes turns between places, as Parquet's does between
+columns, is served ahead at each. All the open files of a process share one allowance of memory.
 """
 
 import functools
@@ -28,6 +28,8 @@ _OPEN_FILES: "weakref.WeakSet[ReadAhead]" = weakref.WeakSet()
 
 
 class Ranges(Protocol):
+    """Fetches parts of one object."""
+
     async def fetch(self, start: int, stop: int) -> bytes | memoryview:
         """Exactly these bytes."""
 
@@ -71,7 +73,7 @@ def _share() -> int:
 
 
 class ReadAhead(io.RawIOBase):
-    """A read is short only at the end of the file."""
+    """A file of `size` bytes that prefetches from `ranges`. A read is short only at the end of the file."""
 
     def __init__(self, ranges: Ranges, size: int) -> None:
         self._ranges, self._size, self._run = ranges, size, OWNER.run
@@ -140,7 +142,7 @@ class ReadAhead(io.RawIOBase):
 
     def _request(self, read: _SequentialRead, position: int, stop: int) -> None:
         """Ask for the bytes at `position`, and for as many after them as the window and the memory allow."""
-        # What lies beyond the origin of another trail has been read already.
+        # What lies beyond the origin of another sequential read has been read already.
         bound = min([each.origin for each in self._reads if each.origin >= stop], default=self._size)
         wanted = min(stop + read.window, bound)
         if self._size <= FIRST_RANGE and not read.parts:

@@ -1,5 +1,6 @@
 """How many cores and how much memory this process may count on."""
 
+import contextlib
 import functools
 import math
 import os
@@ -12,8 +13,7 @@ _LOCAL_RANK_COUNTS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_N
 
 def _limits(name: str) -> list[list[int]]:
     """The numbers in a control file of this process's cgroup and of its ancestors."""
-    folders = [_CGROUPS]
-    found = []
+    folders, found = [_CGROUPS], []
     try:
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             own = Path(line.split(":", 2)[2].lstrip("/"))
@@ -21,10 +21,8 @@ def _limits(name: str) -> list[list[int]]:
     except OSError:
         return []
     for folder in set(folders):
-        try:
+        with contextlib.suppress(OSError, ValueError):  # Absent, or "max".
             found.append([int(word) for word in (folder / name).read_text().split()])
-        except (OSError, ValueError):  # Absent, or "max".
-            continue
     return found
 
 
@@ -39,24 +37,26 @@ def _container_cores() -> float:
 @functools.cache
 def _memory() -> int:
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 8 << 30
-    return min(
-        [physical, *(limit for (limit,) in _limits("memory.max") + _limits("memory/memory.limit_in_bytes"))]
-    )
+    limits = _limits("memory.max") + _limits("memory/memory.limit_in_bytes")
+    return min([physical, *(limit for (limit,) in limits)])
 
 
-def _ranks_on_host() -> int:
-    counts = (os.environ.get(name, "") for name in _LOCAL_RANK_COUNTS)
+def rank_count(variables: tuple[str, ...] = _LOCAL_RANK_COUNTS) -> int:
+    """The number of ranks in the first of a launcher's variables that is set: by default, on this host."""
+    counts = (os.environ.get(name, "") for name in variables)
     return next((int(count) for count in counts if count.isdigit() and int(count)), 1)
 
 
 def default_cpu_budget() -> int:
+    """This rank's share of the cores that its affinity and its container allow."""
     machine = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    ranks = _ranks_on_host()
+    ranks = rank_count()
     # A launcher that pins each rank to its own share has divided the cores already.
     own = allowed if allowed * ranks <= machine and _container_cores() == math.inf else allowed / ranks
     return max(1, math.ceil(min(own, _container_cores() / ranks)))
 
 
 def default_ram_budget() -> int:
-    return min(_memory() // 4 // _ranks_on_host(), _LARGEST_RAM_BUDGET)
+    """The bytes that an iterator's buffers may hold, unless `Options` says otherwise."""
+    return min(_memory() // 4 // rank_count(), _LARGEST_RAM_BUDGET)

@@ -6,11 +6,11 @@ reading as it leaves. A thread stuck in a user's function is a daemon, and is le
 
 import atexit
 import os
-import queue
 import sys
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from itertools import pairwise
@@ -24,6 +24,7 @@ from infeed.plan.stream import Cancelled
 from infeed.runtime.budget import default_cpu_budget, default_ram_budget
 from infeed.runtime.executors.idle_workers import IdleWorkers
 from infeed.runtime.owner import OWNER
+from infeed.runtime.threads.workers import WorkerThreads
 
 _CLOSE_SECONDS = 1.0
 _BYTES_PER_COPIER = 8 << 20
@@ -33,6 +34,8 @@ _OPEN_RUNS: "weakref.WeakSet[IteratorResources]" = weakref.WeakSet()
 
 
 class IteratorResources:
+    """Owns one iterator's threads, executors and memory. It implements `plan.context.Runtime`."""
+
     def __init__(
         self,
         options: Options,
@@ -41,25 +44,20 @@ class IteratorResources:
     ) -> None:
         self.cpu_budget = options.cpu_budget or default_cpu_budget()
         self.ram_budget = options.ram_budget or default_ram_budget()
-        self.memory: Memory = _ThreadedMemory(self, allocate)
         self.labels: dict[int, str] = {}
-        self.closed = False
-        self.finished = False
+        self.closed = self.finished = False
         self.idle_workers = idle_workers or IdleWorkers()
         self._threads: set[threading.Thread] = set()
         self._callbacks: dict[object, Callable[[], None]] = {}
         self._pid = os.getpid()
+        self.memory: Memory = _ThreadedMemory(self, allocate)
         _OPEN_RUNS.add(self)
-
-    @property
-    def thread_count(self) -> int:
-        return len(self._threads)
 
     def executor(self, kind: str, function: Callable[[Any], Any], stage: str) -> Executor:
         if kind == "ray":
             from infeed.runtime.executors.ray_pool import RayPool
 
-            return RayPool(self, function, stage)
+            return RayPool(self, self.idle_workers, function, stage)
         from infeed.runtime.executors.process_pool import ProcessPool
 
         return ProcessPool(self, self.idle_workers, function, stage)
@@ -126,26 +124,23 @@ def _close_open_runs() -> None:
         run.close()
 
 
-class _ThreadedMemory(Memory):
+class _ThreadedMemory(Memory, WorkerThreads[Callable[[], None]]):
     """Spreads large copies over helper threads; the caller takes the parts that no helper has."""
 
     def __init__(self, run: IteratorResources, allocate: Callable[[int], Array] | None) -> None:
-        super().__init__(allocate)
-        self._run = weakref.proxy(run)
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._helpers = 0
+        Memory.__init__(self, allocate)
+        WorkerThreads.__init__(self, weakref.proxy(run), "copy")
+        self._run_threads, self._helpers = run._threads, 0
+        self._jobs: deque[Callable[[], None]] = deque()
+        run.on_close(self._stop)
 
     def copy(self, work: Callable[[int, int], None], rows: int, nbytes: int, parallel: bool | None) -> None:
-        cores_idle = self._run.thread_count - self._helpers < self._run.cpu_budget
+        cores_idle = len(self._run_threads) - self._threads < self._run.cpu_budget
         share = _BYTES_PER_IDLE_COPIER if cores_idle else _BYTES_PER_COPIER
         wanted = nbytes // share if parallel is None else rows * parallel
         count = min(wanted, rows, self._run.cpu_budget)
         if count < 2:
             return work(0, rows)
-        while self._helpers < count - 1:
-            self._helpers += 1
-            self._run.on_close(lambda: self._jobs.put(None))
-            self._run.spawn("copy", self._help)
         parts = [(Future[None](), span) for span in pairwise(rows * part // count for part in range(count + 1))]
         unclaimed = iter(parts)
 
@@ -157,15 +152,21 @@ class _ThreadedMemory(Memory):
                 except BaseException as error:
                     future.set_exception(error)
 
-        for _ in range(count - 1):
-            self._jobs.put(copy_parts)
+        with self._work_available:
+            self._helpers = max(self._helpers, count - 1)
+            for _ in range(count - 1):
+                self._jobs.append(copy_parts)
+                self._wake_worker()
         copy_parts()
         for future, _span in parts:
             future.result()
         return None
 
-    def _help(self) -> None:
-        while job := self._jobs.get():
-            job()
-            # The job holds a batch, which must not outlive its receiver.
-            del job
+    def _most_threads(self) -> int:
+        return self._helpers
+
+    def _next_job(self) -> Callable[[], None] | None:
+        return self._jobs[0] if self._jobs else None
+
+    def _claim(self, job: Callable[[], None]) -> Callable[[], None]:
+        return self._jobs.popleft()

@@ -38,7 +38,7 @@ class _Window:
 
 
 class Tuner:
-    """Changes `choice`. The caller serialises the calls."""
+    """Adjusts `choice` from the timings of finished tasks. The caller serialises the calls."""
 
     def __init__(self, choice: TunedParallelism, cores: int, ram: int, may_switch: bool) -> None:
         self.choice = choice
@@ -86,13 +86,12 @@ class Tuner:
         choice.pause -= 1
         may_grow = choice.pause <= 0 and choice.workers < most
         if self._before_switch and choice.processes:
-            self._judge_processes(rate, *self._before_switch)
+            self._evaluate_processes(rate, *self._before_switch)
         elif grown_from and rate < 1.2 * grown_from[1]:
             choice.workers, choice.pause = grown_from[0], _WINDOWS_BETWEEN_TRIES
-            holds_gil = (
-                0.4 < cores_used < 0.7 * self._cores and window.nbytes < _MOST_BYTES_PER_SECOND * window.cpu
-            )
-            if holds_gil and self.may_switch and not choice.processes:
+            cheap_to_copy = window.nbytes < _MOST_BYTES_PER_SECOND * window.cpu
+            holds_gil = 0.4 < cores_used < 0.7 * self._cores
+            if holds_gil and cheap_to_copy and self.may_switch and not choice.processes:
                 choice.processes, choice.workers = True, self._cores
                 self._before_switch = grown_from
         elif choice.workers > most:
@@ -103,7 +102,7 @@ class Tuner:
             self._before_growth = (choice.workers, rate)
             choice.workers = min(most, choice.workers * (4 if cores_used < 0.1 else 2))
 
-    def _judge_processes(self, rate: float, threads: int, rate_on_threads: float) -> None:
+    def _evaluate_processes(self, rate: float, threads: int, rate_on_threads: float) -> None:
         """One fair window is enough, since processes also leave the GIL to the training loop."""
         if rate >= 0.8 * rate_on_threads:
             self._before_switch = None

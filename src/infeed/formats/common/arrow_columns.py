@@ -106,7 +106,7 @@ def _scattered(chosen: Array, rows: Sequence[Any], others: Sequence[Any] | None 
 
 
 def column_of_array(array: Any) -> Column:
-    """A null is None. A struct's rows are dicts, which only `values_of` turns into nested columns."""
+    """Convert an Arrow array. A null is None, and a struct's rows are dicts, which `values_of` unnests."""
     if (dtype := _PLAIN.get(array.type.id)) is not None and len(array) and not array.null_count:
         values = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
         # A reader's new buffers are nobody else's, so one that Arrow lets be changed needs no copy.
@@ -198,6 +198,7 @@ def filler(value: Any, kind: Any, name: str) -> Any:
 
 
 def filled(array: Any, name: str, fills: Mapping[str, Any]) -> Any:
+    """The array with its nulls replaced, if `fills` names its column."""
     if name not in fills:
         return array
     array = _decoded(array)

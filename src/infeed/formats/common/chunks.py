@@ -19,11 +19,12 @@ from infeed.block.block import Block
 from infeed.block.positions import Positions, State
 from infeed.block.row_errors import RowError
 from infeed.errors import DataLossError
+from infeed.formats.common import decoding
 from infeed.formats.common.arrow_columns import Values
+from infeed.formats.common.buffering import ReadBuffer
 from infeed.formats.common.line_kernels import CR, LF, count_lines
 from infeed.formats.common.table import UntypedFile
-from infeed.formats.text import reader as text
-from infeed.io.opening import compression_of, fill, open_file
+from infeed.io.opening import PieceReader, compression_of, open_file
 from infeed.io.paths import is_url
 from infeed.plan import sizing
 from infeed.plan.context import Context
@@ -45,7 +46,7 @@ class Rows(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """`buffer` is Arrow's own memory, so that Arrow never needs the interpreter to let go of it."""
+    """Some bytes of a file. `buffer` is Arrow's own, so that Arrow never needs the interpreter to free it."""
 
     buffer: Any
     offset: int
@@ -89,31 +90,10 @@ def read_options(longest: int) -> dict[str, Any]:
     return {"use_threads": False, "block_size": max(longest + 2, sizing.READ_BYTES // _PIECES_IN_READ)}
 
 
-class _Recoded(io.RawIOBase):
-    """Another encoding as UTF-8. Bytes that it does not allow become bytes that UTF-8 does not allow."""
-
-    def __init__(self, source: io.RawIOBase, encoding: str, skip: int) -> None:
-        self._source, self._skip, self._left = source, skip, memoryview(b"")
-        self._decoder = codecs.getincrementaldecoder(encoding)("infeed.mark")
-
-    def readinto(self, buffer: Any) -> int:
-        while not self._left:
-            data = self._source.read(_FIRST_READ) or b""
-            recoded = self._decoder.decode(data, not data).encode("utf-8", "surrogatepass")
-            self._left, self._skip = memoryview(recoded)[self._skip :], max(self._skip - len(recoded), 0)
-            if not data:
-                break
-        count = min(len(buffer), len(self._left))
-        buffer[:count], self._left = self._left[:count], self._left[count:]
-        return count
-
-    def close(self) -> None:
-        self._source.close()
-        super().close()
-
-
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ChunkedFile(UntypedFile):
+    """A table in a text format, which is parsed a chunk of whole records at a time."""
+
     @property
     def undecodable(self) -> str:
         return f"is not {self.encoding} text: pass encoding=, or compression_type= if the file is compressed"
@@ -122,7 +102,18 @@ class ChunkedFile(UntypedFile):
         compression = compression_of(self.file.path, self.compression)
         if self.encoding in ("utf-8", "utf-8-sig"):
             return open_file(self.file, compression, offset)
-        return _Recoded(open_file(self.file, compression), self.encoding, offset)
+        return PieceReader(self._recoded(compression, offset))
+
+    def _recoded(self, compression: str, skip: int) -> Generator[memoryview, None, None]:
+        """The file as UTF-8. Bytes that its encoding does not allow become bytes that UTF-8 does not allow."""
+        decoder, ended = decoding.marking_decoder(self.encoding), False
+        with open_file(self.file, compression) as source:
+            while not ended:
+                ended = not (data := source.read(_FIRST_READ) or b"")
+                recoded = decoder.decode(data, ended).encode("utf-8", "surrogatepass")
+                if len(recoded) > skip:
+                    yield memoryview(recoded)[skip:]
+                skip = max(skip - len(recoded), 0)
 
     def chunks(
         self,
@@ -132,40 +123,31 @@ class ChunkedFile(UntypedFile):
         first_read: int = _FIRST_READ,
         most_read: int | None = None,
     ) -> Generator[tuple[Chunk, _Found], None, None]:
-        left: Array = np.empty(0, np.uint8)
-        most_read = most_read or sizing.READ_BYTES
-        read_size = min(first_read, most_read)
+        """Give the file's chunks from `offset` on, each with what `cut` found out about it."""
         with self._open(offset) as source:
-            while True:
-                buffer = pa.allocate_buffer(min(len(left) + max(read_size, len(left)), text.LONGEST_LINE + 2))
-                data = bytes_of(buffer)
-                data[: len(left)] = left
-                count, error = fill(source, data.data[len(left) :])
-                size = len(left) + count
-                ended = size < len(data) and not error
-                start = len(codecs.BOM_UTF8) * (not offset and data[:size][:3].tobytes() == codecs.BOM_UTF8)
+            reader = ReadBuffer(source, offset, first_read, most_read or sizing.READ_BYTES)
+            while (kept := len(reader.left)) <= decoding.LONGEST_LINE + 1:
+                buffer = pa.allocate_buffer(min(kept + max(reader.read_size, kept), decoding.LONGEST_LINE + 2))
+                data, error = reader.read_into(bytes_of(buffer))
+                offset, ended = reader.offset, len(data) < buffer.size and not error
+                start = len(codecs.BOM_UTF8) * (not offset and data[:3].tobytes() == codecs.BOM_UTF8)
                 # An LF may yet follow a CR.
-                stop = size - bool(size and not ended and data[size - 1] == CR)
+                stop = len(data) - bool(len(data) and not ended and data[-1] == CR)
                 used, found = cut(Chunk(buffer.slice(start, stop - start), offset + start, line), ended)
                 if used:
                     yield Chunk(buffer.slice(start, used), offset + start, line), found
                     line += count_lines(data[start : start + used])
-                offset, left = offset + start + used, data[start + used : size]
+                reader.consume(start + used)
                 if error:
                     raise error
                 if ended:
                     return
-                if len(left) > text.LONGEST_LINE + 1:
-                    raise DataLossError(f"line {line} is longer than the limit of {text.LONGEST_LINE} bytes")
-                read_size = min(4 * read_size, most_read)
+            raise DataLossError(f"line {line} is longer than the limit of {decoding.LONGEST_LINE} bytes")
 
     def blocks(
-        self,
-        context: Context,
-        cut: Cut[_Found],
-        parse: Callable[[Chunk, _Found], Rows],
-        state: State,
+        self, context: Context, cut: Cut[_Found], parse: Callable[[Chunk, _Found], Rows], state: State
     ) -> Stream:
+        """Give the rows from `state` on. Long files are parsed on threads."""
         record, offset, line, passed = state
         # Each chunk costs the threads a dozen turns at the GIL. Its values may be several times its size.
         most = min((4 if context.siblings <= 4 else 1) * sizing.READ_BYTES, context.block_bytes // 3 + 1)
@@ -197,12 +179,8 @@ class ChunkedFile(UntypedFile):
         if rows.values and not rows.problems:
             return Block(*rows.values, origins, positions)
         ends: Indices = line_ends(bytes_of(chunk.buffer)).nonzero()[0]
-        row_errors = {
-            row: RowError(
-                self.damage(f"line {line + ends.searchsorted(start)} {reason}", first + row), self.label
-            )
-            for row, (start, reason) in rows.problems.items()
-        }
-        for row_error in row_errors.values():
-            row_error.locate(None, {})
+        row_errors = {}
+        for row, (start, reason) in rows.problems.items():
+            error = self.damage(f"line {line + ends.searchsorted(start)} {reason}", first + row)
+            row_errors[row] = RowError(error, self.label).locate(None, {})
         return Block.around_errors(rows.values, row_errors, origins, positions)

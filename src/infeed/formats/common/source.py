@@ -20,7 +20,7 @@ _FAILED = "failed"
 class FileSource(Node):
     """The rows of one file. A subclass provides `records` and `spec`.
 
-    What `records` raises becomes a sticky error row that ends the file, so the rows before it arrive, and
+    What `records` raises becomes an error row that ends the file, so the rows before it arrive, and
     `ignore_errors` goes on with the next file.
     """
 
@@ -40,6 +40,10 @@ class FileSource(Node):
         place = f"record {record}" + ("" if offset is None else f", byte offset {offset}")
         return DataLossError(f"{shown(self.file.path)}: {problem} (at {place})")
 
+    def located(self, error: Exception, record: int, offset: int | None = None) -> Exception:
+        """An error from reading, with the file and the place added if it reports damage."""
+        return self.damage(error, record, offset) if isinstance(error, DataLossError) else error
+
     def stream(self, context: Context, state: State) -> Stream:
         if state == _FAILED:
             return
@@ -50,11 +54,8 @@ class FileSource(Node):
                 following = int(block.origins[-1, RECORD]) + 1
                 yield block
         except Exception as error:
-            row_error = RowError(
-                error, f"{self.label} of {shown(self.file.path)}", marks_lost_rows=True
-            ).locate(None, {})
-            yield Block.of_rows(
-                [row_error], self.origins(context, following, 1), Positions.of(lambda _: _FAILED, 1)
-            )
+            row_error = RowError(error, f"{self.label} of {shown(self.file.path)}", marks_lost_rows=True)
+            origins, positions = self.origins(context, following, 1), Positions.of(lambda _: _FAILED, 1)
+            yield Block.of_rows([row_error.locate(None, {})], origins, positions)
         finally:
             records.close()

@@ -22,6 +22,8 @@ _MOST_NAMES_SHOWN = 30
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TableFile(FileSource):
+    """One file of a table, whose rows are dicts of the wanted `columns`."""
+
     columns: tuple[str, ...] | None = None
     fills: Mapping[str, Any] = field(default_factory=dict)
 
@@ -107,6 +109,6 @@ class UntypedFile(TableFile):
                             return
                     yield piece
             except (DataLossError, OSError, ValueError) as error:
-                # A file's own faults are reported when its turn comes.
+                # A file's own errors are reported when its turn comes.
                 if RowError(error).transient:
                     raise

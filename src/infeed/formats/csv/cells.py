@@ -4,7 +4,7 @@ Arrow converts a column whose cells are all plain. Where it refuses, `converted`
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -51,6 +51,8 @@ class Kind(NamedTuple):
 
 
 class Notation(NamedTuple):
+    """How a file writes numbers."""
+
     decimal: str = "."
     thousands: str | None = None
 
@@ -106,9 +108,8 @@ def inferred(cells: Any) -> Any:
             return pa.string()
     if not len(numbers) or _matches(numbers, _INTEGER).false_count:
         return pa.float64()
-    large = [
-        int(cell) for cell in numbers.filter(_matches(numbers, "-.*|.{19,41}")).to_pylist() if len(cell) < 99
-    ]
+    extremes = numbers.filter(_matches(numbers, "-.*|.{19,41}")).to_pylist()
+    large = [int(cell) for cell in extremes if len(cell) < 99]
     return integer_type(min(large, default=0), max(large, default=0))
 
 
@@ -141,6 +142,7 @@ def conversion(notation: Notation) -> dict[str, Any]:
 
 
 def may_be_rounded(array: Any, kind: Kind) -> bool:
+    """Whether Arrow may have rounded a large integer in a column of inferred floats."""
     if kind.declared or not types.is_floating(kind.type):
         return False
     values = array.to_numpy(zero_copy_only=False)
@@ -148,6 +150,7 @@ def may_be_rounded(array: Any, kind: Kind) -> bool:
 
 
 def finished(array: Any, kind: Kind, name: str, fills: Mapping[str, Any]) -> Column:
+    """A column from an array that Arrow has parsed."""
     return column_of_array(filled(array if array.type == kind.type else array.cast(kind.type), name, fills))
 
 
@@ -198,9 +201,8 @@ def _value(cell: str, kind: Kind, dtype: np.dtype[Any]) -> Any:
         return np.bool_(words.index(cell.lower()) % 2)
     if dtype.kind == "M":
         return column_of_array(pa.array([cell]).cast(kind.type)).rows()[0]
-    if not re.fullmatch(_NUMBER, cell) or (
-        dtype.kind != "f" and not kind.declared and re.match("0[0-9]", cell)
-    ):
+    is_code = dtype.kind != "f" and not kind.declared and re.match("0[0-9]", cell)
+    if is_code or not re.fullmatch(_NUMBER, cell):
         raise ValueError(cell)
     if dtype.kind == "f" and (kind.declared or not re.fullmatch(_INTEGER, cell) or float(cell) == int(cell)):
         with np.errstate(over="ignore"):
@@ -216,8 +218,6 @@ def _value(cell: str, kind: Kind, dtype: np.dtype[Any]) -> Any:
 
 def _problem(cell: str, kind: Kind, name: str) -> str:
     found = f"has {cell[:60]!r} in column {name!r}, which is {'declared' if kind.declared else 'otherwise'}"
-    options: Sequence[str] = (
-        ["decimal=", "thousands="] if re.fullmatch(r"[-+]?\d[\d.,\s]*[.,\s]\d+", cell) else []
-    )
+    options = ["decimal=", "thousands="] if re.fullmatch(r"[-+]?\d[\d.,\s]*[.,\s]\d+", cell) else []
     fix = ", ".join([*options, "or " * bool(options) + f"dtypes={{{name!r}: str}} to read the column as text"])
     return f"{found} {numpy_dtype(kind.type)}: pass {fix}"

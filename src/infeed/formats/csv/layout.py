@@ -22,6 +22,8 @@ _DECIMAL_COMMA = re.compile(
 
 
 class Layout(NamedTuple):
+    """What the first lines of a file say about how to read it."""
+
     syntax: Syntax
     # None for a column that a delimiter at the end of every line makes.
     names: Sequence[str | None]
@@ -144,7 +146,7 @@ def layout_of(
     skip_rows: int | None,
     names: Sequence[str] | None,
 ) -> Layout | None:
-    """`data` follows the lines that `skip_rows` counts. None if it holds no record."""
+    """Work out the layout from `data`, which follows the skipped rows. None if it holds no record."""
     skipped = 0
     if skip_rows is None and (hint := _EXCEL_HINT.match(data)):
         delimiter, skipped = delimiter or hint[1].decode(), hint.end()
@@ -153,9 +155,8 @@ def layout_of(
         return None
     top = head.header() if skip_rows is None and names is None else 0
     delimiter = head.syntax.delimiter
-    if names is None and 0 < head.text(top).count(delimiter.encode()) == head.text(top).count(
-        f"{delimiter} ".encode()
-    ):
+    mark, top_line = delimiter.encode(), head.text(top)
+    if names is None and 0 < top_line.count(mark) == top_line.count(mark + b" "):
         head = _Head(head.data, ended, head.syntax._replace(spaced=True))
     if names is None and head.widths[top] == BROKEN:
         raise Ambiguous("the header has a stray quote: pass skip_rows=, delimiter= or quoted=False")

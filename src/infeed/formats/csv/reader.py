@@ -74,7 +74,10 @@ def _cut(plan: _Plan, integers: Array, chunk: Chunk, ended: bool) -> tuple[int, 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CsvFile(ChunkedFile):
-    """`dtypes` has a NumPy dtype, `str` or `bytes` for some columns; the key None stands for all the others."""
+    """The rows of one CSV file.
+
+    `dtypes` has a NumPy dtype, `str` or `bytes` for some columns; the key None stands for all the others.
+    """
 
     kind = "CsvDataset"
 
@@ -146,14 +149,9 @@ class CsvFile(ChunkedFile):
             for name in (name for name in self.columns or names if names.count(name) > 1):
                 raise self.refusal(f"two columns are named {name!r}: pass columns=, or names= and skip_rows=")
         decimal = self.decimal or {".": ",", ",": "."}.get(self.thousands or "", layout.decimal)
-        return _Plan(
-            layout.syntax,
-            Notation(decimal, self.thousands),
-            len(layout.names),
-            {name: places[name] for name in self.columns or names},
-            offset + layout.start,
-            line + len(_LINE_END.findall(data, 0, layout.start)),
-        )
+        wanted = {name: places[name] for name in self.columns or names}
+        offset, line = offset + layout.start, line + len(_LINE_END.findall(data, 0, layout.start))
+        return _Plan(layout.syntax, Notation(decimal, self.thousands), len(layout.names), wanted, offset, line)
 
     def samples(self) -> Iterator[tuple[Any, Sequence[int]]]:
         if (plan := self._plan()) is None:
@@ -190,9 +188,8 @@ class CsvFile(ChunkedFile):
         dtype = self.dtypes.get(name, self.dtypes.get(None))
         if dtype is None:
             return None
-        return Kind(
-            pa.string() if dtype is str else pa.binary() if dtype is bytes else pa.from_numpy_dtype(dtype), True
-        )
+        kind = pa.string() if dtype is str else pa.binary() if dtype is bytes else pa.from_numpy_dtype(dtype)
+        return Kind(kind, declared=True)
 
     def spec(self, of: SpecOf | None = None) -> Spec:
         kinds = self.types()
@@ -261,9 +258,8 @@ class _Parser:
             done, cells = {}, self._cells(records.clean, {})
         bad: dict[int, str] = {}
         for name in [name for name in plan.wanted if name not in done]:
-            done[name], problems = csv_cells.converted(
-                cells[name], self.kinds[name], plan.notation, name, self.source.fills
-            )
+            kind, fills = self.kinds[name], self.source.fills
+            done[name], problems = csv_cells.converted(cells[name], kind, plan.notation, name, fills)
             bad = {row: text or self.source.undecodable for row, text in problems.items()} | bad
         columns = [done[name] for name in plan.wanted]
         structure, count = dict_of(list(plan.wanted)), len(columns[0])

@@ -9,15 +9,18 @@ import pyarrow as pa
 import pyarrow.csv
 
 from infeed.block.arrays import Indices
+from infeed.formats.common import decoding
 from infeed.formats.common.arrow_columns import joined
 from infeed.formats.common.chunks import bytes_of, read_options
 from infeed.formats.common.line_kernels import count_lines
 from infeed.formats.csv import kernels
-from infeed.formats.text import reader as text
 
 
 class Records(NamedTuple):
-    """`table` has a line for each record that is not blank. `clean` has those of the right width."""
+    """The whole records in a buffer's first `used` bytes.
+
+    `table` has a line for each record that is not blank. `clean` has those of the right width.
+    """
 
     used: int
     table: Indices
@@ -25,6 +28,8 @@ class Records(NamedTuple):
 
 
 class Syntax(NamedTuple):
+    """How a file separates and quotes its cells."""
+
     delimiter: str = ","
     quotes: bool = True
     # A backslash escapes a quote.
@@ -36,7 +41,7 @@ class Syntax(NamedTuple):
         data = bytes_of(buffer)
         table = np.empty((most or count_lines(data) + 1, 3), np.int64)
         clean = pa.allocate_buffer(len(data) + 1)
-        full = len(data) > text.LONGEST_LINE
+        full = len(data) > decoding.LONGEST_LINE
         count, used, written = kernels.scan(
             data, ord(self.delimiter), *self[1:], width, ended, full, bytes_of(clean), table
         )
@@ -60,16 +65,8 @@ class Syntax(NamedTuple):
         if buffer[:3].to_pybytes() == codecs.BOM_UTF8:
             # This one belongs to a cell, and Arrow would drop it.
             buffer = pa.py_buffer(b"\n" + buffer.to_pybytes())
-        types = {str(index): kind for index, kind in kinds.items()}
-        table = pa.csv.read_csv(
-            buffer,
-            pa.csv.ReadOptions(
-                column_names=list(map(str, range(width))), **read_options(longest or buffer.size)
-            ),
-            pa.csv.ParseOptions(
-                delimiter=self.delimiter,
-                quote_char='"' if self.quotes else False,
-            ),
-            pa.csv.ConvertOptions(column_types=types, include_columns=list(types), **conversion),
-        )
-        return list(map(joined, table.columns))
+        names, types = list(map(str, range(width))), {str(index): kind for index, kind in kinds.items()}
+        reading = pa.csv.ReadOptions(column_names=names, **read_options(longest or buffer.size))
+        parsing = pa.csv.ParseOptions(delimiter=self.delimiter, quote_char='"' if self.quotes else False)
+        converting = pa.csv.ConvertOptions(column_types=types, include_columns=list(types), **conversion)
+        return list(map(joined, pa.csv.read_csv(buffer, reading, parsing, converting).columns))

@@ -43,9 +43,8 @@ def _encode_feature(key: str, value: Any) -> bytes:
         if array is None and not items:
             return b""
         if all(isinstance(item, str | bytes) for item in items):
-            return _field(
-                1, b"".join([_field(1, item.encode() if isinstance(item, str) else item) for item in items])
-            )
+            values = [item.encode() if isinstance(item, str) else item for item in items]
+            return _field(1, b"".join([_field(1, value) for value in values]))
         all_ints = all(isinstance(item, int | np.integer | np.bool_) for item in items)
         if all_ints and not all(-(2**63) <= item < 2**63 for item in items):
             raise ValueError(f"feature {key!r} has an integer that int64 cannot hold")

@@ -16,9 +16,7 @@ KIND_NAMES = ("bytes", "float32", "int64")
 def _feature_dtype(dtype: Any) -> Any:
     resolved = dtype_of(dtype)
     if getattr(resolved, "__name__", str(resolved)) not in KIND_NAMES:
-        raise ValueError(
-            f"an Example holds int64, float32 or bytes, not {dtype!r}: convert with a map afterwards"
-        )
+        raise ValueError(f"an Example holds int64, float32 or bytes, not {dtype!r}: convert in a later map")
     return resolved
 
 
@@ -92,6 +90,7 @@ Feature = FixedLenFeature | VarLenFeature | FixedLenSequenceFeature
 
 
 def kind_number(feature: Feature) -> int:
+    """The protocol buffer's field number for a feature's dtype."""
     return KIND_NAMES.index(getattr(feature.dtype, "__name__", str(feature.dtype))) + 1
 
 

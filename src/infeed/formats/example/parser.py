@@ -32,6 +32,8 @@ _BYTE = np.dtype(np.uint8)
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ParseExample(MapNode):
+    """Parses each row, a serialised Example, into a dict of `features`."""
+
     kind = "parse_example"
     releases_gil = True
     depth = 1.5
@@ -56,7 +58,7 @@ class ParseExample(MapNode):
         return ExampleParser(self.features, self.label)
 
 
-def serialized(block: Block, stage: str) -> Ragged | Block:
+def _serialized(block: Block, stage: str) -> Ragged | Block:
     """The block's first records; or, if its first row is not one, that row failed."""
     if block.structure == LEAF and isinstance(column := block.columns[0], Ragged) and column.is_bytes:
         return column
@@ -70,7 +72,7 @@ def serialized(block: Block, stage: str) -> Ragged | Block:
 
 
 class RecordParser:
-    """A step from serialised records to elements. A subclass provides `columns`."""
+    """A block function from serialised records to elements. A subclass provides `columns`."""
 
     def __init__(self, structure: Structure, stage: str) -> None:
         self._structure, self._stage = structure, stage
@@ -80,7 +82,7 @@ class RecordParser:
         raise NotImplementedError
 
     def __call__(self, block: Block) -> Block:
-        records = serialized(block, self._stage)
+        records = _serialized(block, self._stage)
         if isinstance(records, Block):
             return records
         origins, rows = block.origins[: len(records)], np.arange(len(records))
@@ -99,6 +101,8 @@ class RecordParser:
 
 
 class ExampleParser(RecordParser):
+    """Parses Examples into a column for each feature."""
+
     def __init__(self, features: Mapping[str, Feature], stage: str, message: str = "Example") -> None:
         super().__init__(dict_of(list(features)), stage)
         self._features, self._message = dict(features), message
@@ -107,9 +111,8 @@ class ExampleParser(RecordParser):
         self._expansion = 3.0
         self.schema = np.array([self._schema_row(*item) for item in features.items()], np.int64).reshape(-1, 6)
         # The bytes that a record takes in each feature's output.
-        self._widths = [
-            16 if size < 0 else size * (16, 4, 8)[kind - 1] for kind, size in self.schema[:, 2:4].tolist()
-        ]
+        kinds_and_sizes = self.schema[:, 2:4].tolist()
+        self._widths = [16 if size < 0 else size * (16, 4, 8)[kind - 1] for kind, size in kinds_and_sizes]
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The schema holds addresses.
@@ -171,18 +174,16 @@ class ExampleParser(RecordParser):
 
 def bytes_at(pairs: Indices, owners: object) -> Ragged:
     """Bytes values, from their addresses and lengths."""
-    return Ragged(
-        _BYTE, np.ascontiguousarray(pairs[:, 0]), np.ascontiguousarray(pairs[:, 1:]), owners, is_bytes=True
-    )
+    addresses, lengths = np.ascontiguousarray(pairs[:, 0]), np.ascontiguousarray(pairs[:, 1:])
+    return Ragged(_BYTE, addresses, lengths, owners, is_bytes=True)
 
 
 def whole_steps(key: str, shape: Shape, sizes: Indices) -> Indices:
     """The shape of each row, which has `sizes[row]` values; `shape` has one unknown size."""
     width = math.prod(size for size in shape if size is not None)
     steps = sizes // max(width, 1)
-    refuse(
-        steps * width != sizes, lambda row: f"feature {key!r} has {sizes[row]} values, but its shape is {shape}"
-    )
+    wrong = steps * width != sizes
+    refuse(wrong, lambda row: f"feature {key!r} has {sizes[row]} values, but its shape is {shape}")
     return shapes_of(shape, steps)
 
 

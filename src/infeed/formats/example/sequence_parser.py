@@ -31,7 +31,7 @@ _MALFORMED = "the record is not a well-formed SequenceExample"
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ParseSequenceExample(ParseExample):
-    """`features` are the context's."""
+    """Parses each row into a dict of the context's `features` and a dict of the feature `lists`."""
 
     kind = "parse_sequence_example"
 

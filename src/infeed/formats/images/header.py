@@ -16,7 +16,7 @@ _METADATA = frozenset({*range(0xE1, 0xEE), 0xEF, 0xFE})
 
 
 class Header:
-    """`whole` is its bytes, and `stripped` is those without metadata or stray bytes.
+    """A parsed header. `whole` is its bytes, and `stripped` is those without metadata or stray bytes.
 
     `frame` and `scan` are those segments, and `tables` is all else that a picture without restarts needs.
     """
@@ -61,7 +61,7 @@ _LAST: list[Header] = []
 
 
 def header_of(data: memoryview) -> Header:
-    """Small pictures mostly come in sets with one header, and reading it takes as long as decoding one."""
+    """Parse a header, or reuse the last: small images often share one, and it costs as much as decoding."""
     for last in _LAST[:1]:
         if bytes(data[: len(last.whole)]) == last.whole:
             return last

@@ -24,7 +24,7 @@ _SPARE_BYTES = 16
 
 
 class Jpeg:
-    """Opening reads the header, and checks that the file has its end."""
+    """A JPEG file whose header has been read, and whose end marker has been found."""
 
     def __init__(self, data: memoryview) -> None:
         self._data, self.header = data, header_of(data)
@@ -87,7 +87,5 @@ def _decode(file: bytes | Array, pixels: Array, reduction: int, *, strict: bool)
 
 
 def _rgb_of_inverted_cmyk(pixels: Array) -> Array:
-    size = pixels.shape[1], pixels.shape[0]
-    return np.asarray(
-        import_extra("PIL.Image", "images").frombytes("CMYK", size, pixels, "raw", "CMYK;I").convert("RGB")
-    )
+    image = import_extra("PIL.Image", "images").frombytes("CMYK", pixels.shape[1::-1], pixels, "raw", "CMYK;I")
+    return np.asarray(image.convert("RGB"))

@@ -58,7 +58,7 @@ def _encoded(column: Column) -> Sequence[Any]:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class DecodeImage(MapNode):
-    """`seed` is None if the recipe is not random."""
+    """Decodes the image at `path` in each row. `seed` is None if the options are not random."""
 
     kind = "decode_image"
     releases_gil = True
@@ -110,10 +110,8 @@ class _EachImage:
         try:
             leaf = leaf_number(block.structure, self.path)
         except ValueError as error:
-            row_errors = [
-                RowError(ValueError(*error.args), self.stage, internal=True) for _ in range(len(block))
-            ]
-            return Block.of_rows(row_errors, block.origins)
+            errors = [RowError(ValueError(*error.args), self.stage, internal=True) for _ in range(len(block))]
+            return Block.of_rows(errors, block.origins)
         results, whole = self._decoded(block, leaf)
         failed = {row: result for row, result in enumerate(results) if isinstance(result, RowError)}
         for row_error in failed.values():
@@ -129,7 +127,7 @@ class _EachImage:
         return Block(block.structure, columns, done.origins)
 
     def _decoded(self, block: Block, leaf: int) -> tuple[list[Any], Dense | None]:
-        """A result or a fault for as many rows as there was time for, and the buffer, if they share one."""
+        """A result or an error for as many rows as there was time for, and the buffer, if they share one."""
         count, size, rows = len(block), self.options.size, _encoded(block.columns[leaf])
         generators = repeat(None) if self.random_key is None else row_generators(self.random_key, block)
         if not size or self.decoder != "cpu":

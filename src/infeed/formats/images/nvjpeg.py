@@ -48,6 +48,7 @@ def _is_ordinary(data: bytes) -> bool:
 
 
 def deferred(options: DecodeOptions, data: Any, rng: Any) -> DeferredImage:
+    """Draw an image's crop and flip, and leave it encoded if nvJPEG can decode it."""
     picture = open_picture(data)
     box, turn = options.choose(picture, rng)
     # Stripped of its EXIF data, it is not turned by the decoder as well.
@@ -73,9 +74,8 @@ def _resized(torch: Any, pixels: Any, image: DeferredImage, size: Size) -> Any:
     (top, left, bottom, right), turn = image.box, image.turn
     mode = TORCH_MODES[image.options.interpolation]
     kept = pixels[None, :, top:bottom, left:right].float()
-    values = torch.nn.functional.interpolate(
-        kept, turn.of_size(size), mode=mode, antialias=mode != "nearest-exact"
-    )
+    antialias = mode != "nearest-exact"
+    values = torch.nn.functional.interpolate(kept, turn.of_size(size), mode=mode, antialias=antialias)
     values = values[0].permute((2, 1, 0) if turn.transposed else (1, 2, 0))
     axes = [axis for axis, flipped in enumerate(turn[1:]) if flipped]
     return values.flip(axes) if axes else values
@@ -103,12 +103,9 @@ def finished(images: Sequence[DeferredImage], device: Any) -> Any:
             if stream:
                 # nvJPEG writes on yet another stream, to memory that the last group's resizing may still read.
                 stream.synchronize()
-            decoded = decoders.decode_jpeg(
-                [image.content for image in group.values()], mode="RGB", device=device
-            )
-            values = torch.stack(
-                [_resized(torch, *each, size) for each in zip(decoded, group.values(), strict=True)]
-            )
+            files = [image.content for image in group.values()]
+            decoded = zip(decoders.decode_jpeg(files, mode="RGB", device=device), group.values(), strict=True)
+            values = torch.stack([_resized(torch, pixels, image, size) for pixels, image in decoded])
             batch[list(group)] = values.round_().clamp_(0, 255).to(torch.uint8)
         for row, image in enumerate(images):
             if not isinstance(image.content, bytes):

@@ -18,6 +18,7 @@ _LEAST_SHRINKING = 2
 
 
 def open_picture(data: Any) -> Picture:
+    """Open an encoded JPEG, PNG or WebP image."""
     if not isinstance(data, bytes):
         is_array = isinstance(data, np.ndarray)
         if not (
@@ -40,6 +41,8 @@ def open_picture(data: Any) -> Picture:
 
 @dataclass(frozen=True)
 class DecodeOptions:
+    """How to crop, flip and resize each image."""
+
     size: Size | None
     crop: Crop | None
     flip: bool
@@ -50,7 +53,7 @@ class DecodeOptions:
         return self.flip or isinstance(self.crop, RandomResizedCrop)
 
     def choose(self, picture: Picture, rng: Any) -> tuple[Box, Turn]:
-        """The stored pixels to keep, and how to turn them. Only a random recipe uses the generator."""
+        """The stored pixels to keep, and how to turn them. Only random options use the generator."""
         turn = picture.turn
         upright = turn.of_size(picture.size)
         if isinstance(self.crop, CenterCrop):

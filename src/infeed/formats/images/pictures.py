@@ -18,6 +18,8 @@ _PILLOW_FORMATS = {"JPEG": "Jpeg", "PNG": "Png", "WebP": "WebP"}
 
 
 class Picture(Protocol):
+    """An opened image, whose pixels may not be decoded yet."""
+
     # As stored, before it is turned.
     size: Size
     turn: Turn
@@ -57,6 +59,7 @@ def opened(kind: str, data: bytes) -> Any:
 
 
 def turn_of(image: Callable[[], Any]) -> Turn:
+    """The turn that an image's EXIF data asks for."""
     try:
         return Turn.of_orientation(image().getexif().get(_ORIENTATION))
     except Exception:  # Broken metadata leaves the pixels good.
@@ -64,7 +67,7 @@ def turn_of(image: Callable[[], Any]) -> Turn:
 
 
 class PillowPicture:
-    """Decoded whole when it is opened, because a PNG's orientation may follow its pixels."""
+    """An image that Pillow decodes whole at once, because a PNG's orientation may follow its pixels."""
 
     def __init__(self, kind: str, data: bytes) -> None:
         image = opened(kind, data)

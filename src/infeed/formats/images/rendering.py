@@ -12,7 +12,7 @@ _RUN_BYTES = 1 << 18
 
 
 class Renderer:
-    """`targets` is complete after `flush`."""
+    """Decodes images into the rows of `targets`, which is complete after `flush`."""
 
     def __init__(self, options: DecodeOptions, targets: Array) -> None:
         self._options, self._targets = options, targets

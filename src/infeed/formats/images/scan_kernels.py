@@ -3,7 +3,7 @@
 Finding where a block ends needs only its code lengths, several at a look-up, which costs far less than decoding
 it. The wanted blocks keep their AC bits, less the detail that a reduced scale cannot show. Their DC values are
 differences, so they are written again, with each size category as its own 4-bit code. Anything unexpected gives
-no file, and is left for libjpeg to judge.
+no file, and is left for libjpeg to check.
 
 A table's entry has the bits that it uses in its first byte, and the coefficients that it passes in its second.
 """

@@ -15,11 +15,9 @@ def constant(like: Any, value: int) -> Any:
     return like.type([value] * like.type.count)
 
 
-def picked(builder: Any, first: Any, second: Any, prefetcher: Sequence[int]) -> Any:
-    """Lanes are numbered through both vectors."""
-    return builder.shuffle_vector(
-        first, second, ir.VectorType(ir.IntType(32), len(prefetcher))(list(prefetcher))
-    )
+def picked(builder: Any, first: Any, second: Any, indices: Sequence[int]) -> Any:
+    """A vector of the elements at `indices`, which count through both vectors."""
+    return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(indices))(list(indices)))
 
 
 def narrowed(builder: Any, vector: Any, dtype: type[np.integer[Any]]) -> Any:

@@ -57,6 +57,8 @@ def _has_doubtful_floats(array: Any, buffer: Any) -> bool:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class JsonlFile(ChunkedFile):
+    """The objects of one JSON Lines file."""
+
     kind = "JsonlDataset"
 
     def _object(self, line: bytes) -> dict[str, Any] | str:
@@ -70,11 +72,9 @@ class JsonlFile(ChunkedFile):
         except ValueError as error:
             if b"\0" in line:
                 return self.undecodable
-            reason = (
-                f"{error.msg} at character {error.pos + 1}"
-                if isinstance(error, json.JSONDecodeError)
-                else error
-            )
+            reason = str(error)
+            if isinstance(error, json.JSONDecodeError):
+                reason = f"{error.msg} at character {error.pos + 1}"
             start = line[:60].decode(errors="replace")
             return f"is not one whole JSON object, as each line must be ({reason}): {start!r}"
         if type(value) is not dict:
@@ -93,26 +93,23 @@ class JsonlFile(ChunkedFile):
         whole = type_of(objects) if objects else pa.struct([])
         if self.columns is None:
             return whole, whole
-        return whole, pa.struct(
-            [(name, type_of([each.get(name) for each in objects], 1)) for name in self.columns]
-        )
+        wanted = [(name, type_of([each.get(name) for each in objects], 1)) for name in self.columns]
+        return whole, pa.struct(wanted)
 
     def spec(self, of: SpecOf | None = None) -> Spec:
         wanted = self.types()[1]
         if not wanted.num_fields:
             raise SpecUnknown
         kinds = {field.name: field.type for field in wanted}
-        kinds |= {
-            name: value.type for name, value in self._fillers(wanted).items() if kinds.get(name) == pa.null()
-        }
+        fillers = self._fillers(wanted)
+        kinds |= {name: value.type for name, value in fillers.items() if kinds.get(name) == pa.null()}
         spec = {name: spec_of(kind) for name, kind in kinds.items()}
         return map_leaves(lambda leaf: TensorSpec((), object) if leaf.dtype is bytes else leaf, spec)
 
     def _fillers(self, wanted: Any) -> dict[str, Any]:
         kinds = {field.name: field.type for field in wanted} if types.is_struct(wanted) else {}
-        self.require(
-            "fill_nulls", self.fills, list(kinds), " (a field that first appears later needs columns=)"
-        )
+        hint = " (a field that first appears later needs columns=)"
+        self.require("fill_nulls", self.fills, list(kinds), hint)
         return {
             name: filler(value, pa.null() if ANY in parts_of(kinds[name]) else kinds[name], name)
             for name, value in self.fills.items()

@@ -27,6 +27,7 @@ def integer_type(least: int, most: int) -> Any:
 
 
 def type_of(values: Sequence[Any], depth: int = 0) -> Any:
+    """The Arrow type that holds all these values, or `ANY`."""
     kinds = set(map(type, values))
     if type(None) in kinds:
         return type_of([value for value in values if value is not None], depth)
@@ -62,12 +63,10 @@ def parts_of(kind: Any) -> list[Any]:
 def is_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(DEEPEST + 1):
-        containers = [
-            each.values() if type(each) is dict else each for each in level if type(each) in (dict, list)
-        ]
+        containers = [each for each in level if type(each) in (dict, list)]
         if not containers:
             return False
-        level = list(chain.from_iterable(containers))
+        level = [item for each in containers for item in (each.values() if type(each) is dict else each)]
     return True
 
 

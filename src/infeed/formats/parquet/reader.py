@@ -32,6 +32,8 @@ _BUFFER_BYTES = 1 << 20
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ParquetFile(TableFile):
+    """The rows of one Parquet file. Damage loses only the rest of its row group."""
+
     kind = "ParquetDataset"
 
     def spec(self, of: SpecOf | None = None) -> Spec:
@@ -84,12 +86,11 @@ class ParquetFile(TableFile):
             names, end = self._names(reader.schema_arrow), 0
             threads = native and context.run.cpu_budget > 1
             for index in range(reader.num_row_groups):
-                row, end = end, end + reader.metadata.row_group(index).num_rows
+                group = reader.metadata.row_group(index)
+                row, end = end, end + group.num_rows
                 if end <= max(row, state or 0):
                     continue
-                batches = reader.iter_batches(
-                    _batch_rows(reader.metadata.row_group(index)), [index], self.columns, threads
-                )
+                batches = reader.iter_batches(_batch_rows(group), [index], self.columns, threads)
                 try:
                     while row < end:
                         with self._damage_named(row):

@@ -65,7 +65,7 @@ def _append(names: Array, used: int, data: Array, at: int, end: int) -> int:
 
 
 @kernel
-def _verdict(header: Array) -> int:
+def _check_header(header: Array) -> int:
     total = high = 0
     for index in range(BLOCK):
         total += header[index]
@@ -109,7 +109,7 @@ def scan(data: Array, members: Indices, names: Array) -> tuple[int, int, int, in
     count = used = first = at = name = name_end = 0
     reason, stated_size = MORE, -1
     while at + BLOCK <= len(data):
-        reason = _verdict(data[at : at + BLOCK])
+        reason = _check_header(data[at : at + BLOCK])
         kind, start = data[at + _TYPE], at + BLOCK
         size = _number(data, at + _SIZE, at + _SIZE + 12)
         if reason == END and at != first:

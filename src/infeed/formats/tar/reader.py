@@ -17,6 +17,7 @@ from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec
 from infeed.block.structure import dict_of
 from infeed.errors import DataLossError
+from infeed.formats.common.buffering import ReadBuffer
 from infeed.formats.common.source import FileSource
 from infeed.io.opening import compression_of, fill, open_file
 from infeed.plan import sizing
@@ -66,6 +67,8 @@ def _members(found: Indices, names: Array) -> _Members:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TarFile(FileSource):
+    """The samples of one WebDataset archive."""
+
     kind = "TarDataset"
 
     compression: str | None = None
@@ -79,18 +82,14 @@ class TarFile(FileSource):
         record, offset = state or (0, 0)
         compression = compression_of(self.file.path, self.compression)
         # Samples are mostly large, and the last of each read is copied to the next.
-        largest_read = 4 * sizing.READ_BYTES
-        read_size, needed = min(_FIRST_READ, largest_read), 0
-        left: Array = np.empty(0, np.uint8)
+        largest_read, needed = 4 * sizing.READ_BYTES, 0
         with open_file(self.file, compression, offset) as source:
+            reader = ReadBuffer(source, offset, _FIRST_READ, largest_read)
             while True:
-                # A stated size is believed only as fast as the bytes really come.
-                available = 2 * len(left) if compression else self.file.size - offset
-                length = max(len(left) + max(read_size, len(left)), min(needed, available))
-                data = HOST.empty(min(length, LARGEST_SAMPLE + 2 * kernels.LARGEST_EXTENDED_HEADER))
-                data[: len(left)] = left
-                read, error = fill(source, data.data[len(left) :])
-                at_end, data = len(left) + read < len(data), data[: len(left) + read]
+                length = len(reader.left) + max(reader.read_size, len(reader.left))
+                length = max(length, reader.believed(needed, None if compression else self.file.size))
+                length = min(length, LARGEST_SAMPLE + 2 * kernels.LARGEST_EXTENDED_HEADER)
+                data, error = reader.read_into(HOST.empty(length))
                 found, names = np.empty((len(data) // _BLOCK, 3), np.int64), np.empty(len(data), np.uint8)
                 count, used, reason, unfinished, reach = kernels.scan(data, found, names)
                 members = _members(found[:count], names[:used])
@@ -103,28 +102,26 @@ class TarFile(FileSource):
                     yield self._block(context, data, members, whole, record, offset)
                     record += len(whole) - 1
                 kept = unfinished if finished or len(bounds) == 1 else int(members.first_headers[bounds[-2]])
-                left, needed, offset = data[kept:], reach - kept, offset + kept
+                reader.consume(kept)
+                needed, offset = reach - kept, reader.offset
                 if error and (finished or reason == kernels.MORE):
-                    raise self.damage(error, record, offset) if isinstance(error, DataLossError) else error
+                    raise self.located(error, record, offset)
                 if finished:
                     return
-                if reason != kernels.MORE or at_end or needed > LARGEST_SAMPLE:
-                    problem = _problem(
-                        reason, needed, data[:2].tobytes() if reach == _BLOCK and not offset else None
-                    )
+                if reason != kernels.MORE or len(data) < length or needed > LARGEST_SAMPLE:
+                    magic = data[:2].tobytes() if reach == _BLOCK and not offset else None
                     held = f"; sample {members.keys[-1]!r} may lack members" if len(bounds) > 1 else ""
-                    raise self.damage(problem + held, record, offset + unfinished - kept)
-                read_size = min(4 * read_size, largest_read)
+                    raise self.damage(
+                        _problem(reason, needed, magic) + held, record, offset + unfinished - kept
+                    )
 
     def _block(
         self, context: Context, data: Array, members: _Members, bounds: Indices, record: int, offset: int
     ) -> Block:
         count, width, stop = len(bounds) - 1, int(bounds[1]), int(bounds[-1])
         ends = (members.starts + members.sizes)[bounds[1:] - 1]
-        origins, positions = (
-            self.origins(context, record, count),
-            _positions(ends + -ends % _BLOCK, record, offset),
-        )
+        origins = self.origins(context, record, count)
+        positions = _positions(ends + -ends % _BLOCK, record, offset)
         contents = Ragged.within(data, members.starts[:stop], members.sizes[:stop, None], is_bytes=True)
         keys, extensions = members.keys[bounds[:-1]], members.extensions[:stop].tolist()
         fields = [_KEY, *extensions[:width]]
@@ -133,9 +130,8 @@ class TarFile(FileSource):
             return Block(dict_of(fields), [Objects(keys, text=True), *columns], origins, positions)
         values = contents.rows()
         spans = zip(keys, pairwise(bounds.tolist()), strict=True)
-        block = Block.of_rows(
-            [self._sample(key, extensions[a:b], values[a:b]) for key, (a, b) in spans], origins, positions
-        )
+        samples = [self._sample(key, extensions[a:b], values[a:b]) for key, (a, b) in spans]
+        block = Block.of_rows(samples, origins, positions)
         for index, row_error in block.error_map().items():
             row_error.locate(origins[index], context.run.labels)
         return block

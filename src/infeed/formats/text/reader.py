@@ -11,7 +11,7 @@ from infeed.block.positions import Positions, State
 from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF
-from infeed.errors import DataLossError
+from infeed.formats.common.decoding import LONGEST_LINE, UNDECODABLE, marking_decoder
 from infeed.formats.common.source import FileSource
 from infeed.io.opening import compression_of, fill, open_file
 from infeed.plan import sizing
@@ -19,17 +19,16 @@ from infeed.plan.context import Context
 from infeed.plan.node import SpecOf
 from infeed.plan.stream import Stream
 
-LONGEST_LINE = 1 << 28
 _FIRST_READ = 1 << 14
 _LONG_LINE = 256
-# Stands for bytes that the encoding does not allow. A lone surrogate cannot come from valid text.
-_UNDECODABLE = "\udfff"
-codecs.register_error("infeed.mark", lambda error: (_UNDECODABLE, error.end))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TextFile(FileSource):
-    """A line ends at LF, CRLF or CR. A place is a byte offset, the decoder's flags, and lines to pass over."""
+    """The lines of one text file.
+
+    A line ends at LF, CRLF or CR. A place is a byte offset, the decoder's flags, and lines to pass over.
+    """
 
     kind = "TextLineDataset"
 
@@ -45,9 +44,7 @@ class TextFile(FileSource):
     def records(self, context: Context, state: State) -> Stream:
         line, offset, flags, passed = state or (0, 0, None, 0)
         encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
-        decoder = io.IncrementalNewlineDecoder(
-            codecs.getincrementaldecoder(encoding)("infeed.mark"), translate=True
-        )
+        decoder = io.IncrementalNewlineDecoder(marking_decoder(encoding), translate=True)
         if flags is not None:
             decoder.setstate((b"", flags))
         partial, length, data = list[str](), 0, bytearray()
@@ -62,15 +59,15 @@ class TextFile(FileSource):
                 ended = count < read_size and not error
                 text = decoder.decode(data[:count] if count < read_size else data, ended)
                 *lines, rest = _split(text)
-                marked = not text.isascii() and _UNDECODABLE in text
+                marked = not text.isascii() and UNDECODABLE in text
                 if lines:
                     lines[0] = "".join([*partial, lines[0]])
-                    marked, partial, length = marked or _UNDECODABLE in lines[0], [], 0
+                    marked, partial, length = marked or UNDECODABLE in lines[0], [], 0
                 partial.append(rest)
                 length += len(rest)
                 if ended and length:
                     lines.append("".join(partial))
-                    marked = marked or _UNDECODABLE in lines[-1]
+                    marked = marked or UNDECODABLE in lines[-1]
                 if len(lines) > passed:
                     yield self._block(context, lines[passed:], marked, line, place)
                     line += len(lines) - passed
@@ -78,7 +75,7 @@ class TextFile(FileSource):
                 if length > LONGEST_LINE:
                     raise self.damage(f"the line is longer than the limit of {LONGEST_LINE} characters", line)
                 if error:
-                    raise self.damage(error, line, offset) if isinstance(error, DataLossError) else error
+                    raise self.located(error, line, offset)
                 if ended:
                     return
                 read_size = min(4 * read_size, sizing.READ_BYTES)
@@ -91,7 +88,7 @@ class TextFile(FileSource):
         positions = Positions.of(lambda n: [first + n, offset, flags, passed + n], len(lines), 1)
         if not marked:
             return Block(LEAF, [Objects(lines, text=True)], origins, positions)
-        rows = [self._undecodable(first + n) if _UNDECODABLE in text else text for n, text in enumerate(lines)]
+        rows = [self._undecodable(first + n) if UNDECODABLE in text else text for n, text in enumerate(lines)]
         return Block.of_rows(rows, origins, positions)
 
     def _undecodable(self, line: int) -> RowError:

@@ -83,13 +83,9 @@ def _tensor(key: str, content: dict[str, Any]) -> Field:
     encoding = (content.get("encoding") or "none").lower()
     if encoding not in ("none", "bytes", "zlib"):
         raise ValueError(f"feature {key!r} has the unknown encoding {encoding!r}")
-    return Field(
-        key,
-        dtype if isinstance(dtype, np.dtype) else bytes,
-        _shape(content.get("shape", ())),
-        encoding=None if encoding == "none" else encoding,
-        optional=bool(content.get("optional")),
-    )
+    dtype, shape = dtype if isinstance(dtype, np.dtype) else bytes, _shape(content.get("shape", ()))
+    encoding = None if encoding == "none" else encoding
+    return Field(key, dtype, shape, encoding=encoding, optional=bool(content.get("optional")))
 
 
 def _in_sequence(fields: Any, length: int | None) -> Any:

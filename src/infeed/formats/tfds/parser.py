@@ -16,17 +16,9 @@ from infeed.block.arrays import Array, Indices, object_array
 from infeed.block.columns import Column, Dense, Objects, Ragged
 from infeed.block.spec import Shape, Spec
 from infeed.block.structure import flatten, map_leaves
+from infeed.formats.example import flat_values
 from infeed.formats.example.features import Feature, FixedLenFeature, VarLenFeature
-from infeed.formats.example.flat_values import (
-    arrays_of,
-    flattened,
-    grouped,
-    refuse,
-    shapes_of,
-    sums,
-    uniform,
-    varying,
-)
+from infeed.formats.example.flat_values import flattened, grouped, refuse, shapes_of, varying
 from infeed.formats.example.parser import ExampleParser, RecordParser, whole_steps
 from infeed.formats.tfds.features import Field
 from infeed.ops.map.chain import BlockFunction
@@ -40,6 +32,8 @@ Parsed = Mapping[str, Column]
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ParseTfds(MapNode):
+    """Parses each row, an Example from TensorFlow Datasets, into nested `fields`."""
+
     kind = "parse_tfds"
     releases_gil = True
 
@@ -47,14 +41,10 @@ class ParseTfds(MapNode):
 
     def __post_init__(self) -> None:
         for field in flatten(self.fields)[1]:
-            if (
-                not field.encoding
-                and None in field.shape
-                and (field.is_ragged or field.spec.shape.count(None) > 1)
-            ):
-                raise ValueError(
-                    f"feature {field.key!r} has several unknown sizes, which its files do not record"
-                )
+            several = None in field.shape and (field.is_ragged or field.spec.shape.count(None) > 1)
+            if several and not field.encoding:
+                problem = "has several unknown sizes, which its files do not record"
+                raise ValueError(f"feature {field.key!r} {problem}")
 
     def spec(self, of: SpecOf) -> Spec:
         return map_leaves(lambda field: field.spec, self.fields)
@@ -130,9 +120,10 @@ def _column(field: Field, parsed: Parsed) -> Column:
         shape: Any = field.spec.shape
         _check_length(field, counts)
         if None not in shape:
-            return uniform(flat, len(counts), shape)
+            return flat_values.uniform(flat, len(counts), shape)
         return varying(flat, shapes_of(shape, counts) if field.lengths else shapes)
-    items = arrays_of(flat, shapes) if None in field.shape else flat.reshape(len(shapes), *_known(field.shape))
+    varies = None in field.shape
+    items = flat_values.arrays_of(flat, shapes) if varies else flat.reshape(len(shapes), *_known(field.shape))
     for level in reversed(levels):
         items, counts = _wrapped(level, items, counts, parsed)
     _check_length(field, counts)
@@ -150,7 +141,7 @@ def _wrapped(key: str, items: Array, counts: Indices, parsed: Parsed) -> tuple[A
     lengths, outer = flattened(parsed[key])
     reason = f"feature {key!r} does not add up to the values that it divides"
     refuse((lengths < 0) | (lengths > counts.repeat(outer)), lambda _: reason, outer)
-    refuse(sums(lengths, outer) != counts, lambda _: reason)
+    refuse(flat_values.sums(lengths, outer) != counts, lambda _: reason)
     return grouped(items, lengths), outer
 
 
@@ -159,27 +150,20 @@ def _decoded(field: Field, values: Array, counts: Indices, parsed: Parsed) -> tu
     name = f"feature {field.key!r}"
     if field.encoding == "zlib":
         values = object_array(list(map(_inflated, values)))
-        refuse(
-            np.equal(values, np.array(None)),
-            lambda _: f"{name} is no whole zlib stream of at most 2 GiB",
-            counts,
-        )
+        broken = np.equal(values, np.array(None))
+        refuse(broken, lambda _: f"{name} is no whole zlib stream of at most 2 GiB", counts)
     nbytes = np.fromiter(map(len, values), np.int64, len(values))
     if field.shape.count(None) > 1:
-        sizes, numbers = flattened(parsed[_keys(field, "shape")[-1]])
-        refuse(
-            numbers != counts * len(field.shape), lambda _: f"{name} lacks a shape of rank {len(field.shape)}"
-        )
-        shapes = sizes.reshape(-1, len(field.shape))
+        rank, (sizes, numbers) = len(field.shape), flattened(parsed[_keys(field, "shape")[-1]])
+        refuse(numbers != counts * rank, lambda _: f"{name} lacks a shape of rank {rank}")
+        shapes = sizes.reshape(-1, rank)
     else:
         shapes = shapes_of(field.shape, nbytes // max(math.prod(_known(field.shape)) * field.dtype.itemsize, 1))
     # In floating point, so that the product of wrong sizes cannot wrap round to the right one.
     extent = np.maximum(shapes, 1).prod(axis=1, dtype=float) * field.dtype.itemsize
     wrong = (shapes < 0).any(axis=1) | (extent * shapes.all(axis=1) != nbytes) | (extent > 2**62)
     wrong |= (shapes[:, [size is not None for size in field.shape]] != _known(field.shape)).any(axis=1)
-    refuse(
-        wrong, lambda item: f"{name} has {nbytes[item]} bytes, which do not fit its shape {field.shape}", counts
-    )
+    refuse(wrong, lambda i: f"{name} has {nbytes[i]} bytes, which do not fit its shape {field.shape}", counts)
     return np.frombuffer(bytearray().join(values), field.dtype), shapes
 
 

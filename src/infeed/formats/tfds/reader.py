@@ -42,6 +42,8 @@ class Piece:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class PieceRecords(TFRecordFile):
+    """The records of one `Piece`, checked against the number that the metadata lists."""
+
     kind = "TfdsDataset"
 
     rows: range
@@ -64,13 +66,14 @@ class PieceRecords(TFRecordFile):
                     break
         if read != stop:
             found = "more" if read > stop else read
-            raise self.damage(
-                f"dataset_info.json lists {self.length} records, but there are {found}", min(read, stop)
-            )
+            problem = f"dataset_info.json lists {self.length} records, but there are {found}"
+            raise self.damage(problem, min(read, stop))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ReadPieces(Interleave):
+    """Reads the pieces of a split, whose `length` the metadata gives."""
+
     kind = "TfdsDataset"
 
     split: str
@@ -121,18 +124,15 @@ def _parts(info: dict[str, Any], expression: str) -> Iterator[tuple[str, range, 
 
 def prepared(directory: str, expression: str) -> tuple[dict[str, Any], list[Piece]]:
     """A folder's fields, and the pieces of a split expression."""
-    directory = directory.rstrip("/")
+    folder = shown(directory := directory.rstrip("/"))
     info, features = _metadata(directory, "dataset_info.json"), _metadata(directory, "features.json")
     try:
         formats = [info.get("fileFormat") or "tfrecord", *info.get("alternativeFileFormats", ())]
         if "tfrecord" not in formats:
-            raise ValueError(
-                f"{shown(directory)!r} holds {formats[0]} files: prepare it with file_format='tfrecord'"
-            )
+            raise ValueError(f"{folder!r} holds {formats[0]} files: prepare it with file_format='tfrecord'")
         fields, parts = fields_of(features), list(_parts(info, expression))
     except (AttributeError, KeyError, TypeError) as error:
-        raise DataLossError(
-            f"the metadata in {shown(directory)!r} is not as TensorFlow Datasets writes it ({error!r})"
-        ) from None
+        problem = f"the metadata in {folder!r} is not as TensorFlow Datasets writes it ({error!r})"
+        raise DataLossError(problem) from None
     files = find_files([f"{directory}/{name}" for name, _, _ in parts]) if parts else []
     return fields, [Piece(file, rows, length) for file, (_, rows, length) in zip(files, parts, strict=True)]

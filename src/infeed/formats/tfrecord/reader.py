@@ -15,9 +15,9 @@ from infeed.block.memory import HOST
 from infeed.block.positions import Positions, State
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF
-from infeed.errors import DataLossError
+from infeed.formats.common.buffering import ReadBuffer
 from infeed.formats.common.source import FileSource
-from infeed.io.opening import WINDOW_BITS, compression_of, fill, open_file
+from infeed.io.opening import WINDOW_BITS, compression_of, open_file
 from infeed.io.paths import PathLike, is_url
 from infeed.plan import sizing
 from infeed.plan.context import Context
@@ -32,6 +32,8 @@ _HEADER, _FOOTER, _FRAME = 12, 4, 16
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TFRecordFile(FileSource):
+    """The records of one TFRecord file, as bytes, with their checksums verified."""
+
     kind = "TFRecordDataset"
 
     compression: str | None = None
@@ -49,19 +51,16 @@ class TFRecordFile(FileSource):
         # Little is read of a file that is opened ahead, unless one read takes it all, or its bytes come anyway.
         rest = self.file.size - offset
         first_read = rest + 1 if 0 < rest < largest_read and not compression else _FIRST_READ
-        read_size, needed = largest_read if is_url(self.file.path) else min(first_read, largest_read), 0
-        left: Array = np.empty(0, np.uint8)
-        found = np.empty((2, 0), np.int64)
+        first_read = largest_read if is_url(self.file.path) else first_read
+        found, needed = np.empty((2, 0), np.int64), 0
         with open_file(self.file, compression, offset) as source:
+            reader = ReadBuffer(source, offset, first_read, largest_read)
             while True:
-                # A stated length is believed only as fast as the bytes really come.
-                available = self.file.size - offset if not compression else 2 * len(left)
                 # After a large record comes just the next header, so that little is carried over.
-                least = len(left) + (_HEADER if needed > largest_read // 2 else read_size)
-                data = HOST.empty(max(least, min(needed + _HEADER, available)))
-                data[: len(left)] = left
-                read, error = fill(source, data.data[len(left) :])
-                size = len(left) + read
+                least = len(reader.left) + (_HEADER if needed > largest_read // 2 else reader.read_size)
+                stated = reader.believed(needed + _HEADER, None if compression else self.file.size)
+                filled, error = reader.read_into(data := HOST.empty(max(least, stated)))
+                size = len(filled)
                 if len(found[0]) <= size // _FRAME:
                     found = np.empty((2, size // _FRAME + 1), np.int64)
                 count, reason, length = kernels.scan(base := address_of(data), size, found[0], found[1])
@@ -69,35 +68,31 @@ class TFRecordFile(FileSource):
                 if count:
                     addresses, lengths = spans = found[:, :count].copy()
                     column = Ragged(data.dtype, addresses, lengths[:, None], data, flat=data, is_bytes=True)
-                    origins, positions = (
-                        self.origins(context, record, count),
-                        _positions(spans, record, offset - base),
-                    )
+                    origins = self.origins(context, record, count)
+                    positions = _positions(spans, record, offset - base)
                     yield Block(LEAF, [column], origins, positions, nbytes=used - count * _FRAME)
-                record, offset, left, needed = record + count, offset + used, data[used:size], length + _FRAME
+                reader.consume(used)
+                record, offset, left, needed = record + count, reader.offset, reader.left, length + _FRAME
                 if reason == kernels.BAD_LENGTH:
                     raise self.damage(_bad_header(left, first=offset == 0), record, offset)
                 if reason == kernels.BAD_DATA:
                     raise self.damage("the record's checksum is wrong", record, offset)
                 if not 0 <= length <= LARGEST_RECORD:
-                    raise self.damage(
-                        f"the record claims {length % 2**64} bytes, above the limit of 2 GiB", record, offset
-                    )
+                    problem = f"the record claims {length % 2**64} bytes, above the limit of 2 GiB"
+                    raise self.damage(problem, record, offset)
                 if error:
-                    raise self.damage(error, record, offset) if isinstance(error, DataLossError) else error
+                    raise self.located(error, record, offset)
                 if size < len(data):
                     if len(left):
                         hint = _compression_hint(left) if offset == 0 and len(left) < _HEADER else None
                         raise self.damage(hint or "the file ends inside a record", record, offset)
                     return
-                read_size = min(4 * read_size, largest_read)
 
 
 def _positions(spans: Indices, record: int, shift: int) -> Positions:
     """`shift` turns an address into an offset in the file."""
-    return Positions.of(
-        lambda row: [record + row + 1, shift + int(spans[:, row].sum()) + _FOOTER], spans.shape[1]
-    )
+    count = spans.shape[1]
+    return Positions.of(lambda row: [record + row + 1, shift + int(spans[:, row].sum()) + _FOOTER], count)
 
 
 def _compression_hint(start: Array) -> str | None:

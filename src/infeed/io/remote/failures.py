@@ -1,6 +1,6 @@
 """Which failed requests are tried again, and the errors that users see.
 
-A library's exception may hold the whole URL, so it is never raised or chained: it is told in a new one.
+A library's exception may hold the whole URL, so it is never raised or chained: a new one takes its text.
 """
 
 import asyncio
@@ -23,9 +23,7 @@ _BY_STATUS: dict[int, type[OSError]] = {
 }
 _KEPT_KINDS = (FileNotFoundError, PermissionError, IsADirectoryError, ImportError, MemoryError, ValueError)
 # Each storage SDK has its own exception classes, and none of them is imported here.
-_NETWORK_CLASSES = re.compile(
-    "Connect|Timeout|Payload|Incomplete|HTTPClient|Transport|ServiceRe|^EOF|^gaierror"
-)
+_NETWORK_NAMES = re.compile("Connect|Timeout|Payload|Incomplete|HTTPClient|Transport|ServiceRe|^EOF|^gaierror")
 _NETWORK_ERRNOS = (errno.EIO, errno.EBUSY, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 # The jitter must not use up the numbers of a user's seeded `random`.
 _JITTER = random.SystemRandom()
@@ -58,7 +56,7 @@ def _status(error: BaseException | None) -> int | None:
 
 def _kind(error: Exception) -> type[Exception]:
     names = [kind.__name__ for kind in type(error).__mro__]
-    if any(map(_NETWORK_CLASSES.search, names)):
+    if any(map(_NETWORK_NAMES.search, names)):
         return OSError if "Certificate" in names[0] else ConnectionError
     if status := _status(error):
         return _BY_STATUS.get(status, OSError)
@@ -72,7 +70,7 @@ def _kind(error: Exception) -> type[Exception]:
 def redact_error(error: Exception, url: str) -> Exception:
     """A new error with no secret in it. A ConnectionError is worth another attempt."""
     if isinstance(error, Changed):
-        # With an errno it counts as passing, since another worker may have read the object in time.
+        # With an errno it counts as transient, since another worker may have read the object in time.
         return OSError(errno.ESTALE, f"{shown(url)} has changed since it was listed: {error}")
     text = str(error) if isinstance(error, Refused) else f"{type(error).__name__}: {error}".rstrip(": ")
     return _kind(error)(f"{shown(url)}: {without_secrets(text, url)}")
@@ -88,6 +86,7 @@ async def back_off(error: Exception, failures: int) -> None:
 
 
 async def with_retries(request: Callable[[], Awaitable[T]], url: str) -> T:
+    """Await a request, and repeat it after a pause while it fails with a network error."""
     failures = 0
     while True:
         try:

@@ -19,6 +19,7 @@ _REMEMBERED: OrderedDict[str, Listed] = OrderedDict()
 
 
 def store_of(url: str) -> Store:
+    """The storage that serves a URL's protocol."""
     if is_http(url):
         from infeed.io.remote.web import WebStore
 
@@ -27,6 +28,7 @@ def store_of(url: str) -> Store:
 
 
 def last_seen(url: str) -> Listed | None:
+    """What the latest listing said about a URL, if it is remembered."""
     return _REMEMBERED.get(url)
 
 
@@ -59,32 +61,32 @@ async def _all(requests: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _probed(found: Listed | str, turns: asyncio.Semaphore) -> Listed:
+async def _probed(found: Listed | str, limit: asyncio.Semaphore) -> Listed:
     if isinstance(found, Listed):
         return _remember(found)
-    async with turns:
+    async with limit:
         return _remember(await with_retries(store_of(found).probe, found))
 
 
-async def _matches(pattern: str, turns: asyncio.Semaphore) -> list[Listed]:
+async def _matches(pattern: str, limit: asyncio.Semaphore) -> list[Listed]:
     if listed := as_listed(pattern):
         return [listed]
     store = store_of(pattern)
     # A name such as "data [1].txt" means itself before it means a pattern.
     if not (store.may_be_pattern and "*" in pattern):
         try:
-            return [await _probed(pattern, turns)]
+            return [await _probed(pattern, limit)]
         except FileNotFoundError:
             if not store.may_be_pattern:
                 raise
-    async with turns:
+    async with limit:
         found = await with_retries(store.matches, pattern)
-    return await _all(_probed(each, turns) for each in found)
+    return await _all(_probed(each, limit) for each in found)
 
 
 def find(patterns: Sequence[str]) -> list[list[Listed]]:
     """The matches of each pattern, looked up side by side."""
     if all(known := [as_listed(pattern) for pattern in patterns]):
         return [[listed] for listed in known if listed]
-    turns = asyncio.Semaphore(_MOST_REQUESTS)
-    return fetching.finish(_all(_matches(pattern, turns) for pattern in patterns))
+    limit = asyncio.Semaphore(_MOST_REQUESTS)
+    return fetching.finish(_all(_matches(pattern, limit) for pattern in patterns))

@@ -16,6 +16,7 @@ from infeed.plan.node import File
 
 
 def open_remote(file: File) -> io.RawIOBase:
+    """Open a remote object as a seekable file."""
     return ReadAhead(_Object(file), file.size)
 
 
@@ -27,7 +28,7 @@ class _Object:
 
     def __init__(self, file: File) -> None:
         self._file, self._store, self._listed = file, store_of(file.path), as_listed(file.path)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._stream: Pieces | None = None
         # What the stream has given and no range has taken, and where that begins.
         self._left, self._position = b"", 0
@@ -55,7 +56,7 @@ class _Object:
             await back_off(error, failures)
 
     async def fetch(self, start: int, stop: int) -> bytes | memoryview:
-        async with self._turn:
+        async with self._lock:
             self._listed = listed = self._listed or await with_retries(self._probe, self._file.path)
             if listed.serial:
                 try:
@@ -103,7 +104,7 @@ class _Object:
             fetching.start(self._close_serial())
 
     async def _close_serial(self) -> None:
-        async with self._turn:
+        async with self._lock:
             await self._end_stream()
             if self._kept:
                 self._kept.close()

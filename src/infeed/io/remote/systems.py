@@ -21,11 +21,7 @@ def _version(info: Mapping[str, Any]) -> str | None:
 
 
 class SystemStore(Store):
-    """Not every file system may be shared between threads, so each call gets fsspec's instance for its own."""
-
-    def _resolve(self) -> tuple[Any, str]:
-        system, path = fsspec.url_to_fs(self.url)
-        return system, path
+    """Objects in one of fsspec's file systems. Not all are thread-safe, so each call looks up its own."""
 
     @property
     def may_be_pattern(self) -> bool:
@@ -38,7 +34,7 @@ class SystemStore(Store):
         return Listed(url, int(info["size"]), _version(info), serial=len(links(url)) > 1)
 
     def _probe(self) -> Listed:
-        system, path = self._resolve()
+        system, path = fsspec.url_to_fs(self.url)
         system.invalidate_cache(path)
         info = system.info(path)
         if info["type"] == "directory":
@@ -49,14 +45,16 @@ class SystemStore(Store):
         return await in_thread(self._probe)
 
     def _matches(self) -> list[Listed | str]:
-        system, path = self._resolve()
+        system, path = fsspec.url_to_fs(self.url)
         system.invalidate_cache()
-        found = system.glob(path, detail=True) or ("[" in path and system.glob(_literal(path), detail=True))
+        found = system.glob(path, detail=True)
+        if not found and "[" in path:
+            found = system.glob(path.replace("[", "[[]"), detail=True)
         # The names lack the host, the credentials and the rest of a chain, which the pattern has around them.
         before, known, after = self.url.partition(path)
         return [
             self._listed(before + name + after if known else system.unstrip_protocol(name), info)
-            for name, info in (found or {}).items()
+            for name, info in found.items()
             if info["type"] == "file"
         ]
 
@@ -68,7 +66,7 @@ class SystemStore(Store):
         listed.check(now.size, now.version)
 
     async def pieces(self, listed: Listed, start: int, stop: int) -> Pieces:
-        system, path = await in_thread(self._resolve)
+        system, path = await in_thread(fsspec.url_to_fs, self.url)
         if listed.serial:
             await self._check(listed)
             with await in_thread(system.open, path) as file:
@@ -80,23 +78,19 @@ class SystemStore(Store):
         if system.async_impl:
             data = await system._cat_file(path, start=start, end=stop)
         else:
-            data = await in_thread(lambda: self._resolve()[0].cat_file(path, start=start, end=stop))
+            data = await in_thread(lambda: fsspec.url_to_fs(self.url)[0].cat_file(path, start=start, end=stop))
         # The answer names no version, so only a later look can tell whose bytes these are.
         await self._check(listed)
         yield data[: stop - start]
 
 
-def _literal(pattern: str) -> str:
-    return pattern.replace("[", "[[]")
-
-
 class S3Store(SystemStore):
-    """S3's answers name their version, so a range takes one request, and its body can be taken as it comes."""
+    """Objects in S3, whose answers name their version, so that a range takes only one request."""
 
     _system: Any = None
 
     async def pieces(self, listed: Listed, start: int, stop: int) -> Pieces:
-        self._system = system = self._system or (await in_thread(self._resolve))[0]
+        self._system = system = self._system or (await in_thread(fsspec.url_to_fs, self.url))[0]
         bucket, key, version = system.split_path(self.url)
         options = {"Range": f"bytes={start}-{stop - 1}", **system.req_kw}
         options |= {"VersionId": version} if version else {}

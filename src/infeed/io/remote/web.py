@@ -39,17 +39,13 @@ def _verbatim(url: str) -> Any:
     return yarl.URL(str(origin).rstrip("/") + target, encoded=True)
 
 
-def _partial_span(content_range: str) -> tuple[int, int | None]:
-    """Where a partial answer begins, and the size of the whole object if it is stated."""
-    found = _CONTENT_RANGE.match(content_range)
-    if not found:
+def _span(response: Any) -> tuple[int, int | None]:
+    """Where an answer begins, and the size of the whole object if it is stated."""
+    if response.status != 206:
+        return 0, response.content_length
+    if not (found := _CONTENT_RANGE.match(response.headers.get("Content-Range", ""))):
         raise OSError("the server's partial answer has no valid Content-Range")
     return int(found[1]), None if found[2] == "*" else int(found[2])
-
-
-def _span(response: Any) -> tuple[int, int | None]:
-    partial = response.status == 206
-    return _partial_span(response.headers.get("Content-Range", "")) if partial else (0, response.content_length)
 
 
 def _version(response: Any) -> str | None:
@@ -57,12 +53,13 @@ def _version(response: Any) -> str | None:
 
 
 class WebStore(Store):
+    """Objects on a web server, read with range requests."""
+
     def __init__(self, url: str) -> None:
         super().__init__(url)
         scheme = url.partition(":")[0].lower()
-        self._system = fsspec.filesystem(
-            scheme, **{"get_client": _new_session, **fsspec.config.conf.get(scheme, {})}
-        )
+        options = {"get_client": _new_session, **fsspec.config.conf.get(scheme, {})}
+        self._system = fsspec.filesystem(scheme, **options)
 
     @property
     def may_be_pattern(self) -> bool:

@@ -23,6 +23,7 @@ _ALIGNMENT = 64
 
 
 def memory_file() -> int:
+    """The descriptor of a new file without a name, in memory where the system allows."""
     if hasattr(os, "memfd_create"):
         return os.memfd_create("infeed")
     with tempfile.TemporaryFile() as file:
@@ -42,7 +43,7 @@ def write_buffers(file: int, buffers: Sequence[memoryview]) -> list[int]:
 
 
 class Channel:
-    """`check` is called while waiting, and raises if the other side is gone."""
+    """Sends and receives pickled messages. `check` is called while waiting, and raises if the peer is gone."""
 
     def __init__(self, connection: socket.socket, file: int, check: Callable[[], None] | None = None) -> None:
         self.connection, self.file, self._check = connection, file, check
@@ -63,9 +64,6 @@ class Channel:
         header = pickle.dumps((data, [len(buffer) for buffer in buffers], offsets))
         for part in [memoryview(_LENGTH.pack(len(header)) + header), *(buffers if offsets is None else ())]:
             self._transfer(self.connection.send, part)
-
-    def receive(self) -> Any:
-        return pickling.loads(*self.receive_pickled(), in_worker=self._check is None)
 
     def receive_pickled(self) -> tuple[bytes, list[Any]]:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))

@@ -3,19 +3,23 @@
 import os
 import threading
 import weakref
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
 _IDLE_SECONDS = 600.0
 
 
 class Worker(Protocol):
-    kind: str
+    """A process or an actor."""
 
     def kill(self) -> None: ...
 
 
+W = TypeVar("W", bound=Worker)
+
+
 class _Idle:
-    """Kept apart from the shed, so that the timer does not keep the shed alive."""
+    """Kept apart from `IdleWorkers`, so that the timer does not keep that alive."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -39,7 +43,7 @@ class _Idle:
 
 
 class IdleWorkers:
-    """Its workers end when an iterator is closed early, when the dataset is collected, or after idling."""
+    """Keeps workers between epochs, until an iterator closes early, the dataset is collected or time is up."""
 
     def __init__(self) -> None:
         self._idle: _Idle | None = None
@@ -59,18 +63,20 @@ class IdleWorkers:
             idle.timer.name, idle.timer.daemon = "infeed idle workers", True
             idle.timer.start()
 
-    def take(self, kind: str) -> Any:
-        """An idle worker of this kind, or None."""
+    def take(self, kind: type[W], is_usable: Callable[[W], bool]) -> W | None:
+        """An idle worker of this class, if there is one. Those that are no longer usable are ended."""
         idle = self._idle
         if idle is None or idle.pid != os.getpid():
             return None
         with idle.lock:
-            worker = next((worker for worker in idle.workers if worker.kind == kind), None)
-            if worker:
+            for worker in [each for each in idle.workers if isinstance(each, kind)]:
                 idle.workers.remove(worker)
-            if not idle.workers:
-                idle.stop_timer()
-            return worker
+                if not idle.workers:
+                    idle.stop_timer()
+                if is_usable(worker):
+                    return worker
+                worker.kill()
+        return None
 
     def clear(self) -> None:
         if self._idle:

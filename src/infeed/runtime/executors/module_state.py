@@ -23,6 +23,7 @@ def _is_users(name: Any) -> bool:
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """A code object and all those defined inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

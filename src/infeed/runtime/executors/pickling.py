@@ -51,18 +51,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type):
             if self._reply and value in _RECEIVED_CLASSES:
                 return _sent_class, (_RECEIVED_CLASSES[value],)
-            if getattr(sys.modules.get(value.__module__), value.__qualname__, None) is not value or (
-                value.__module__ == "__main__"
-            ):
+            importable = getattr(sys.modules.get(value.__module__), value.__qualname__, None) is value
+            if not importable or value.__module__ == "__main__":
                 self.local_classes[id(value)] = _SENT_CLASSES[id(value)] = value
         elif type(value) is RowError:
-            return _row_error, (
-                portable(value.error),
-                value.stage,
-                value.marks_lost_rows,
-                value.internal,
-                value.located,
-            )
+            flags = value.marks_lost_rows, value.internal, value.located
+            return _row_error, (portable(value.error), value.stage, *flags)
         elif self._function and (reduced := _reduce_captured(value)):
             return reduced
         return super().reducer_override(value)
@@ -73,7 +67,7 @@ def dumps(value: Any, *, function: bool = False, reply: bool = False) -> tuple[b
     file, buffers = io.BytesIO(), list[memoryview]()
     pickler = _Pickler(file, buffers, function, reply)
     pickler.dump(value)
-    pickler.dump([each for each in reached_globals(pickler.code) if _travels(each[2])])
+    pickler.dump([each for each in reached_globals(pickler.code) if _is_picklable(each[2])])
     pickler.dump(dict(pickler.local_classes))
     return file.getvalue(), buffers
 
@@ -90,12 +84,20 @@ def dumps_failure(error: BaseException) -> tuple[bytes, list[memoryview]]:
     return dumps((False, portable(error)), reply=True)
 
 
-def loads(data: bytes, buffers: Sequence[Any], *, in_worker: bool) -> Any:
+def loads(data: bytes, buffers: Sequence[Any]) -> Any:
+    """Unpickle a request in a worker, and restore the globals and classes that came with it."""
     unpickler = pickle.Unpickler(io.BytesIO(data), buffers=buffers)
     value = unpickler.load()
-    if in_worker:
-        restore_globals(unpickler.load())
-        _RECEIVED_CLASSES.update({kind: number for number, kind in unpickler.load().items()})
+    restore_globals(unpickler.load())
+    _RECEIVED_CLASSES.update({kind: number for number, kind in unpickler.load().items()})
+    return value
+
+
+def loads_reply(data: bytes, buffers: Sequence[Any]) -> Any:
+    """Return the result in a worker's reply, or raise its error."""
+    succeeded, value = pickle.loads(data, buffers=buffers)
+    if not succeeded:
+        raise value
     return value
 
 
@@ -109,7 +111,7 @@ def _row_error(error: Exception, stage: str, marks_lost_rows: bool, internal: bo
     return row_error
 
 
-def _travels(value: Any) -> bool:
+def _is_picklable(value: Any) -> bool:
     try:
         cloudpickle.dumps(value, protocol=5, buffer_callback=lambda _: False)
     except Exception:
@@ -129,15 +131,10 @@ def portable(error: BaseException) -> Any:
     """Something that unpickles as `error`, whatever its constructor takes, with its traceback as the cause."""
     # The built-in base knows the fields that are not in `args`, such as an OSError's file name.
     base: Any = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-    arguments = base.__reduce__(error)[1]
     text = "".join(traceback.format_exception(error)) if error.__traceback__ or error.__cause__ else ""
-    return _Portable(
-        type(error),
-        base,
-        tuple(argument if _travels(argument) else repr(argument) for argument in arguments),
-        {name: value for name, value in vars(error).items() if _travels(value)},
-        text,
-    )
+    arguments = tuple(each if _is_picklable(each) else repr(each) for each in base.__reduce__(error)[1])
+    fields = {name: value for name, value in vars(error).items() if _is_picklable(value)}
+    return _Portable(type(error), base, arguments, fields, text)
 
 
 def _exception(kind: Any, base: Any, arguments: tuple[Any, ...], fields: dict[str, Any], text: str) -> Any:
@@ -187,32 +184,26 @@ def _is_generator(value: Any) -> bool:
 
 
 def _reseeded_copy(data: bytes) -> Any:
-    generator = pickle.loads(data)
-    _reseed(generator)
-    return generator
+    return _reseed(pickle.loads(data))
 
 
-def _reseed(generator: Any) -> None:
+def _reseed(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)().state
     elif hasattr(generator, "manual_seed"):
         generator.manual_seed(secrets.randbits(63))
     else:
         generator.seed()
+    return generator
 
 
 def reseed_global_generators() -> None:
     """Give fresh streams to the global generators, and to those that modules keep at their top level."""
-    generators = [random, np.random]
+    _reseed(random)
+    _reseed(np.random)
     for name, module in list(sys.modules.items()):
         if name.partition(".")[0] not in sys.stdlib_module_names:
-            values = list(getattr(module, "__dict__", {}).values())
-            # By type, since `isinstance` would wake every lazy proxy.
-            generators += [
-                value for value in values if type(value).__name__ in _GENERATOR_NAMES and _is_generator(value)
-            ]
-    for generator in generators:
-        _reseed(generator)
-
-
-_GENERATOR_NAMES = frozenset({"Random", "Generator", "RandomState"})
+            for value in list(getattr(module, "__dict__", {}).values()):
+                # By name first, since `isinstance` would wake every lazy proxy.
+                if type(value).__name__ in {"Random", "Generator", "RandomState"} and _is_generator(value):
+                    _reseed(value)

@@ -1,22 +1,24 @@
 """What the process and Ray executors share: which worker gets a call, and what becomes of workers at the end.
 
-Each worker has `depth` seats. A caller takes a free seat, blocks in it until its reply has come, and gives
-it back. A worker offers its seats once it has loaded the function.
+Each worker has `depth` slots. A caller takes a free slot, blocks until its reply has come, and gives the
+slot back. A worker's slots become free once it has loaded the function.
 """
 
 import threading
-import time
-from typing import Any, Generic, TypeVar
+from contextlib import suppress
+from functools import partial
+from typing import Any, Generic
 
 from infeed.plan.context import Runtime
 from infeed.plan.metrics import apart
-from infeed.runtime.executors.idle_workers import IdleWorkers, Worker
+from infeed.runtime.executors.idle_workers import IdleWorkers, W
 
-W = TypeVar("W", bound=Worker)
 _DRAIN_SECONDS = 0.5
 
 
 class Pool(Generic[W]):
+    """An `Executor` over workers that a subclass starts, loads with the function, calls and unloads."""
+
     depth = 2
 
     def __init__(self, run: Runtime, idle_workers: IdleWorkers, stage: str) -> None:
@@ -36,7 +38,7 @@ class Pool(Generic[W]):
     def load(self, worker: W) -> None:
         raise NotImplementedError
 
-    def ask(self, worker: W, slot: int, argument: Any) -> Any:
+    def call_worker(self, worker: W, slot: int, argument: Any) -> Any:
         raise NotImplementedError
 
     def unload(self, worker: W) -> None:
@@ -47,10 +49,10 @@ class Pool(Generic[W]):
             self._size = workers
             while len(self._workers) < workers and not self._closed:
                 self._workers.append(worker := self.start_worker())
-                self.run.spawn(f"{self.stage} start", lambda worker=worker: self._bring_up(worker))  # type: ignore[misc]
-            self._dismiss_surplus()
+                self.run.spawn(f"{self.stage} start", partial(self._load_worker, worker))
+            self._stop_surplus()
 
-    def _dismiss_surplus(self) -> None:
+    def _stop_surplus(self) -> None:
         while len(self._workers) > self._size and self._is_idle(self._workers[-1]):
             del self._free_slots[self._workers[-1]]
             self._workers.pop().kill()
@@ -58,7 +60,7 @@ class Pool(Generic[W]):
     def _is_idle(self, worker: W) -> bool:
         return len(self._free_slots.get(worker, ())) == self.depth
 
-    def _bring_up(self, worker: W) -> None:
+    def _load_worker(self, worker: W) -> None:
         error = None
         try:
             self.load(worker)
@@ -78,23 +80,20 @@ class Pool(Generic[W]):
 
     def call(self, argument: Any, affinity: int | None = None) -> Any:
         with apart(f"a worker of {self.stage}"):
-            return self._call(argument, affinity)
-
-    def _call(self, argument: Any, affinity: int | None) -> Any:
-        with self._changed:
-            while (worker := self._vacant(affinity)) is None:
-                self.ready()
-                self.run.wait(self._changed)
-            slot = self._free_slots[worker].pop()
-        try:
-            return self.ask(worker, slot, argument)
-        finally:
             with self._changed:
-                self._free_slots[worker].append(slot)
-                self._dismiss_surplus()
-                self._changed.notify_all()
+                while (worker := self._least_busy(affinity)) is None:
+                    self.ready()
+                    self.run.wait(self._changed)
+                slot = self._free_slots[worker].pop()
+            try:
+                return self.call_worker(worker, slot, argument)
+            finally:
+                with self._changed:
+                    self._free_slots[worker].append(slot)
+                    self._stop_surplus()
+                    self._changed.notify_all()
 
-    def _vacant(self, affinity: int | None) -> W | None:
+    def _least_busy(self, affinity: int | None) -> W | None:
         if self._closed:
             raise RuntimeError(f"the workers of {self.stage} have been closed")
         workers = self._workers[: self._size] if affinity is None else [self._workers[affinity % self._size]]
@@ -104,20 +103,17 @@ class Pool(Generic[W]):
     def _abort(self) -> None:
         with self._changed:
             self._changed.notify_all()
-            doomed = [] if self.run.finished else list(self._workers)
-        for worker in doomed:
+            abandoned = [] if self.run.finished else list(self._workers)
+        for worker in abandoned:
             worker.kill()
 
     def close(self) -> None:
         """Keep the workers that come free soon for the next epoch, unless the iterator was abandoned."""
-        deadline = time.monotonic() + _DRAIN_SECONDS
         with self._changed:
             self._closed = True
             self._changed.notify_all()
             if not self._abandoned():
-                self._changed.wait_for(
-                    lambda: all(map(self._is_idle, self._workers)), deadline - time.monotonic()
-                )
+                self._changed.wait_for(lambda: all(map(self._is_idle, self._workers)), _DRAIN_SECONDS)
             workers, self._workers = self._workers, []
         for worker in workers:
             if self._is_idle(worker) and not self._abandoned() and self._unloads(worker):
@@ -132,8 +128,7 @@ class Pool(Generic[W]):
         return self.run.closed and not self.run.finished
 
     def _unloads(self, worker: W) -> bool:
-        try:
+        with suppress(Exception):
             self.unload(worker)
-        except Exception:
-            return False
-        return True
+            return True
+        return False

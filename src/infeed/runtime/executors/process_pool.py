@@ -25,7 +25,7 @@ def pickled_function(function: Callable[[Any], Any], stage: str) -> tuple[bytes,
 
 
 class ProcessPool(Pool[WorkerProcess]):
-    """The arrays that the function has captured are written once, to a file that all the workers map."""
+    """Runs a function in processes. Its captured arrays are written once, to a file that they all map."""
 
     depth = CHANNELS
 
@@ -39,16 +39,13 @@ class ProcessPool(Pool[WorkerProcess]):
         super().__init__(run, idle_workers, stage)
 
     def start_worker(self) -> WorkerProcess:
-        worker: WorkerProcess | None
-        while (worker := self.idle_workers.take(WorkerProcess.kind)) and not worker.alive:
-            worker.kill()
-        return worker or WorkerProcess()
+        return self.idle_workers.take(WorkerProcess, lambda worker: worker.alive) or WorkerProcess()
 
     def load(self, worker: WorkerProcess) -> None:
         argument = (list(sys.path), os.getcwd(), worker_environment(), self._data, self._spans)
         worker.request(0, "load", argument, self.stage, self._captures if self._spans else None)
 
-    def ask(self, worker: WorkerProcess, slot: int, argument: Any) -> Any:
+    def call_worker(self, worker: WorkerProcess, slot: int, argument: Any) -> Any:
         return worker.request(slot, "call", argument, self.stage)
 
     def unload(self, worker: WorkerProcess) -> None:

@@ -16,16 +16,18 @@ Packed = tuple[bytes, list[Array]]
 
 
 def packed(data: bytes, buffers: Sequence[memoryview]) -> Packed:
-    """Ray moves arrays without pickling them."""
+    """A pickle with its buffers as arrays, which Ray moves without pickling them."""
     return data, [np.frombuffer(buffer, np.uint8) for buffer in buffers]
 
 
 def unpacked(message: Packed) -> Packed:
-    """Copied: Ray's arrays are read-only, and one that is kept holds its place in the object store."""
+    """A writable copy of a message. One of Ray's arrays that is kept would hold its place in the store."""
     return message[0], [array.copy() for array in message[1]]
 
 
 class Actor:
+    """Holds the function last loaded, and calls it."""
+
     def __init__(self) -> None:
         os.environ.update(ONE_THREAD, JAX_PLATFORMS="cpu")
         self._reference: Any = None
@@ -40,7 +42,7 @@ class Actor:
                 self._load(*source)
                 self._reference = reference
             assert self._function is not None
-            result = argument and self._function(pickling.loads(*unpacked(argument), in_worker=True))
+            result = argument and self._function(pickling.loads(*unpacked(argument)))
             return packed(*pickling.dumps_result(result))
         except Exception as error:
             return packed(*pickling.dumps_failure(error))
@@ -51,7 +53,7 @@ class Actor:
         sys.path += [entry for entry in path if entry not in sys.path]
         if os.path.isdir(folder):
             os.chdir(folder)
-        self._function = pickling.loads(*unpacked(function), in_worker=True)
+        self._function = pickling.loads(*unpacked(function))
         pickling.reseed_global_generators()
 
     def unload(self) -> None:

@@ -14,17 +14,17 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import wait
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from infeed.errors import WorkerError, import_extra
+from infeed.plan.context import Runtime
 from infeed.plan.stream import Cancelled
+from infeed.runtime.budget import rank_count
 from infeed.runtime.executors import pickling
+from infeed.runtime.executors.idle_workers import IdleWorkers
 from infeed.runtime.executors.pool import Pool
 from infeed.runtime.executors.process_pool import pickled_function
 from infeed.runtime.executors.ray_actor import Actor, packed, unpacked
-
-if TYPE_CHECKING:
-    from infeed.runtime.resources import IteratorResources
 
 ray = import_extra("ray", "ray")
 
@@ -51,13 +51,12 @@ def _session() -> tuple[str, str] | None:
 
 def _own_cores() -> int:
     """This rank's share of the cluster's free CPUs."""
-    counts = (os.environ.get(name, "") for name in _RANK_COUNTS)
-    ranks = next((int(count) for count in counts if count.isdigit() and int(count)), 1)
+    ranks = rank_count(_RANK_COUNTS)
     return max(1, min(int(ray.available_resources().get("CPU", 0)) // ranks, _MOST_AUTOTUNE_CORES))
 
 
 class RayWorker:
-    kind = "ray"
+    """Holds one actor at a time."""
 
     def __init__(self) -> None:
         self.session = _session()
@@ -89,28 +88,30 @@ def _kill_workers() -> None:
 
 
 class RayPool(Pool[RayWorker]):
-    """The function goes into Ray's object store once, and each call names it, so a new actor can load it."""
+    """Runs a function on Ray actors.
 
-    def __init__(self, run: "IteratorResources", function: Callable[[Any], Any], stage: str) -> None:
+    The function goes into Ray's object store once, and each call names it, so a new actor can load it.
+    """
+
+    def __init__(
+        self, run: Runtime, idle_workers: IdleWorkers, function: Callable[[Any], Any], stage: str
+    ) -> None:
         self._session = _session()
         if self._session is None:
             raise RuntimeError(f"{stage} has executor='ray', but Ray is not initialised: call ray.init() first")
         self._function = ray.put((list(sys.path), os.getcwd(), packed(*pickled_function(function, stage))))
         self._placing = threading.Lock()
         cores = _own_cores()
-        super().__init__(run, run.idle_workers, stage)
+        super().__init__(run, idle_workers, stage)
         self.cores = cores
 
     def start_worker(self) -> RayWorker:
-        worker: RayWorker | None
-        while (worker := self.idle_workers.take(RayWorker.kind)) and worker.session != self._session:
-            worker.kill()
-        return worker or RayWorker()
+        return self.idle_workers.take(RayWorker, lambda each: each.session == self._session) or RayWorker()
 
     def load(self, worker: RayWorker) -> None:
         self._request(worker, None)
 
-    def ask(self, worker: RayWorker, slot: int, argument: Any) -> Any:
+    def call_worker(self, worker: RayWorker, slot: int, argument: Any) -> Any:
         return self._request(worker, packed(*pickling.dumps(argument)))
 
     def unload(self, worker: RayWorker) -> None:
@@ -134,10 +135,7 @@ class RayPool(Pool[RayWorker]):
             while not wait([reply], _POLL_SECONDS).done:
                 self._check(worker)
             if (loss := reply.exception()) is None:
-                succeeded, value = pickling.loads(*unpacked(reply.result()), in_worker=False)
-                if not succeeded:
-                    raise value
-                return value
+                return pickling.loads_reply(*unpacked(reply.result()))
             worker.drop(actor)
         self._check(worker)
         raise WorkerError(f"a Ray worker of {self.stage} was lost {_TRIES} times in a row: {loss}")

@@ -15,14 +15,14 @@ from infeed.runtime.executors import pickling
 from infeed.runtime.executors.channel import Channel
 
 
-def _exit_with_parent(lifeline: int) -> None:
+def _exit_with_parent(exit_pipe: int) -> None:
     """The parent holds the other end of this pipe open, and never writes."""
     # On Linux, SIGIO ends the process even while a function holds the GIL.
-    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
-    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    fcntl.fcntl(exit_pipe, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(exit_pipe, fcntl.F_SETFL, os.O_ASYNC)
 
     def watch() -> None:
-        os.read(lifeline, 1)
+        os.read(exit_pipe, 1)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
@@ -47,14 +47,15 @@ def _load(
         shared = memoryview(mmap.mmap(file, 0, access=mmap.ACCESS_COPY))
         os.close(file)
         buffers = [shared[offset : offset + size] for offset, size in spans]
-    function = pickling.loads(data, buffers, in_worker=True)
+    function = pickling.loads(data, buffers)
     pickling.reseed_global_generators()
     return function
 
 
-def main(lifeline: int, *descriptors: int) -> None:
-    _exit_with_parent(lifeline)
-    for descriptor in (lifeline, *descriptors):
+def main(exit_pipe: int, *descriptors: int) -> None:
+    """Answer requests until the trainer goes. `descriptors` has a socket and a file for each channel."""
+    _exit_with_parent(exit_pipe)
+    for descriptor in (exit_pipe, *descriptors):
         os.set_inheritable(descriptor, False)
     pairs = zip(descriptors[::2], descriptors[1::2], strict=True)
     channels = {connection: Channel(socket.socket(fileno=connection), file) for connection, file in pairs}
@@ -70,7 +71,7 @@ def main(lifeline: int, *descriptors: int) -> None:
             except (EOFError, ConnectionError):
                 os._exit(0)
             try:
-                verb, argument = pickling.loads(*request, in_worker=True)
+                verb, argument = pickling.loads(*request)
                 if verb == "call":
                     assert function is not None
                     reply = pickling.dumps_result(function(argument))

@@ -16,14 +16,8 @@ from infeed.runtime.executors.channel import Channel, memory_file
 
 # With two channels, the next request is waiting when a worker finishes one.
 CHANNELS = 2
-_THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS")
-_OTHER_THREAD_COUNTS = (
-    "NUMEXPR_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-    "RAYON_NUM_THREADS",
-    "OPENCV_FOR_THREADS_NUM",
-)
-ONE_THREAD = dict.fromkeys(_THREAD_COUNTS + _OTHER_THREAD_COUNTS, "1")
+_THREAD_COUNTS = [f"{name}_NUM_THREADS" for name in ("OMP", "MKL", "OPENBLAS", "NUMBA", "NUMEXPR", "RAYON")]
+ONE_THREAD = dict.fromkeys([*_THREAD_COUNTS, "VECLIB_MAXIMUM_THREADS", "OPENCV_FOR_THREADS_NUM"], "1")
 _BOOT = (
     "import sys; sys.path[:] = sys.argv[2:]; from infeed.runtime.executors.worker_main import main; "
     "main(*map(int, sys.argv[1].split()))"
@@ -31,36 +25,35 @@ _BOOT = (
 
 
 def worker_environment() -> dict[str, str]:
+    """The environment variables of a worker process."""
     # With one hash seed, the workers agree on `hash` and on the order of sets. A second JAX process that
     # took the GPU's memory would end the training job.
     return {"PYTHONHASHSEED": "1", **os.environ, **ONE_THREAD, "JAX_PLATFORMS": "cpu"}
 
 
 class WorkerProcess:
-    """A new interpreter, never a fork. Its own session keeps Ctrl-C away from it."""
-
-    kind = "processes"
+    """Starts a worker, in a new interpreter, and sends it requests. Its own session keeps Ctrl-C away."""
 
     def __init__(self) -> None:
-        lifeline, self._lifeline = os.pipe()
+        exit_pipe, self._exit_pipe = os.pipe()
         sockets = [socket.socketpair() for _ in range(CHANNELS)]
-        self.channels = [Channel(ours, memory_file(), self._check) for ours, _ in sockets]
-        theirs = [lifeline]
+        self.channels = [Channel(own, memory_file(), self._check) for own, _ in sockets]
+        inherited = [exit_pipe]
         for (_, connection), channel in zip(sockets, self.channels, strict=True):
-            theirs += [connection.fileno(), channel.file]
+            inherited += [connection.fileno(), channel.file]
         self._lock = threading.RLock()
         self._users = 0
         self.killed = False
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOT, " ".join(map(str, theirs)), *map(str, sys.path)],
+                [sys.executable, "-u", "-c", _BOOT, " ".join(map(str, inherited)), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
-                pass_fds=theirs,
+                pass_fds=inherited,
                 start_new_session=True,
                 env=worker_environment(),
             )
         finally:
-            os.close(lifeline)
+            os.close(exit_pipe)
             for _, connection in sockets:
                 connection.close()
 
@@ -76,19 +69,16 @@ class WorkerProcess:
         """Send a request over a channel that the caller has to itself, followed by `file` if there is one."""
         channel = self.channels[number]
         request = pickling.dumps((verb, argument))
-        with self._talking(stage):
+        with self._exchange(stage):
             channel.send_pickled(*request)
             reply = channel.receive_pickled()
             if file is not None:
                 socket.send_fds(channel.connection, [b"f"], [file])
                 reply = channel.receive_pickled()
-        succeeded, value = pickling.loads(*reply, in_worker=False)
-        if not succeeded:
-            raise value
-        return value
+        return pickling.loads_reply(*reply)
 
     @contextlib.contextmanager
-    def _talking(self, stage: str) -> Iterator[None]:
+    def _exchange(self, stage: str) -> Iterator[None]:
         with self._lock:
             self._users += 1
         try:
@@ -118,12 +108,12 @@ class WorkerProcess:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(self._process.pid, signal.SIGKILL)
                 self._process.wait()
-                os.close(self._lifeline)
+                os.close(self._exit_pipe)
             self._free()
 
     def _free(self) -> None:
         # Not while a thread uses them: their numbers could be given to other files.
-        if self.killed and not self._users and self._lifeline >= 0:
-            self._lifeline = -1
+        if self.killed and not self._users and self._exit_pipe >= 0:
+            self._exit_pipe = -1
             for channel in self.channels:
                 channel.close()

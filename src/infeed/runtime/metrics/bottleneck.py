@@ -1,6 +1,6 @@
 """Which stage limits the rate, and what to try.
 
-The training loop's wait is handed down the tree of meters. A stage keeps the part spent in its own code. The
+The training loop's wait is handed down the tree of stages. A stage keeps the part spent in its own code. The
 rest belongs to its tasks and its inputs, in proportion if they take turns, and wholly to the slower of the two
 if they overlap. So a slow stage that a buffer hides is not blamed. Nor is one that only waits for the GIL.
 """
@@ -59,7 +59,7 @@ def _parts(metrics: Metrics) -> tuple[list[Metrics], list[Metrics], list[Metrics
 
 
 def in_order(parent: Metrics, within: tuple[Metrics, ...] = ()) -> Iterator[Place]:
-    """The stages that feed a meter, in the order in which a row meets them."""
+    """The stages that feed `parent`, in the order in which a row meets them."""
     inputs, inner, fused = _parts(parent)
     for metrics in inputs + inner + fused:
         around = (*within, parent) if metrics in inner else within
@@ -102,10 +102,8 @@ def _blame(metrics: Metrics, seconds: float) -> Iterator[tuple[float, Metrics]]:
 
 def _holds_gil(place: Place, elapsed: float) -> bool:
     """Whether it is a user's function that uses about one core of this process, however many threads it has."""
-    here = place.host.executor in ("", "threads")
-    return (
-        here and kind_and_name(place.metrics.name)[0] in _FUNCTIONS and 0.3 < place.metrics.cpu / elapsed < 1.2
-    )
+    here, metrics = place.host.executor in ("", "threads"), place.metrics
+    return here and kind_and_name(metrics.name)[0] in _FUNCTIONS and 0.3 < metrics.cpu / elapsed < 1.2
 
 
 def slowest(root: Metrics, elapsed: float, waited_for: bool) -> Place | None:
@@ -120,33 +118,28 @@ def slowest(root: Metrics, elapsed: float, waited_for: bool) -> Place | None:
         times = [(seconds, metrics) for seconds, metrics in times if seconds > 0.85 * elapsed]
         times += [(seconds, metrics) for seconds, metrics in _blame(root, root.waiting) if metrics is not root]
         # Beside such a function, every stage's clock runs on while it waits for the GIL.
-        times += [
-            (metrics.cpu / 0.75, metrics) for metrics, place in places.items() if _holds_gil(place, elapsed)
-        ]
+        times += [(each.cpu / 0.75, each) for each, place in places.items() if _holds_gil(place, elapsed)]
     seconds, metrics = max(times, key=lambda pair: pair[0], default=(0.0, root))
     return places[metrics] if seconds > 0 else None
 
 
 def caveat(place: Place, elapsed: float) -> str:
-    """A loop that queues for the GIL is slowed without ever waiting for a row."""
+    """A warning if the stage may slow the loop through the GIL, which never shows as waiting for a row."""
     if not _holds_gil(place, elapsed):
         return ""
     return f", unless {place.metrics.name} holds the GIL, which executor='processes' would leave to the loop"
 
 
 def what_to_try(place: Place, root: Metrics, elapsed: float) -> str:
+    """Advice for speeding up the stage at `place`."""
     metrics, host = place.metrics, place.host
     kind = kind_and_name(metrics.name)[0]
     if kind in ("to devices", "delivery", "other ranks"):
         return _ADVICE[kind]
     if host.executor:
         return _for_workers(place, elapsed)
-    in_background = any(each.metrics.fills for each in in_order(root))
-    prefetch = (
-        ""
-        if in_background or root.waiting > 0.8 * elapsed
-        else ", and end the pipeline with prefetch(AUTOTUNE)"
-    )
+    overlaps = any(each.metrics.fills for each in in_order(root)) or root.waiting > 0.8 * elapsed
+    prefetch = "" if overlaps else ", and end the pipeline with prefetch(AUTOTUNE)"
     if place.within:
         return f"read its inputs with interleave(num_parallel_calls=AUTOTUNE){prefetch}"
     if kind in (*_FUNCTIONS, *_KERNELS, "interleave"):

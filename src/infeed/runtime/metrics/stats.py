@@ -1,54 +1,22 @@
-"""A snapshot of an iterator's meters."""
+"""A snapshot of an iterator's metrics."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 from infeed.plan.metrics import Metrics
-from infeed.runtime.metrics import stats_table
-from infeed.runtime.metrics.bottleneck import (
-    Place,
-    as_read,
-    caveat,
-    delivery,
-    in_order,
-    kind_and_name,
-    slowest,
-    what_to_try,
-    workers,
-)
+from infeed.runtime.metrics import bottleneck
+from infeed.runtime.metrics.bottleneck import Place, as_read, in_order
+from infeed.runtime.metrics.stats_table import StageStats, Table, duration
 
 # A loop that waits for less of its time than this has little to gain from a faster input.
 _INPUT_BOUND_SHARE = 0.1
-# Start-up is left out of the verdict once the loop has run for this share of the time that it took.
+# Start-up is left out of the summary once the loop has run for this share of the time that it took.
 _SETTLED_SHARE = 0.25
-
-
-@dataclass(frozen=True)
-class StageStats:
-    """`rows` and `bytes` are what the stage gave; after batching, a row is a batch.
-
-    `busy_seconds` is its own work, summed over its workers. `waiting_seconds` is how long the next stage
-    waited at its buffer, and `buffer_fill`, from 0 to 1, how full that buffer was on average, if it has one.
-    `depth` counts the interleaves that it is inside.
-    """
-
-    name: str
-    kind: str
-    label: str
-    depth: int
-    rows: int
-    bytes: int
-    busy_seconds: float
-    waiting_seconds: float
-    parallelism: int
-    executor: str | None
-    buffer_fill: float | None
-    skipped_errors: int
 
 
 def _stage(place: Place) -> StageStats:
     metrics, host = place.metrics, place.host
-    kind, name = kind_and_name(metrics.name)
+    kind, name = bottleneck.kind_and_name(metrics.name)
     return StageStats(
         name=name,
         kind=kind,
@@ -58,7 +26,7 @@ def _stage(place: Place) -> StageStats:
         bytes=metrics.nbytes,
         busy_seconds=metrics.busy + metrics.work,
         waiting_seconds=metrics.waiting,
-        parallelism=workers(host),
+        parallelism=bottleneck.workers(host),
         executor=host.executor or None,
         buffer_fill=min(metrics.fill / metrics.fills, 1.0) if metrics.fills else None,
         skipped_errors=metrics.skipped,
@@ -81,35 +49,32 @@ class Stats:
 
     def __init__(self, root: Metrics, elapsed: float) -> None:
         whole = as_read(root)
-        judged, first = whole.copy(), whole.at_first_item or whole
+        measured, first = whole.copy(), whole.at_first_item or whole
         self.elapsed_seconds, self.waited_seconds, self.startup_seconds = elapsed, whole.waiting, first.waiting
         self._settled = first is not whole and elapsed - first.waiting > _SETTLED_SHARE * first.waiting
         if self._settled:
-            judged.add(as_read(first), -1)
+            measured.add(as_read(first), -1)
             elapsed -= first.waiting
-        if last := delivery(judged):
-            whole.inputs["delivery"] = judged.inputs["delivery"] = last
+        if last := bottleneck.delivery(measured):
+            whole.inputs["delivery"] = measured.inputs["delivery"] = last
         self.stages = [_stage(place) for place in in_order(whole)]
-        self._judged_seconds = elapsed
-        self.waited_share = min(judged.waiting / elapsed, 1.0) if elapsed > 0 else 0.0
+        self._measured_seconds = elapsed
+        self.waited_share = min(measured.waiting / elapsed, 1.0) if elapsed > 0 else 0.0
         self.input_bound = self.waited_share >= _INPUT_BOUND_SHARE
-        place = slowest(judged, elapsed, self.input_bound) if elapsed > 0 else None
-        self._slowest = self.stages[list(in_order(judged)).index(place)] if place else None
+        place = bottleneck.slowest(measured, elapsed, self.input_bound) if elapsed > 0 else None
+        self._slowest = self.stages[list(in_order(measured)).index(place)] if place else None
         self.bottleneck = self._slowest.name if self._slowest else None
         if not place:
             self.advice = "read some rows first"
         elif self.input_bound:
-            self.advice = what_to_try(place, judged, elapsed)
+            self.advice = bottleneck.what_to_try(place, measured, elapsed)
         else:
-            self.advice = "the input is not what limits training" + caveat(place, elapsed)
+            self.advice = "the input is not what limits training" + bottleneck.caveat(place, elapsed)
 
-    def _verdict(self) -> list[str]:
+    def _summary(self) -> list[str]:
         if not self._slowest:
             return ["Nothing has been read yet."]
-        seconds, startup = (
-            stats_table.duration(self._judged_seconds),
-            stats_table.duration(self.startup_seconds),
-        )
+        seconds, startup = duration(self._measured_seconds), duration(self.startup_seconds)
         waited = f"The training loop waited for {self.waited_share:.0%} of {seconds}"
         waited += f", after {startup} of start-up." if self._settled else ", start-up included."
         if self.input_bound:
@@ -135,8 +100,8 @@ class Stats:
             "stages": stages,
         }
 
-    def _table(self) -> stats_table.Table:
-        return stats_table.Table(self.stages, self._slowest if self.input_bound else None, self._verdict())
+    def _table(self) -> Table:
+        return Table(self.stages, self._slowest if self.input_bound else None, self._summary())
 
     def __repr__(self) -> str:
         return self._table().text()

@@ -63,9 +63,8 @@ class _Writer:
 
 
 def _name(kind: str, name: str, process: int, thread: int) -> str:
-    return json.dumps(
-        {"ph": "M", "name": f"{kind}_name", "pid": process, "tid": thread, "args": {"name": name}}
-    )
+    event = {"ph": "M", "name": f"{kind}_name", "pid": process, "tid": thread, "args": {"name": name}}
+    return json.dumps(event)
 
 
 @contextmanager

@@ -25,15 +25,18 @@ def _threads(context: Context) -> int:
 
 
 def results_of(context: Context, tasks: Iterator[Callable[[], T]], threaded: bool) -> Generator[T, None, None]:
-    """In order. What `tasks` raises comes after the results before it."""
+    """Run tasks on threads, if `threaded`, and give their results in order.
+
+    What `tasks` raises comes after the results before it.
+    """
     threads = _threads(context) if threaded else 0
     most = threads + min(threads, 2)
     waiting: deque[tuple[StreamBuffer, list[T]]] = deque()
 
     def finish(left: int) -> Iterator[T]:
         while waiting and (len(waiting) > left or waiting[0][0].ready):
-            buffered, result = waiting.popleft()
-            prefetcher.take(buffered)
+            buffer, result = waiting.popleft()
+            prefetcher.take(buffer)
             yield result.pop()
 
     with StreamPrefetcher(context, threads, most + 1, 1) as prefetcher:

@@ -1,22 +1,21 @@
 """Reading many streams ahead of one consumer, as parallel interleave does.
 
-A lane is read by one thread at a time, a block at a time, into its queue. Lanes that have room wait in
-line, the urgent ones first, for one of at most `parallelism` readers. The consumer reads a lane itself
-rather than wait for a thread to do it, so with a parallelism of 0 there are no threads at all. A lane is
-closed by its reader if it has one, and otherwise by `close`.
+A stream is read by one thread at a time, a block at a time, into its buffer. Buffers that have room queue,
+the urgent ones first, for one of at most `parallelism` readers. The consumer reads a stream itself rather
+than wait for a thread to do it, so with a parallelism of 0 there are no threads at all. A stream is closed
+by its reader if it has one, and otherwise at the end of the `with` block.
 """
 
-import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from time import perf_counter
-from typing import Self
 
 from infeed.block.block import Block
 from infeed.plan.context import Context
 from infeed.plan.metrics import waiting
 from infeed.plan.stream import Stream
-from infeed.runtime.threads.task_queue import BUDGET_SHARE
+from infeed.runtime.threads.workers import BUDGET_SHARE, WorkerThreads
 
 _BLOCKS_AHEAD = 2
 _QUICK_SECONDS = 0.003
@@ -45,13 +44,15 @@ class ReadLatency:
 
 
 class StreamBuffer:
-    __slots__ = ("blocks", "ended", "error", "in_line", "nbytes", "reading", "rows", "stream", "urgent")
+    """The blocks that have been read ahead from one stream."""
+
+    __slots__ = ("blocks", "ended", "error", "nbytes", "queued", "reading", "rows", "stream", "urgent")
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
         self.blocks: deque[Block] = deque()
         self.rows = self.nbytes = 0
-        self.urgent = self.in_line = self.reading = self.ended = False
+        self.urgent = self.queued = self.reading = self.ended = False
         self.error: BaseException | None = None
 
     @property
@@ -60,11 +61,14 @@ class StreamBuffer:
         return self.ended or bool(self.blocks)
 
 
-class StreamPrefetcher:
-    """An urgent lane is read until it holds two blocks and `min_rows` rows; another, until it has a block.
+class StreamPrefetcher(WorkerThreads[StreamBuffer]):
+    """Reads streams ahead: an urgent one up to two blocks and `min_rows` rows, and any other by one block.
 
     With a `latency`, the consumer may be left to do quick reads itself, so it must not rely on `wait_for_any`.
     """
+
+    # Streams that cost only Python time must not wake many threads that then fight for the GIL.
+    _wakes_singly = True
 
     def __init__(
         self,
@@ -74,182 +78,139 @@ class StreamPrefetcher:
         min_rows: int,
         latency: ReadLatency | None = None,
     ) -> None:
-        self._run, self._metrics = context.run, context.metrics
-        self._parallelism, self._min_rows = parallelism, min_rows
+        super().__init__(context.run, context.metrics.name)
+        self._metrics, self._parallelism, self._min_rows = context.metrics, parallelism, min_rows
         self._budget = self._run.ram_budget // BUDGET_SHARE
         self._stream_budget = self._budget // most_streams
-        lock = threading.RLock()
-        self._work_available, self._data_available = threading.Condition(lock), threading.Condition(lock)
-        self._prefetcher: set[StreamBuffer] = set()
-        self._line: deque[StreamBuffer] = deque()
-        self._threads = self._idle = self._readers = self._nbytes = 0
-        self._waking = self._stopped = False
+        self._buffers: set[StreamBuffer] = set()
+        self._queue: deque[StreamBuffer] = deque()
+        self._readers = self._nbytes = 0
         self._latency = latency or ReadLatency()
         self._latency.begin()
         # Threads that only copy from the page cache fight the later stages for the cores and the GIL.
         self._quick_parallelism = min(parallelism, self._run.cpu_budget // 4) if latency else parallelism
 
-    def __enter__(self) -> Self:
-        self._forget = self._run.on_close(self._stop)
-        return self
-
     def __exit__(self, *_: object) -> None:
-        self._forget()
-        self._stop()
+        super().__exit__()
         with self._work_available:
-            unread = [buffered for buffered in self._prefetcher if not buffered.reading]
-            self._prefetcher.difference_update(unread)
-        for buffered in unread:
-            buffered.stream.close()
+            unread = [buffer for buffer in self._buffers if not buffer.reading]
+            self._buffers.difference_update(unread)
+        for buffer in unread:
+            buffer.stream.close()
 
     def add(self, stream: Stream) -> StreamBuffer:
-        buffered = StreamBuffer(stream)
+        buffer = StreamBuffer(stream)
         with self._work_available:
-            self._prefetcher.add(buffered)
-            self._line_up(buffered)
-        return buffered
+            self._buffers.add(buffer)
+            self._enqueue(buffer)
+        return buffer
 
-    def hurry(self, buffered: StreamBuffer) -> None:
-        """The consumer has begun on this lane."""
+    def hurry(self, buffer: StreamBuffer) -> None:
+        """Mark a stream as urgent, because the consumer has begun on it."""
         with self._work_available:
-            buffered.urgent = True
-            if buffered.in_line:
-                self._line.remove(buffered)
-                buffered.in_line = False
-            self._line_up(buffered)
+            buffer.urgent = True
+            if buffer.queued:
+                self._queue.remove(buffer)
+                buffer.queued = False
+            self._enqueue(buffer)
 
-    def take(self, buffered: StreamBuffer) -> Block | None:
-        """The lane's next block, waiting for it if need be; None at its end."""
-        if self._parallelism and not buffered.ended:
-            self._metrics.fill += min(len(buffered.blocks) / _BLOCKS_AHEAD, 1)
+    def take(self, buffer: StreamBuffer) -> Block | None:
+        """The stream's next block, waiting for it if need be; None at its end."""
+        if self._parallelism and not buffer.ended:
+            self._metrics.fill += min(len(buffer.blocks) / _BLOCKS_AHEAD, 1)
             self._metrics.fills += 1
         while True:
             with self._work_available:
-                if buffered.blocks:
-                    block = buffered.blocks.popleft()
-                    self._count(buffered, block, -1)
-                    self._line_up(buffered)
+                if buffer.blocks:
+                    block = buffer.blocks.popleft()
+                    self._count(buffer, block, -1)
+                    self._enqueue(buffer)
                     return block
-                if buffered.error:
-                    raise buffered.error
-                if buffered.ended:
+                if buffer.error:
+                    raise buffer.error
+                if buffer.ended:
                     return None
-                if buffered.reading or self._readers >= max(self._parallelism, 1):
-                    self.hurry(buffered)
+                if buffer.reading or self._readers >= max(self._parallelism, 1):
+                    self.hurry(buffer)
                     self._wait()
                     continue
-                self._begin(buffered)
-            self._read(buffered, Exception)
+                self._begin(buffer)
+            self._read(buffer, Exception)
 
     @property
     def quick(self) -> bool:
         """Whether recent reads were so short that waiting for one beats delivering a small block."""
         return self._latency.quick_reads >= _QUICK_READS
 
-    def wait_for_any(self, prefetcher: Iterable[StreamBuffer]) -> None:
-        wanted = list(prefetcher)
-        with self._data_available:
-            while not any(buffered.ready for buffered in wanted):
+    def wait_for_any(self, buffers: Iterable[StreamBuffer]) -> None:
+        """Wait until one of these is ready."""
+        wanted = list(buffers)
+        with self._result_available:
+            while not any(buffer.ready for buffer in wanted):
                 self._wait()
 
     def _wait(self) -> None:
         with waiting(self._metrics):
-            self._run.wait(self._data_available)
+            self._run.wait(self._result_available)
 
-    def _stop(self) -> None:
-        with self._work_available:
-            self._stopped = True
-            self._work_available.notify_all()
-            self._data_available.notify_all()
-
-    def _count(self, buffered: StreamBuffer, block: Block, sign: int) -> None:
-        buffered.rows += sign * len(block)
-        buffered.nbytes += sign * block.nbytes
+    def _count(self, buffer: StreamBuffer, block: Block, sign: int) -> None:
+        buffer.rows += sign * len(block)
+        buffer.nbytes += sign * block.nbytes
         self._nbytes += sign * block.nbytes
 
-    def _has_room(self, buffered: StreamBuffer) -> bool:
-        if not buffered.urgent:
-            return not buffered.blocks and self._nbytes < self._budget
-        short = len(buffered.blocks) < _BLOCKS_AHEAD or buffered.rows < self._min_rows
-        return not buffered.blocks or (short and buffered.nbytes < self._stream_budget)
+    def _has_room(self, buffer: StreamBuffer) -> bool:
+        if not buffer.urgent:
+            return not buffer.blocks and self._nbytes < self._budget
+        short = len(buffer.blocks) < _BLOCKS_AHEAD or buffer.rows < self._min_rows
+        return not buffer.blocks or (short and buffer.nbytes < self._stream_budget)
 
-    def _line_up(self, buffered: StreamBuffer) -> None:
-        if (
-            self._parallelism
-            and not (buffered.in_line or buffered.reading or buffered.ended)
-            and self._has_room(buffered)
-        ):
-            buffered.in_line = True
-            if buffered.urgent and not buffered.blocks:
-                self._line.appendleft(buffered)
-            else:
-                self._line.append(buffered)
+    def _enqueue(self, buffer: StreamBuffer) -> None:
+        may_queue = self._parallelism and not (buffer.queued or buffer.reading or buffer.ended)
+        if may_queue and self._has_room(buffer):
+            buffer.queued = True
+            self._queue.insert(0 if buffer.urgent and not buffer.blocks else len(self._queue), buffer)
         self._wake_worker()
 
-    def _has_job(self) -> bool:
-        return bool(self._line) and self._readers < (
-            self._quick_parallelism if self.quick else self._parallelism
-        )
+    def _most_threads(self) -> int:
+        return self._parallelism
 
-    def _wake_worker(self) -> None:
-        # One at a time: lanes that cost only Python time then do not wake a crowd that fights for the GIL.
-        if self._waking or self._stopped or not self._has_job():
-            return
-        if self._idle:
-            self._waking = True
-            self._idle -= 1
-            self._work_available.notify()
-        elif self._threads < self._parallelism:
-            self._waking = True
-            self._threads += 1
-            self._run.spawn(self._metrics.name, self._serve)
+    def _next_job(self) -> StreamBuffer | None:
+        if self._readers >= (self._quick_parallelism if self.quick else self._parallelism):
+            return None
+        while self._queue and not self._has_room(self._queue[0]):
+            self._queue.popleft().queued = False
+        return self._queue[0] if self._queue else None
 
-    def _begin(self, buffered: StreamBuffer) -> None:
-        if buffered.in_line:
-            self._line.remove(buffered)
-        buffered.in_line, buffered.reading = False, True
+    def _claim(self, job: StreamBuffer) -> Callable[[], None]:
+        self._begin(job)
+        return partial(self._read, job, BaseException)
+
+    def _begin(self, buffer: StreamBuffer) -> None:
+        if buffer.queued:
+            self._queue.remove(buffer)
+        buffer.queued, buffer.reading = False, True
         self._readers += 1
         self._metrics.parallelism = max(self._metrics.parallelism, self._readers)
 
-    def _serve(self) -> None:
-        woken = True
-        while True:
-            with self._work_available:
-                self._waking &= not woken
-                while not self._stopped and not self._has_job():
-                    self._idle += 1
-                    self._work_available.wait()
-                    self._waking = False
-                if self._stopped:
-                    return
-                buffered = self._line[0]
-                woken = False
-                if not self._has_room(buffered):
-                    self._line.popleft().in_line = False
-                    continue
-                self._begin(buffered)
-                self._wake_worker()
-            self._read(buffered, BaseException)
-
-    def _read(self, buffered: StreamBuffer, deferred: type[BaseException]) -> None:
+    def _read(self, buffer: StreamBuffer, deferred: type[BaseException]) -> None:
         block, start = None, perf_counter()
         try:
-            block = next(buffered.stream, None)
+            block = next(buffer.stream, None)
         except deferred as error:
-            buffered.error = error
+            buffer.error = error
         finally:
             with self._work_available:
-                buffered.reading = False
+                buffer.reading = False
                 self._latency.record(perf_counter() - start)
                 self._readers -= 1
                 if block is None:
-                    buffered.ended = True
+                    buffer.ended = True
                 else:
-                    buffered.blocks.append(block)
-                    self._count(buffered, block, 1)
-                if closes := buffered.ended or self._stopped:
-                    self._prefetcher.discard(buffered)
-                self._line_up(buffered)
-                self._data_available.notify_all()
+                    buffer.blocks.append(block)
+                    self._count(buffer, block, 1)
+                if closes := buffer.ended or self._stopped:
+                    self._buffers.discard(buffer)
+                self._enqueue(buffer)
+                self._result_available.notify_all()
         if closes:
-            buffered.stream.close()
+            buffer.stream.close()

@@ -4,17 +4,17 @@ Tasks wait in one list, in input order. A thread pulls the next one from the sou
 so and none is waiting, and otherwise claims the first that is near the head. The consumer takes finished
 tasks from the head, or from anywhere if order is free. A worker closes the source, never the consumer.
 
-In a `helped` pump the consumer counts as a worker, and does a task rather than wait for one. No more threads
+With `helped`, the consumer counts as a worker, and does a task rather than wait for one. No more threads
 then run than there are cores, so none is preempted while it holds the GIL.
 """
 
 import math
-import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter, thread_time
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,9 +23,8 @@ from infeed.block.structure import LEAF
 from infeed.plan.context import Context
 from infeed.plan.metrics import waiting, working
 from infeed.plan.stream import Cancelled
-
-# One stage may fill this share of the memory budget.
-BUDGET_SHARE = 4
+from infeed.runtime.threads.workers import BUDGET_SHARE as BUDGET_SHARE
+from infeed.runtime.threads.workers import WorkerThreads
 
 
 @dataclass(eq=False, slots=True)
@@ -52,8 +51,11 @@ class Task:
 Work = Callable[[Task], list[Task]]
 
 
-class ParallelTaskQueue:
-    """Holds `depth` tasks for each worker or `enough_bytes`, and more up to `min_rows`, within the budget."""
+class ParallelTaskQueue(WorkerThreads[int]):
+    """Runs `work` on the source's tasks on threads, ahead of the consumer, inside a `with` block.
+
+    It holds `depth` tasks for each worker or `enough_bytes`, and more up to `min_rows`, within the budget.
+    """
 
     def __init__(
         self,
@@ -69,28 +71,16 @@ class ParallelTaskQueue:
         ordered: bool = True,
         helped: bool = False,
     ) -> None:
-        self._run, self._metrics = context.run, context.metrics
+        super().__init__(context.run, context.metrics.name)
+        self._metrics = context.metrics
         self._source, self._work, self._task_rows = source, work, task_rows
         self._workers, self._min_rows, self._depth, self._ordered = workers, min_rows, depth, ordered
         self._enough_bytes, self._helped = enough_bytes, helped
-        lock = threading.RLock()
-        self._work_available, self._result_available = threading.Condition(lock), threading.Condition(lock)
         self._tasks: list[Task] = []
         self._unclaimed: set[Task] = set()
         self._working = self._done_rows = self._done_bytes = 0
-        self._threads = self._idle = 0
-        self._pulling = self._pull_waits = self._exhausted = self._stopped = False
+        self._pulling = self._pull_waits = self._exhausted = False
         self._source_error: BaseException | None = None
-
-    def __enter__(self) -> Self:
-        self._forget = self._run.on_close(self._stop)
-        with self._work_available:
-            self._wake_worker()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._forget()
-        self._stop()
 
     def __iter__(self) -> Iterator[Task]:
         return iter(self.get, None)
@@ -103,9 +93,8 @@ class ParallelTaskQueue:
     def get(self) -> Task | None:
         """The next finished task, or None at the end."""
         with self._result_available:
-            self._metrics.fill += sum(task.done for task in self._tasks[:8]) / min(
-                self._depth * self._workers, 8
-            )
+            done = sum(task.done for task in self._tasks[:8])
+            self._metrics.fill += done / min(self._depth * self._workers, 8)
             self._metrics.fills += 1
             while (task := self._finished()) is None:
                 if self._exhausted and not self._tasks:
@@ -125,12 +114,11 @@ class ParallelTaskQueue:
         return task
 
     def _help(self, place: int) -> None:
-        task = self._claim(place)
-        assert task is not None
+        work = self._claim(place)
         self._wake_worker()
         self._result_available.release()
         try:
-            self._complete(task)
+            work()
         finally:
             self._result_available.acquire()
 
@@ -146,12 +134,6 @@ class ParallelTaskQueue:
     def _count(self, task: Task, sign: int) -> None:
         self._done_rows += sign * len(task.block)
         self._done_bytes += sign * task.block.nbytes
-
-    def _stop(self) -> None:
-        with self._work_available:
-            self._stopped = True
-            self._work_available.notify_all()
-            self._result_available.notify_all()
 
     def _has_room(self, place: int) -> bool:
         """Whether to start on the task at this place in the list."""
@@ -175,26 +157,13 @@ class ParallelTaskQueue:
         place = min(map(self._tasks.index, self._unclaimed))
         return place if self._has_room(place) else None
 
-    @property
     def _most_threads(self) -> int:
         """One more than the workers, so that pulling goes on while they work, unless it takes a core too."""
         return self._workers - 1 + self._pull_waits if self._helped else self._workers + bool(self._work)
 
-    def _wake_worker(self) -> None:
-        """Wake one; it wakes the next if there is still something to do."""
-        if self._stopped or self._next_job() is None:
-            return
-        if self._idle:
-            self._idle -= 1
-            self._work_available.notify()
-        elif self._threads < self._most_threads:
-            self._threads += 1
-            self._run.spawn(self._metrics.name, self._serve)
-
     def _serve(self) -> None:
         try:
-            while self._do_next_job():
-                pass
+            super()._serve()
         finally:
             with self._work_available:
                 closes = self._stopped and not self._pulling
@@ -202,38 +171,16 @@ class ParallelTaskQueue:
             if closes:
                 self._source.close()
 
-    def _do_next_job(self) -> bool:
-        with self._work_available:
-            while (
-                not self._stopped
-                and self._threads <= self._most_threads
-                and (place := self._next_job()) is None
-            ):
-                self._idle += 1
-                self._work_available.wait()
-            if self._stopped or self._threads > self._most_threads:
-                self._threads -= 1
-                self._wake_worker()
-                return False
-            assert place is not None
-            task = self._claim(place)
-            self._wake_worker()
-        if task is None:
-            self._pull()
-        else:
-            self._complete(task)
-        return True
-
-    def _claim(self, place: int) -> Task | None:
+    def _claim(self, place: int) -> Callable[[], None]:
         if place == len(self._tasks):
             self._pulling = True
-            return None
+            return self._pull
         task = self._tasks[place]
         self._unclaimed.remove(task)
         self._working += 1
         if self._task_rows:
             self._insert_after(task, task.split(self._task_rows(task.start)))
-        return task
+        return partial(self._complete, task)
 
     def _insert_after(self, task: Task, rest: list[Task]) -> None:
         if rest:
@@ -299,5 +246,5 @@ def ahead(context: Context, items: Generator[T, None, None], depth: int) -> Gene
                 yield task
                 del task
 
-    with ParallelTaskQueue(context, tasks(), depth=depth) as task_queue:
-        yield from (task.result for task in task_queue)
+    with ParallelTaskQueue(context, tasks(), depth=depth) as queue:
+        yield from (task.result for task in queue)
