@@ -5,6 +5,7 @@ from rich.table import Table
 
 
 def console(stderr: bool = False) -> Console:
+    """A console that reads no markup in what it prints."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 

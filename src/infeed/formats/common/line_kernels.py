@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import types
 
 from infeed.block.jit import kernel, native
+from infeed.formats.common.wire import call_function
 
 LF, CR, _OPEN, _CLOSE, _MINUS, _ZERO, _COMMA, _BRACKET, _SPACE = b"\n\r{}-0,] "
 _BYTE_SUM = 128
@@ -15,11 +16,9 @@ _BYTE_SUM = 128
 @native
 def _memchr(_: Any, address: Any, byte: Any, nbytes: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        bytes_at, word = ir.IntType(8).as_pointer(), ir.IntType(64)
-        kind = ir.FunctionType(bytes_at, [bytes_at, ir.IntType(32), word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "memchr")
-        found = builder.call(function, [builder.inttoptr(arguments[0], bytes_at), *arguments[1:]])
-        return builder.ptrtoint(found, word)
+        pointer = builder.inttoptr(arguments[0], ir.IntType(8).as_pointer())
+        found = call_function(builder, "memchr", pointer.type, pointer, *arguments[1:])
+        return builder.ptrtoint(found, ir.IntType(64))
 
     return types.int64(types.int64, types.int32, types.int64), build
 
@@ -48,6 +47,7 @@ def count_lines(data: Any) -> int:
 
 @kernel
 def after_last_line(data: Any) -> int:
+    """The offset after the last line end, or 0."""
     end = len(data)
     while end and data[end - 1] != LF and data[end - 1] != CR:
         end -= 1

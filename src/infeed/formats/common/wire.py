@@ -7,11 +7,17 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.core import types
+from numba.core import cgutils, types
 
 from infeed.block.jit import Kernel, inline, native
 
 _CHECKED = bool(numba.config.BOUNDSCHECK)
+
+
+def call_function(builder: Any, name: str, result: Any, *operands: Any) -> Any:
+    """Emit a call of an LLVM intrinsic or a C function that returns the type `result`."""
+    kind = ir.FunctionType(result, [operand.type for operand in operands])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
 
 
 def _loader(bits: int) -> Kernel:
@@ -59,6 +65,7 @@ def bit_count(_: Any, value: Any) -> Any:
 
 @inline
 def check(stop: int, end: int) -> None:
+    """Under NUMBA_BOUNDSCHECK=1, raise if an access that ends at `stop` passes `end`."""
     if _CHECKED and stop > end:
         raise IndexError("a kernel went past the end of its bytes")
 

@@ -14,6 +14,7 @@ from infeed.formats.csv.kernels import BROKEN, CELLS, FILLED, START
 from infeed.formats.csv.syntax import Syntax
 
 HEAD_LINES = 200
+_Names = Sequence[str] | None
 _DELIMITERS = ",;\t|"
 _EXCEL_HINT = re.compile(rb'"?sep=([\t -~])"?[ ,;\t]*(?:\r\n|\r|\n)')
 _DECIMAL_COMMA = re.compile(
@@ -139,12 +140,7 @@ def _head(data: bytes, ended: bool, delimiter: str | None, quotes: bool | None) 
 
 
 def layout_of(
-    data: bytes,
-    ended: bool,
-    delimiter: str | None,
-    quotes: bool | None,
-    skip_rows: int | None,
-    names: Sequence[str] | None,
+    data: bytes, ended: bool, delimiter: str | None, quotes: bool | None, skip_rows: int | None, names: _Names
 ) -> Layout | None:
     """Work out the layout from `data`, which follows the skipped rows. None if it holds no record."""
     skipped = 0

@@ -1,18 +1,10 @@
-"""The feature lists of SequenceExamples, read as protobuf defines them. See `example_kernels`."""
+"""The feature lists of SequenceExamples, read as protobuf defines them. See `kernels.py`."""
 
 import numpy as np
 
 from infeed.block.arrays import Array, Indices
 from infeed.block.jit import kernel
-from infeed.formats.example.kernels import (
-    NO_KIND,
-    entry_key,
-    feature,
-    field,
-    find_key,
-    item_bytes,
-    key_table,
-)
+from infeed.formats.example.kernels import NO_KIND, entry_key, feature, field, find_key, item_bytes, key_table
 from infeed.formats.example.varints import MALFORMED
 
 _FIELD_1, _FIELD_2 = 0x0A, 0x12

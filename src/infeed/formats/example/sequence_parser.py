@@ -92,11 +92,8 @@ def _list_column(name: str, feature: Feature, entries: Indices, records: Ragged)
         return f"step {index - ends[row] + counts[row]} of {name}"
 
     blank = kinds == NO_KIND
-    refuse(
-        ~blank & (kinds != wanted),
-        lambda i: f"{step(i)} holds {KIND_NAMES[kinds[i] - 1]} values, not {KIND_NAMES[wanted - 1]}",
-        counts,
-    )
+    other_kind, expected = ~blank & (kinds != wanted), KIND_NAMES[wanted - 1]
+    refuse(other_kind, lambda i: f"{step(i)} holds {KIND_NAMES[kinds[i] - 1]} values, not {expected}", counts)
     flat: Array
     if feature.dtype is bytes:
         flat = object_array(bytes_at(used.view(np.int64).reshape(-1, 2), records.owners).rows())

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import types
 
 from infeed.block.arrays import Array
 from infeed.block.jit import cpu_has, inline, kernel, native
-from infeed.formats.common.wire import bit_count, check, load_8, load_64, lowest_bit, store_64
+from infeed.formats.common.wire import bit_count, call_function, check, load_8, load_64, lowest_bit, store_64
 
 MALFORMED = -1
 TOP_BITS = 0x8080808080808080 - 2**64
@@ -52,7 +52,7 @@ def _has_avx2(_: Any) -> Any:
     return types.boolean(), build
 
 
-def _prefetcher(bits: int, count: int, *pattern: int) -> Any:
+def _vector(bits: int, count: int, *pattern: int) -> Any:
     """A vector type, or with a pattern to repeat, a constant of it."""
     kind = ir.VectorType(ir.IntType(bits), count)
     return kind(list(pattern) * (count // len(pattern))) if pattern else kind
@@ -67,22 +67,19 @@ def _store_eight(_: Any, window: Any, table: Any, out: Any) -> Any:
             return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
         def avx2(name: str, result: Any, *operands: Any) -> Any:
-            kind = ir.FunctionType(result, [operand.type for operand in operands])
-            return builder.call(
-                cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.avx2.{name}"), operands
-            )
+            return call_function(builder, f"llvm.x86.avx2.{name}", result, *operands)
 
-        word, wide = ir.IntType(64), _prefetcher(64, 8)
+        word, wide = ir.IntType(64), _vector(64, 8)
         if not cpu_has(context, "avx2"):
             return word(0)
-        data = load(arguments[0], _prefetcher(8, 16))
-        tops = builder.bitcast(builder.icmp_signed("<", data, _prefetcher(8, 16, 0)), ir.IntType(16))
+        data = load(arguments[0], _vector(8, 16))
+        tops = builder.bitcast(builder.icmp_signed("<", data, _vector(8, 16, 0)), ir.IntType(16))
         line = builder.lshr(builder.zext(tops, word), word(_FIRST_SEEN))
-        picks = load(builder.add(arguments[1], builder.mul(line, word(32))), _prefetcher(8, 32))
-        twice = builder.shuffle_vector(data, data, _prefetcher(32, 32, *range(16)))
-        sevens = builder.and_(avx2("pshuf.b", _prefetcher(8, 32), twice, picks), _prefetcher(8, 32, 127))
-        pairs = avx2("pmadd.ub.sw", _prefetcher(16, 16), _prefetcher(8, 32, 1, 1 << 7), sevens)
-        values = avx2("pmadd.wd", _prefetcher(32, 8), pairs, _prefetcher(16, 16, 1, 1 << 14))
+        picks = load(builder.add(arguments[1], builder.mul(line, word(32))), _vector(8, 32))
+        twice = builder.shuffle_vector(data, data, _vector(32, 32, *range(16)))
+        sevens = builder.and_(avx2("pshuf.b", _vector(8, 32), twice, picks), _vector(8, 32, 127))
+        pairs = avx2("pmadd.ub.sw", _vector(16, 16), _vector(8, 32, 1, 1 << 7), sevens)
+        values = avx2("pmadd.wd", _vector(32, 8), pairs, _vector(16, 16, 1, 1 << 14))
         builder.store(builder.zext(values, wide), builder.inttoptr(arguments[2], wide.as_pointer()), align=1)
         return line
 
@@ -91,6 +88,7 @@ def _store_eight(_: Any, window: Any, table: Any, out: Any) -> Any:
 
 @inline
 def varint(at: int, end: int) -> tuple[Any, int]:
+    """The value of the varint at `at`, and the address after it or MALFORMED."""
     value = 0
     for shift in range(0, 70, 7):
         if at >= end:

@@ -58,36 +58,29 @@ def _blend(_: Any, pixels: Any, weights: Any, taps: Any, target: Any) -> Any:
     """
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        real, buffered = ir.FloatType(), ir.IntType(32)
-        vector, integers = ir.VectorType(real, 4), ir.VectorType(buffered, 4)
+        real, integer = ir.FloatType(), ir.IntType(32)
+        vector, integers = ir.VectorType(real, 4), ir.VectorType(integer, 4)
         values, factors = (builder.inttoptr(address, real.as_pointer()) for address in arguments[:2])
         total = cgutils.alloca_once_value(builder, vector([0.5] * 4))
         with cgutils.for_range(builder, arguments[2]) as loop:
             place = builder.gep(values, [builder.mul(loop.index, loop.index.type(3))])
             pixel = builder.load(builder.bitcast(place, vector.as_pointer()), align=4)
-            weight = builder.insert_element(
-                vector(None), builder.load(builder.gep(factors, [loop.index])), buffered(0)
-            )
+            factor = builder.load(builder.gep(factors, [loop.index]))
+            weight = builder.insert_element(vector(None), factor, integer(0))
             product = builder.fmul(pixel, builder.shuffle_vector(weight, weight, integers(None)))
             builder.store(builder.fadd(builder.load(total), product), total)
         channels = narrowed(builder, builder.fptosi(builder.load(total), integers), np.uint8)
-        # One store of three lanes is slower.
-        for prefetcher in ([0, 1], [2]):
-            part = picked(builder, channels, channels, prefetcher)
-            builder.store(part, address_as(builder, arguments[3], part.type, prefetcher[0]), align=1)
+        # One store of three channels is slower.
+        for indices in ([0, 1], [2]):
+            part = picked(builder, channels, channels, indices)
+            builder.store(part, address_as(builder, arguments[3], part.type, indices[0]), align=1)
         return context.get_dummy_value()
 
     return types.void(*[types.int64] * 4), build
 
 
 @kernel
-def resize(
-    source: Array,
-    box: tuple[float, float, float, float],
-    radius: int,
-    target: Array,
-    turn: tuple[bool, bool, bool],
-) -> None:
+def resize(source: Array, box: tuple[float, ...], radius: int, target: Array, turn: tuple[bool, ...]) -> None:
     """Fill `target` from `box` (top, left, bottom, right) of `source`, then turned as a `Turn` says."""
     top, left, bottom, right = box
     transposed, upside_down, mirrored = turn

@@ -15,17 +15,15 @@ from infeed.formats.images.pictures import Picture, PillowPicture
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 # A reduced scale leaves the filter this much to shrink, so that the result is close to the full scale's.
 _LEAST_SHRINKING = 2
+_BYTES = (bytes, bytearray, memoryview)
 
 
 def open_picture(data: Any) -> Picture:
     """Open an encoded JPEG, PNG or WebP image."""
-    if not isinstance(data, bytes):
-        is_array = isinstance(data, np.ndarray)
-        if not (
-            data.dtype == np.uint8 and data.ndim == 1 if is_array else isinstance(data, bytearray | memoryview)
-        ):
-            hint = ": decode before you batch" if is_array and data.dtype == object else ""
-            raise TypeError(f"an encoded image must be bytes, not a {type(data).__name__}{hint}")
+    is_array = isinstance(data, np.ndarray)
+    if not (data.dtype == np.uint8 and data.ndim == 1 if is_array else isinstance(data, _BYTES)):
+        hint = ": decode before you batch" if is_array and data.dtype == object else ""
+        raise TypeError(f"an encoded image must be bytes, not a {type(data).__name__}{hint}")
     view = memoryview(data)
     view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(bytes(view))
     if view[:2] == START:

@@ -29,6 +29,7 @@ class Picture(Protocol):
 
 
 def checked_size(height: int, width: int) -> Size:
+    """The size, unless it is above the limit."""
     if height * width > MAX_PIXELS:
         raise ValueError(f"the image has {width} x {height} pixels, above the limit of {MAX_PIXELS:,} in all")
     return height, width

@@ -125,20 +125,15 @@ def _fill_slot(definition: Array, slot: int, codes: Array, runs: Array, ends: In
 
 @kernel
 def fill_tables(definitions: Array, codes: Array, runs: Array, ends: Indices) -> int:
-    """From the DHT segments' contents. The result has a bit for each slot filled, or none if one is faulty."""
+    """Fill look-up tables from the DHT segments. Returns a bit for each slot filled, or 0 if one is bad."""
     place: Any = 0
     defined: Any = 0
     while place < len(definitions):
-        name, stop = (
-            np.int64(definitions[place]),
-            place + 17 + np.int64(definitions[place + 1 : place + 17].sum()),
-        )
+        name = np.int64(definitions[place])
+        stop = place + 17 + np.int64(definitions[place + 1 : place + 17].sum())
         slot = name >> 2 | name & 3
-        if (
-            name & 0xEC
-            or stop > len(definitions)
-            or not _fill_slot(definitions[place + 1 : stop], slot, codes, runs, ends)
-        ):
+        is_sound = not name & 0xEC and stop <= len(definitions)
+        if not (is_sound and _fill_slot(definitions[place + 1 : stop], slot, codes, runs, ends)):
             return 0
         place, defined = stop, defined | 1 << slot
     return int(defined)

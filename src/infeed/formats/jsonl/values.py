@@ -23,6 +23,7 @@ _SIMPLE = {bool: pa.bool_(), str: pa.string(), float: pa.float64()}
 
 
 def integer_type(least: int, most: int) -> Any:
+    """int64, or uint64 if only that holds the range."""
     return pa.uint64() if least >= 0 and 2**63 <= most < 2**64 else pa.int64()
 
 

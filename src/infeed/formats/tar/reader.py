@@ -111,9 +111,8 @@ class TarFile(FileSource):
                 if reason != kernels.MORE or len(data) < length or needed > LARGEST_SAMPLE:
                     magic = data[:2].tobytes() if reach == _BLOCK and not offset else None
                     held = f"; sample {members.keys[-1]!r} may lack members" if len(bounds) > 1 else ""
-                    raise self.damage(
-                        _problem(reason, needed, magic) + held, record, offset + unfinished - kept
-                    )
+                    problem = _problem(reason, needed, magic) + held
+                    raise self.damage(problem, record, offset + unfinished - kept)
 
     def _block(
         self, context: Context, data: Array, members: _Members, bounds: Indices, record: int, offset: int

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
+from numba.core import types
 
 from infeed.block.arrays import Array, Indices
 from infeed.block.jit import cpu_has, inline, kernel, native
-from infeed.formats.common.wire import load_8, load_32, load_64
+from infeed.formats.common.wire import call_function, load_8, load_32, load_64
 
 HEADER, FOOTER = 12, 4
 NEEDS_MORE, BAD_LENGTH, BAD_DATA = range(3)
@@ -53,10 +53,8 @@ def _crc_instruction(_: Any, crc: Any, word: Any) -> Any:
         if found is None:
             return arguments[0]
         state, wide = ir.IntType(found[1]), ir.IntType(64)
-        function = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(state, [state, wide]), found[0]
-        )
-        return builder.zext(builder.call(function, [builder.trunc(arguments[0], state), arguments[1]]), wide)
+        crc = call_function(builder, found[0], state, builder.trunc(arguments[0], state), arguments[1])
+        return builder.zext(crc, wide)
 
     return types.int64(types.int64, types.int64), build
 

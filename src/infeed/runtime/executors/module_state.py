@@ -72,5 +72,6 @@ def reached_globals(code: Iterable[Any]) -> list[Global]:
 
 
 def restore_globals(found: Iterable[Global]) -> None:
+    """Set what `reached_globals` found, in this process's copies of the modules."""
     for module, name, value in found:
         setattr(importlib.import_module(module), name, value)

@@ -81,6 +81,7 @@ def dumps_result(value: Any) -> tuple[bytes, list[memoryview]]:
 
 
 def dumps_failure(error: BaseException) -> tuple[bytes, list[memoryview]]:
+    """A worker's reply that carries its error."""
     return dumps((False, portable(error)), reply=True)
 
 

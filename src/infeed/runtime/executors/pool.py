@@ -61,16 +61,13 @@ class Pool(Generic[W]):
         return len(self._free_slots.get(worker, ())) == self.depth
 
     def _load_worker(self, worker: W) -> None:
-        error = None
         try:
             self.load(worker)
-        except Exception as caught:
-            error = caught
-        with self._changed:
-            if error:
-                self._error = error
-            else:
+            with self._changed:
                 self._free_slots[worker] = list(range(self.depth))
+        except Exception as error:
+            self._error = error
+        with self._changed:
             self._changed.notify_all()
 
     def ready(self) -> bool:

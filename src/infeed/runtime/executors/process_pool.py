@@ -15,6 +15,7 @@ from infeed.runtime.executors.worker_process import CHANNELS, WorkerProcess, wor
 
 
 def pickled_function(function: Callable[[Any], Any], stage: str) -> tuple[bytes, list[memoryview]]:
+    """Pickle a stage's function with its captures, or say why it cannot run in other processes."""
     try:
         return pickling.dumps(function, function=True)
     except Exception as error:

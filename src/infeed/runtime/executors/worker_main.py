@@ -28,14 +28,8 @@ def _exit_with_parent(exit_pipe: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _load(
-    channel: Channel,
-    path: list[str],
-    folder: str,
-    environment: dict[str, str],
-    data: bytes,
-    spans: list[tuple[int, int]],
-) -> Any:
+def _load(channel: Channel, request: tuple[Any, ...]) -> Any:
+    path, folder, environment, data, spans = request
     sys.path[:] = path
     os.chdir(folder)
     os.environ.update(environment)
@@ -77,7 +71,7 @@ def main(exit_pipe: int, *descriptors: int) -> None:
                     reply = pickling.dumps_result(function(argument))
                 else:
                     getattr(function, "close", lambda: None)()
-                    function = _load(channel, *argument) if verb == "load" else None
+                    function = _load(channel, argument) if verb == "load" else None
                     reply = pickling.dumps_result(None)
             except Exception as error:
                 reply = pickling.dumps_failure(error)

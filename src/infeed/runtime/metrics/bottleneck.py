@@ -39,6 +39,7 @@ class Place(NamedTuple):
 
 
 def workers(metrics: Metrics) -> int:
+    """How many processes, or else threads, run a stage."""
     return metrics.processes or metrics.parallelism
 
 

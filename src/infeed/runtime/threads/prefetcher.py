@@ -15,7 +15,8 @@ from infeed.block.block import Block
 from infeed.plan.context import Context
 from infeed.plan.metrics import waiting
 from infeed.plan.stream import Stream
-from infeed.runtime.threads.workers import BUDGET_SHARE, WorkerThreads
+from infeed.runtime.threads.task_queue import BUDGET_SHARE
+from infeed.runtime.threads.workers import WorkerThreads
 
 _BLOCKS_AHEAD = 2
 _QUICK_SECONDS = 0.003

@@ -23,8 +23,10 @@ from infeed.block.structure import LEAF
 from infeed.plan.context import Context
 from infeed.plan.metrics import waiting, working
 from infeed.plan.stream import Cancelled
-from infeed.runtime.threads.workers import BUDGET_SHARE as BUDGET_SHARE
 from infeed.runtime.threads.workers import WorkerThreads
+
+# One stage may fill this share of the memory budget.
+BUDGET_SHARE = 4
 
 
 @dataclass(eq=False, slots=True)

@@ -7,8 +7,6 @@ from typing import Generic, Self, TypeVar
 from infeed.plan.context import Runtime
 
 Job = TypeVar("Job")
-# One stage may fill this share of the memory budget.
-BUDGET_SHARE = 4
 
 
 class WorkerThreads(Generic[Job]):
