@@ -109,7 +109,8 @@ class Group:
                 self._post(tag=tag)
             for child in self._children:
                 proposal = combine(
-                    proposal, self._await(child, lambda r: of_this_round(r and r.get("offer")), tag, withdrawn)
+                    proposal,
+                    self._await(child, lambda r: of_this_round(r and r.get("proposal")), tag, withdrawn),
                 )
             if self.rank:
                 self._post(proposal=[tag, number, proposal])
