@@ -1,8 +1,8 @@
 """Running scenarios on several real ranks, on loopback. `python -m ranks` is one rank."""
 
-import importlib
 import json
 import os
+import pkgutil
 import socket
 import subprocess
 import sys
@@ -76,11 +76,11 @@ def join_jax(rank, size, port, _descriptor):
 
 def main(engine, rank, size, port, descriptor, folder, scenarios):
     {"torch": join_torch, "jax": join_jax}[engine](rank, size, port, descriptor)
-    module = importlib.import_module(f"{engine}_scenarios")
     for scenario in scenarios:
         name, *arguments = scenario.split()
+        function = pkgutil.resolve_name(name if ":" in name else f"{engine}_scenarios:{name}")
         try:
-            result = getattr(module, name)(Path(folder), *arguments)
+            result = function(Path(folder), *arguments)
         except Exception as error:
             result = f"{type(error).__name__}: {error}"
         print("=" + json.dumps([scenario, result]), flush=True)
