@@ -12,8 +12,8 @@ WORDS = ["a", "", "é"]
 FEATURES = {"n": infeed.FixedLenFeature((), "int64"), "v": infeed.VarLenFeature("float32")}
 
 
-def source(make, rows, any_order=False):
-    return Case(lambda _: make(), lambda _: rows, any_order, is_source=True)
+def source(make, rows):
+    return Case(lambda _: make(), lambda _: rows, is_source=True)
 
 
 def grouped(rows, size, collate=np.array):
@@ -22,6 +22,16 @@ def grouped(rows, size, collate=np.array):
 
 def ragged(number):
     return {"id": number, "v": np.arange(number % 4)}
+
+
+def drawn(row, rng):
+    return {**row, "draw": rng.integers(10**9)}
+
+
+def shuffled(rows, size, seed):
+    found = reference.shuffle(list(rows), size or len(rows), seed, 0)
+    assert found != list(rows) or not found
+    return found
 
 
 def halves(rows):
@@ -45,7 +55,7 @@ def on_files(folder):
     records = [bytes([index] * record) for index in range(3) for record in range(4)]
     names = [str(folder / f"{index}.txt") for index in range(3)]
     return {
-        "list_files": source(lambda: Dataset.list_files(folder / "*.txt", seed=0), names, any_order=True),
+        "list_files": source(lambda: Dataset.list_files(folder / "*.txt", seed=1), shuffled(names, None, 1)),
         "TFRecordDataset": source(lambda: infeed.TFRecordDataset(folder / "*.tfrecord*"), records),
         "TextLineDataset": source(lambda: infeed.TextLineDataset(names), WORDS * 3),
     }
@@ -69,7 +79,10 @@ CASES = {
     "map with signature": Case(
         lambda d: d.map(int, output_signature=TensorSpec((), "uint8")), lambda rows: map(np.uint8, rows)
     ),
-    "random_map": Case(lambda d: d.random_map(lambda x, rng: x + rng.integers(1), 0), lambda rows: rows),
+    "random_map": Case(
+        lambda d: d.map(ragged).random_map(drawn, 0),
+        lambda rows: reference.random_map(reference.source(map(ragged, rows), 0), drawn, 0),
+    ),
     "filter": Case(lambda d: d.filter(lambda x: x % 3), lambda rows: [x for x in rows if x % 3]),
     "take_while": Case(lambda d: d.take_while(lambda x: x < 7), lambda rows: rows[:7]),
     "ignore_errors": Case(lambda d: d.ignore_errors(False), lambda rows: rows, may_hide_errors=True),
@@ -80,9 +93,12 @@ CASES = {
     "parallel interleave": Case(
         lambda d: d.interleave(inner, 3, 1, AUTOTUNE), lambda rows: reference.interleave(rows, inner_rows, 3, 1)
     ),
-    "sliding shuffle": Case(lambda d: d.shuffle(3, seed=0), lambda rows: rows, any_order=True),
-    "stacked shuffles": Case(lambda d: d.shuffle(3, 0).shuffle(4, 1).shuffle(None, 2), list, any_order=True),
-    "full shuffle": Case(lambda d: d.repeat(2).shuffle(seed=0), lambda rows: rows * 2, any_order=True),
+    "sliding shuffle": Case(lambda d: d.shuffle(3, seed=0), lambda rows: shuffled(rows, 3, 0)),
+    "stacked shuffles": Case(
+        lambda d: d.shuffle(3, 0).shuffle(4, 1).shuffle(None, 2),
+        lambda rows: shuffled(shuffled(shuffled(rows, 3, 0), 4, 1), None, 2),
+    ),
+    "full shuffle": Case(lambda d: d.repeat(2).shuffle(seed=0), lambda rows: shuffled(rows * 2, None, 0)),
     "batch": Case(lambda d: d.batch(3), lambda rows: grouped(rows, 3)),
     "batch with collate_fn": Case(lambda d: d.batch(3, collate_fn=sum), lambda rows: grouped(rows, 3, sum)),
     "padded_batch": Case(
