@@ -26,7 +26,7 @@ def _like(row, fields):
 
 
 def _rekeyed(row, offset):
-    return row if failed(row) else Row(row, _hash(0, row.key) + offset)
+    return Row(row, _hash(0, row.key) + offset) if isinstance(row, Row) else row
 
 
 def source(rows, pass_key):
