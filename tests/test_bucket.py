@@ -3,11 +3,11 @@ import json
 
 import numpy as np
 import pytest
-from contract import Case, Contract
 from helpers import assert_resumes_everywhere, block_sizes, lists, message, outcomes, plain, restored
 
 import infeed
 from infeed import Dataset
+from infeed.extend.testing import Case, Contract
 from infeed.ops.bucket import waiting
 
 

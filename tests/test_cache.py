@@ -9,11 +9,11 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 import pytest
-from contract import Case, Contract
 from helpers import TESTS, block_sizes, lists, message, outcomes, plain, restored, run_script, traced
 
 import infeed
 from infeed import Dataset
+from infeed.extend.testing import Case, Contract
 from infeed.ops.cache.file import CacheFile
 
 

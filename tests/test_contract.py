@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import reference
-from contract import LENGTH, Case, Contract
 
 import infeed
 from infeed import AUTOTUNE, Dataset, TensorSpec
+from infeed.extend.testing import LENGTH, Case, Contract
 
 WORDS = ["a", "", "é"]
 FEATURES = {"n": infeed.FixedLenFeature((), "int64"), "v": infeed.VarLenFeature("float32")}

@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from contract import Case, Contract
+from infeed.extend.testing import Case, Contract
 from helpers import assert_resumes_everywhere, block_sizes, message, outcomes, plain
 
 import infeed

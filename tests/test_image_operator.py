@@ -5,12 +5,12 @@ from collections import namedtuple
 import numpy as np
 import pytest
 import torch
-from contract import LENGTH, Case, Contract
 from helpers import assert_resumes_everywhere, block_sizes, message, outcomes, plain
 from pictures import encoded, gap, photo, upright
 
 import infeed
 from infeed import CenterCrop, DataLossError, Dataset, RandomResizedCrop, TensorSpec
+from infeed.extend.testing import LENGTH, Case, Contract
 from infeed.formats.images import nvjpeg
 from infeed.image import decode, on_device
 

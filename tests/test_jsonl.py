@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from contract import Case, Contract
+from infeed.extend.testing import Case, Contract
 from helpers import block_sizes, outcomes, plain
 
 import infeed

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from contract import Case, Contract
 from helpers import assert_resumes_everywhere, block_sizes, message, outcomes, plain
 
 import infeed
 from infeed import Dataset
+from infeed.extend.testing import Case, Contract
 
 
 def pair(number):

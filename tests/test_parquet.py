@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from contract import Case, Contract
 from helpers import assert_resumes_everywhere, outcomes, plain
 
 import infeed
 from infeed import ParquetDataset, TensorSpec
+from infeed.extend.testing import Case, Contract
 
 
 def write(path, columns, **options):

@@ -8,12 +8,12 @@ import zipfile
 
 import fsspec
 import pytest
-from contract import Case, Contract
 from faulty_server import Cut, Server
 from helpers import EVENT_SECONDS, eventually, restored, run_script
 
 import infeed
 from infeed.block.row_errors import RowError
+from infeed.extend.testing import Case, Contract
 from infeed.io import read_ahead
 from infeed.io.opening import compression_of, open_raw
 from infeed.io.paths import find_files, shown, size_of

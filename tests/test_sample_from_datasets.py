@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from contract import Case, Contract
 from helpers import assert_resumes_everywhere, block_sizes, lists, outcomes
 
 import infeed
 from infeed import Dataset
+from infeed.extend.testing import Case, Contract
 from infeed.ops.combine import sample as sampling
 
 sample = Dataset.sample_from_datasets

@@ -3,12 +3,12 @@ import pickle
 
 import numpy as np
 import pytest
-from contract import Case, Contract
 from helpers import TESTS, lists, outcomes, plain
 from wire_format import entry, feature, field, steps
 
 from infeed import Dataset, FixedLenFeature, TFRecordDataset, VarLenFeature, encode_example
 from infeed.block.arrays import object_array
+from infeed.extend.testing import Case, Contract
 from infeed.formats.example.features import FixedLenSequenceFeature
 from infeed.formats.example.sequence_parser import SequenceParser
 

@@ -4,11 +4,11 @@ import tarfile
 
 import numpy as np
 import pytest
-from contract import Case, Contract
 from helpers import assert_resumes_everywhere, block_sizes, outcomes
 
 import infeed
 from infeed import DataLossError, TarDataset
+from infeed.extend.testing import Case, Contract
 
 
 def archive(members, layout=tarfile.PAX_FORMAT, mtime=0, **options):

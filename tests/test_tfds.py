@@ -6,12 +6,12 @@ import zlib
 
 import numpy as np
 import pytest
-from contract import Case, Contract
 from helpers import TESTS, block_sizes, outcomes
 
 import infeed
 from infeed import DataLossError, TfdsDataset
 from infeed.block.structure import flatten
+from infeed.extend.testing import Case, Contract
 
 FOLDER = TESTS / "tfds" / "made_up"
 EXPECTED = json.loads((TESTS / "tfds" / "expected.json").read_text())

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from infeed.block.arrays import Array
-from infeed.dataset.images import checked_options
+from infeed.dataset.image_checks import checked_options
 from infeed.formats.images import nvjpeg
 from infeed.formats.images.geometry import CenterCrop, RandomResizedCrop
 from infeed.formats.images.pictures import MAX_PIXELS

@@ -1,6 +1,6 @@
 """The block: many rows, stored by column, with their origins, positions and faults."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from operator import not_
 from typing import Any
@@ -9,7 +9,7 @@ import numpy as np
 
 from infeed.block import columns as storage
 from infeed.block import detaching
-from infeed.block.arrays import Array, Indices
+from infeed.block.arrays import Array, Indices, inverse
 from infeed.block.columns import Column, Objects
 from infeed.block.positions import NO_POSITIONS, Positions
 from infeed.block.row_errors import RowError
@@ -202,3 +202,11 @@ def rows_from(blocks: Sequence[Block], start: int) -> list[Block]:
             left.append(block.slice(max(start, 0), len(block)))
         start -= len(block)
     return left
+
+
+def rows_by_owner(owners: Array, indices: Indices, fetch: Callable[[int, Indices], Block]) -> Block:
+    """Return rows from several places: row i is the one that `fetch(owners[i], ...)` gives for `indices[i]`."""
+    order = owners.argsort(kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
+    parts = [fetch(int(owners[group[0]]), indices[group]) for group in groups]
+    return parts[0] if len(parts) == 1 else Block.join(parts).take(inverse(order))

@@ -11,6 +11,7 @@ _MASK = 2**64 - 1
 GOLDEN = 0x9E3779B97F4A7C15
 MIX_1 = 0xBF58476D1CE4E5B9
 MIX_2 = 0x94D049BB133111EB
+_GOLDEN, _ROUNDS = np.uint64(GOLDEN), [(np.uint64(30), np.uint64(MIX_1)), (np.uint64(27), np.uint64(MIX_2))]
 
 
 def signed(value: int) -> int:
@@ -37,8 +38,11 @@ def hash_text(text: str) -> int:
 
 def hash_counters(key: int, counters: Indices) -> Indices:
     """One well-mixed int64 for each counter: element `counter` of the SplitMix64 stream `key`."""
-    x = counters.astype(np.uint64) * np.uint64(GOLDEN) + np.uint64(key & _MASK)
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(MIX_1)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(MIX_2)
-    hashes: Indices = (x ^ (x >> np.uint64(31))).view(np.int64)
-    return hashes
+    x = counters.astype(np.uint64)
+    x *= _GOLDEN
+    x += np.uint64(key & _MASK)
+    for shift, factor in _ROUNDS:
+        x ^= x >> shift
+        x *= factor
+    x ^= x >> np.uint64(31)
+    return x.view(np.int64)

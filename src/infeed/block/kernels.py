@@ -120,11 +120,12 @@ def pad(
 
 
 @brief_kernel
-def swap_in(places: Indices, slots: Indices, first: int, out: Indices) -> None:
-    """For each slot in turn, note the place of its row, and give it the next new place."""
-    for index in range(len(slots)):
-        out[index] = places[slots[index]]
-        places[slots[index]] = first + index
+def swap_in(places: Indices, kept: Indices, slots: Indices, first: int, out: Indices, origins: Indices) -> None:
+    """For each slot in turn, note the place of its row, give it the next new place, and swap their origins."""
+    for index, slot in enumerate(slots):
+        out[index], places[slot] = places[slot], first + index
+        for column in range(origins.shape[1]):
+            origins[index, column], kept[slot, column] = kept[slot, column], origins[index, column]
 
 
 @brief_kernel

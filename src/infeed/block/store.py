@@ -1,99 +1,101 @@
 """Numbered slots that hold rows for long, as a shuffle buffer does.
 
-Rows stay in the chunks in which they came. A chunk is merged with the newer ones, dropping its dead rows,
-once they are about as many, so each row is copied a logarithmic number of times and the dead never
-outweigh the live.
+Origins are overwritten in their slots. Values stay in the chunks in which they came. A chunk is merged with the
+newer ones, dropping its dead rows, once they are about as many. So each row is copied a logarithmic number of
+times, and the dead never outweigh the live by much.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from infeed.block.arrays import Indices, inverse
-from infeed.block.block import Block
-from infeed.block.positions import NO_POSITIONS
+from infeed.block.arrays import Array, Indices
+from infeed.block.block import Block, rows_by_owner
 
 
 @dataclass(slots=True)
 class _Chunk:
     start: int
     block: Block
-    slots: Indices
+    slots: Array
 
 
 class RowStore:
-    """`places[slot]` is where a slot's row lies, counting through all the chunks."""
+    """Holds up to `capacity` rows."""
 
-    def __init__(self) -> None:
-        self.places: Indices = np.empty(0, np.int64)
+    def __init__(self, capacity: int) -> None:
+        # Where each slot's row lies, counting through all the chunks.
+        self._places: Indices = np.empty(0, np.int64)
+        self._origins: Indices = np.empty((0, 0), np.int64)
         self._chunks: list[_Chunk] = []
-        self._size = self._end = 0
-
-    def reserve(self, slots: int) -> None:
-        if slots > len(self.places):
-            grown = np.full(max(slots, 2 * len(self.places)), -1)
-            grown[: len(self.places)] = self.places
-            self.places = grown
+        self._capacity, self._size, self._end = capacity, 0, 0
+        self._slot_type = np.int32 if capacity < 2**31 else np.int64
 
     def put(self, block: Block, slots: Indices) -> None:
-        """Store rows in distinct slots."""
+        """Store rows in distinct, empty slots."""
         self._size = max(self._size, int(slots.max()) + 1)
-        self.reserve(self._size)
-        self.places[slots] = self.append(block, slots) + np.arange(len(block))
-        self.tidy()
+        if self._size > len(self._places):
+            size = min(max(self._size, 2 * len(self._places)), self._capacity)
+            self._places.resize(size, refcheck=False)
+            self._origins.resize((size, block.origins.shape[1]), refcheck=False)
+        self._places[slots], self._origins[slots] = (
+            self._append(block, slots) + np.arange(len(block)),
+            block.origins,
+        )
+        self._tidy()
 
     def exchange(self, block: Block, slots: Indices) -> Block:
-        """Each row in turn takes the place of the row in its slot. Returns the rows that were pushed out."""
+        """Let each row in turn replace the row in its slot, and return the rows that were pushed out."""
         from infeed.block import kernels
 
-        places, size = np.empty(len(block), np.int64), self._size
-        kernels.swap_in(self.places, slots, self.append(block, slots), places)
+        places, origins, size = np.empty(len(block), np.int64), np.array(block.origins, order="C"), self._size
+        kernels.swap_in(self._places, self._origins, slots, self._append(block, slots), places, origins)
         if self._end > 4 * len(block):
-            rows = self.rows_at(places)
-            self.tidy()
-            return rows
+            rows = self._rows_at(places)
+            self._tidy()
+            return rows.with_origins(origins)
         # The block is about as large as the store, so everything would be merged anyway.
         whole = Block.join([chunk.block for chunk in self._chunks])
-        rows, kept = whole.take(places), whole.take(self.places[:size]).detached()
-        self.places[:size] = every = np.arange(size)
-        self._chunks, self._end = [_Chunk(0, kept, every)], size
-        return rows
+        rows, kept = whole.take(places), whole.take(self._places[:size]).detached()
+        self._places[:size] = every = np.arange(size)
+        self._chunks, self._end = [_Chunk(0, kept, every.astype(self._slot_type))], size
+        return rows.with_origins(origins)
 
-    def append(self, block: Block, slots: Indices) -> int:
-        """Add a chunk, and return its first place. The caller updates `places`, and then calls `tidy`."""
-        start = self._end
-        self._chunks.append(_Chunk(start, block.at(NO_POSITIONS), slots))
+    def take(self, slots: Indices) -> Block:
+        """Return the rows in these slots, each of which is read once at most."""
+        return self._rows_at(self._places[slots]).with_origins(self._origins[slots])
+
+    def _append(self, block: Block, slots: Array) -> int:
+        """Add a chunk, and return its first place."""
+        values = Block(*block.values, np.empty((len(block), 0), np.int64), row_errors=block.row_errors)
+        self._chunks.append(_Chunk(self._end, values, slots.astype(self._slot_type, copy=False)))
         self._end += len(block)
-        return start
+        return self._end - len(block)
 
-    def rows_at(self, places: Indices) -> Block:
-        """Each place is read once at most."""
-        chunks = self._chunks
-        if len(chunks) == 1:
-            return chunks[0].block.take(places - chunks[0].start)
-        owner = np.zeros(len(places), np.uint8)
+    def _rows_at(self, places: Indices) -> Block:
+        chunks, owners = self._chunks, np.zeros(len(places), np.uint8)
         for chunk in chunks[1:]:
-            owner += places >= chunk.start
-        order = owner.argsort(kind="stable")
-        groups = np.split(places[order], np.bincount(owner, minlength=len(chunks)).cumsum()[:-1])
-        parts = [c.block.take(group - c.start) for c, group in zip(chunks, groups, strict=True) if len(group)]
-        return parts[0] if len(parts) == 1 else Block.join(parts).take(inverse(order))
+            owners += places >= chunk.start
+        return rows_by_owner(owners, places, lambda n, own: chunks[n].block.take(own - chunks[n].start))
 
-    def tidy(self) -> None:
+    def _live(self, chunk: _Chunk) -> tuple[Block, Array]:
+        offsets = self._places[chunk.slots]
+        offsets -= np.arange(chunk.start, chunk.start + len(offsets))
+        live = (offsets == 0).nonzero()[0]
+        return (
+            (chunk.block, chunk.slots)
+            if len(live) == len(offsets)
+            else (chunk.block.take(live), chunk.slots[live])
+        )
+
+    def _tidy(self) -> None:
         """Copy the newest chunk's live rows out of whatever they were part of, and merge."""
-        merged = [self._chunks.pop()]
-        rows = len(merged[0].block)
-        while self._chunks and len(self._chunks[-1].block) <= 2 * rows:
-            merged.insert(0, self._chunks.pop())
-            rows += len(merged[0].block)
-        blocks, slots = [], []
-        for chunk in merged:
-            live = (
-                self.places[chunk.slots] == np.arange(chunk.start, chunk.start + len(chunk.block))
-            ).nonzero()[0]
-            if len(live):
-                blocks.append(chunk.block if len(live) == len(chunk.block) else chunk.block.take(live))
-                slots.append(chunk.slots[live])
-        self._end = merged[0].start
-        kept = np.concatenate(slots)
-        self.places[kept] = self.append(Block.join(blocks).detached(), kept) + np.arange(len(kept))
+        parts, rows = [], 0
+        while self._chunks and (not parts or len(self._chunks[-1].block) <= 2 * rows):
+            self._end, rows = self._chunks[-1].start, rows + len(self._chunks[-1].block)
+            parts.append(self._live(self._chunks.pop()))
+        block = Block.join([block for block, _ in reversed(parts) if len(block)])
+        slots = np.concatenate([slots for _, slots in reversed(parts)])
+        del parts
+        first = self._append(block.detached(), slots)
+        self._places[slots] = np.arange(first, first + len(slots))

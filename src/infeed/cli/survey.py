@@ -17,9 +17,11 @@ from infeed.cli.examples import features_in
 from infeed.cli.profile import ITEMS, Field, Path, Profile
 from infeed.cli.reader_spec import Feature, ReaderSpec
 from infeed.execution.execution import Execution
-from infeed.execution.iterator import compiled
 from infeed.io.paths import shown
 from infeed.plan.context import Context
+from infeed.plan.node import STATE_VERSION
+from infeed.planner.analysis import analyse
+from infeed.planner.physical import for_iterator
 
 _SAMPLE_RECORDS, _SAMPLE_BYTES = 2000, 64 << 20
 _MOST_PROBLEMS = 20
@@ -48,11 +50,13 @@ class _Scan:
         self._file, self._done_bytes, self._file_bytes = "", 0, 0
 
         def blocks(context: Context) -> Generator[tuple[Block, dict[int, str]], None, None]:
-            with context.open(compiled(dataset.plan)) as reader:
+            with context.open(for_iterator(analyse(dataset.plan))) as reader:
                 yield from ((block, context.run.labels) for block in reader)
 
         total, rows = sum(self.sizes.values()), 0
-        with closing(Execution(dataset.pipeline, 0, dataset.pipeline.seeds(), blocks)) as execution:
+        with closing(
+            Execution(dataset.pipeline, STATE_VERSION, 0, dataset.pipeline.seeds(), blocks)
+        ) as execution:
             for block, labels in iter(execution.next, None):
                 self._add(block, labels)
                 rows += len(block)

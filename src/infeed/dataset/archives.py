@@ -2,14 +2,12 @@
 
 import os
 import re
-from dataclasses import replace
 from functools import partial
 
 from infeed.block.columns import Objects
 from infeed.block.spec import TensorSpec
 from infeed.dataset import checks
-from infeed.dataset.base import derived
-from infeed.dataset.dataset import Dataset
+from infeed.dataset.dataset import Dataset, derived
 from infeed.dataset.files import Paths, read_files
 from infeed.formats.tar.reader import TarFile
 from infeed.formats.tfds.parser import ParseTfds
@@ -60,7 +58,7 @@ class TarDataset(Dataset):
 
 def _records(piece: Piece, name: str | None) -> Dataset:
     node = PieceRecords(file=piece.file, rows=piece.rows, length=piece.length, compression="", name=name)
-    return Dataset(derived(node))
+    return derived(node)
 
 
 class TfdsDataset(Dataset):
@@ -84,8 +82,8 @@ class TfdsDataset(Dataset):
             raise TypeError(f"split must be a str such as 'train[:95%]', not {split!r}")
         cycle = checks.files_at_once(num_parallel_reads)
         fields, pieces = prepared(os.fsdecode(directory), split)
-        listed = replace(file_list([piece.file for piece in pieces]), columns=[Objects(pieces)])
-        names = Dataset(derived(listed))
+        listed = file_list([piece.file for piece in pieces]).replace(columns=[Objects(pieces)])
+        names = derived(listed)
         records = (names.shuffle(seed=seed) if shuffle_files else names)._then(
             ReadPieces,
             function=_records,

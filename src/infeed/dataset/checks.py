@@ -1,13 +1,17 @@
 """Argument checks that several methods share."""
 
 import operator
+from collections.abc import Mapping
 from typing import Any
 
-from infeed.block.spec import Signature, Spec
+import numpy as np
+
+from infeed.block.spec import Signature, Spec, cast_exactly
+from infeed.formats.example.features import Feature
 from infeed.io.opening import compression_of
 from infeed.ops.interleave.node import DEFAULT_CYCLE_LENGTH
 from infeed.options import AUTOTUNE
-from infeed.plan.node import AutoSeed
+from infeed.plan.retained import AutoSeed
 
 # Of inputs open at once, and of replicas.
 MOST_PARTS = 1 << 20
@@ -70,3 +74,24 @@ def execution(num_parallel_calls: Any, deterministic: Any, executor: Any) -> dic
     else:
         parallelism = tunable("num_parallel_calls", num_parallel_calls)
     return {"parallelism": parallelism, "deterministic": deterministic, "executor": executor}
+
+
+def features(name: str, given: Mapping[str, Feature]) -> dict[str, Feature]:
+    valid = isinstance(given, Mapping) and all(
+        isinstance(key, str) and isinstance(feature, Feature) for key, feature in given.items()
+    )
+    if not valid:
+        raise TypeError(f"{name} must map names to FixedLenFeature or VarLenFeature, but it is {given!r}")
+    return dict(given)
+
+
+def pack_length(value: Any) -> int:
+    # Positions are int32.
+    return integer("length", value, 1, 2**31 - 1)
+
+
+def range_fits(values: range, dtype: Any) -> bool:
+    ends = values[0], values[-1]
+    if max(abs(ends[0]), abs(ends[1]), abs(ends[1] - ends[0]) + 1) >= 2**63:
+        return False
+    return dtype is np.int64 or cast_exactly(np.array(ends), np.dtype(dtype), round_floats=False) is not None

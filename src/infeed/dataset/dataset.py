@@ -1,47 +1,137 @@
-"""`Dataset`: its sources, and its operators gathered from their mixins."""
+"""`Dataset`: the argument checks and the docstring of each source and operator."""
 
 import builtins
-from collections.abc import Callable, Iterable
-from functools import partial
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial, reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from infeed.block.spec import Spec, cast_exactly
+from infeed.block.spec import Spec, common_spec
 from infeed.block.structure import flatten
 from infeed.dataset import checks
-from infeed.dataset.base import DatasetBase
-from infeed.dataset.batching import BatchingOperators
-from infeed.dataset.caching import CachingOperators
-from infeed.dataset.grouping import GroupingOperators
-from infeed.dataset.images import ImageOperators
-from infeed.dataset.mapping import MappingOperators
-from infeed.dataset.mixing import MixingOperators
-from infeed.dataset.ordering import OrderingOperators
-from infeed.dataset.parsing import ParsingOperators
+from infeed.dataset.image_checks import checked_options
+from infeed.errors import import_extra
+from infeed.execution.execution import element_spec
+from infeed.execution.iterator import DatasetIterator
+from infeed.execution.pipeline import EpochCounter, Pipeline
+from infeed.formats.example.features import Feature
+from infeed.formats.example.parser import ParseExample
+from infeed.formats.example.sequence_parser import ParseSequenceExample
+from infeed.formats.images.geometry import Crop, Size
+from infeed.formats.images.node import DecodeImage
+from infeed.formats.images.nvjpeg import TORCH_MODES
 from infeed.io.paths import PathLike, find_files
+from infeed.io.urls import is_url
+from infeed.ops.batch.batch import Batch, PaddedBatch
+from infeed.ops.batch.collate import ByFunction, Pad, Stack
+from infeed.ops.batch.rebatch import Rebatch, SplitBatches
+from infeed.ops.batch.unbatch import Unbatch
+from infeed.ops.bucket.node import Bucket
+from infeed.ops.cache.node import Cache
+from infeed.ops.combine.concatenate import Concatenate
+from infeed.ops.combine.repeat import Repeat
+from infeed.ops.combine.sample import Sample, checked_weights
 from infeed.ops.combine.zip import Zip
+from infeed.ops.interleave.node import DEFAULT_CYCLE_LENGTH, FlatMap, Interleave
+from infeed.ops.map.map import BatchedMap, Map, SignatureCheck
+from infeed.ops.map.random_map import RandomMap
+from infeed.ops.map.stateful_map import StatefulMap
+from infeed.ops.pack.node import Pack
+from infeed.ops.prefetch import Prefetch
+from infeed.ops.select.counting import Enumerate, Shard, Skip, Take, unseeded_order
+from infeed.ops.select.filter import Filter, TakeWhile
+from infeed.ops.select.ignore_errors import IgnoreErrors
+from infeed.ops.shuffle.node import Shuffle
 from infeed.ops.sources import tensor_slices
 from infeed.ops.sources.generator import GeneratorSource
-from infeed.ops.sources.iterable import IterableSource, Source
+from infeed.ops.sources.iterable import IterableSource
 from infeed.ops.sources.range import Range
 from infeed.ops.sources.sequence import SequenceSource
+from infeed.ops.sources.tensor_slices import listed_paths
+from infeed.options import AUTOTUNE, Options
+from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node
+from infeed.plan.specs import static_spec
+from infeed.planner.analysis import analyse
+from infeed.planner.describe import before_and_after
+from infeed.planner.physical import for_iterator
+from infeed.runtime.executors.idle_workers import IdleWorkers
+
+_NO_OPTIONS = Options().freeze()
 
 
-class Dataset(
-    MappingOperators,
-    OrderingOperators,
-    GroupingOperators,
-    BatchingOperators,
-    MixingOperators,
-    CachingOperators,
-    ParsingOperators,
-    ImageOperators,
-):
+class Dataset:
     """An immutable description of a sequence of elements. Each `iter` runs its next epoch.
 
     Elements are tuples, named tuples and dicts around NumPy values, `bytes`, `str` and other objects.
     """
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+
+    @property
+    def plan(self) -> Node:
+        return self.pipeline.plan
+
+    def _then(self, node: Callable[..., Node], *, random: bool = False, **fields: Any) -> "Dataset":
+        return derived(node(inputs=(self.plan,), **fields), [self], random=random)
+
+    def __iter__(self) -> DatasetIterator:
+        return DatasetIterator(self.pipeline)
+
+    def iterator(self, epoch: int | None = None) -> DatasetIterator:
+        """Start the given epoch, or the next one as `iter` does."""
+        return DatasetIterator(self.pipeline, None if epoch is None else checks.integer("epoch", epoch, 0))
+
+    def as_numpy_iterator(self) -> DatasetIterator:
+        """The same as `iter`: elements are NumPy values already."""
+        return iter(self)
+
+    @cached_property
+    def element_spec(self) -> Spec:
+        """A `TensorSpec` for each leaf. Past a function without `output_signature`, one row is probed."""
+        return element_spec(self.pipeline)
+
+    def cardinality(self) -> int:
+        """The number of elements, `INFINITE_CARDINALITY` or `UNKNOWN_CARDINALITY`."""
+        return self.plan.cardinality
+
+    def __len__(self) -> int:
+        length = self.cardinality()
+        if length < 0:
+            raise TypeError(
+                f"the dataset's length is {'infinite' if length == INFINITE_CARDINALITY else 'unknown'}"
+            )
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"<infeed.Dataset {' > '.join(node.label for node in self.plan.walk())}>"
+
+    def explain(self) -> str:
+        """The plan as it was written, and as it runs after rewriting."""
+        return before_and_after((analysis := analyse(self.plan)).plan, for_iterator(analysis))
+
+    def options(self) -> Options:
+        """The merged options, read-only."""
+        return self.pipeline.options
+
+    def with_options(self, options: Options, name: str | None = None) -> "Dataset":
+        """Set options for the whole pipeline. A field that is set again later wins."""
+        if not isinstance(options, Options):
+            raise TypeError(f"with_options needs an infeed.Options, not a {type(options).__name__}")
+        return Dataset(self.pipeline._replace(options=self.options().merge(options).freeze()))
+
+    def apply(self, transformation_func: Callable[["Dataset"], "Dataset"]) -> "Dataset":
+        """`transformation_func(self)`, to keep a chain of calls readable."""
+        result = transformation_func(Dataset(self.pipeline))
+        if not isinstance(result, Dataset):
+            raise TypeError(f"the function given to apply must return a Dataset, not a {type(result).__name__}")
+        return result
 
     @staticmethod
     def range(*args: int, output_type: Any = np.int64, name: str | None = None) -> "Dataset":
@@ -51,9 +141,9 @@ class Dataset(
         [1, 3, 5]
         """
         values = builtins.range(*args)
-        if values and not _fits(values, output_type):
+        if values and not checks.range_fits(values, output_type):
             raise ValueError(f"{values} does not fit in {np.dtype(output_type)}")
-        return Dataset._derive(Range(values=values, dtype=output_type, name=name))
+        return derived(Range(values=values, dtype=output_type, name=name))
 
     @staticmethod
     def from_tensor_slices(tensors: Any, name: str | None = None) -> "Dataset":
@@ -64,7 +154,7 @@ class Dataset(
         >>> [(int(n), text) for n, text in Dataset.from_tensor_slices(([1, 2], ["a", "b"]))]
         [(1, 'a'), (2, 'b')]
         """
-        return Dataset._derive(tensor_slices.slices_of(tensors, name))
+        return derived(tensor_slices.slices_of(tensors, name))
 
     @staticmethod
     def from_tensors(tensors: Any, name: str | None = None) -> "Dataset":
@@ -73,7 +163,7 @@ class Dataset(
         >>> list(Dataset.from_tensors([1, 2]))
         [array([1, 2])]
         """
-        return Dataset._derive(tensor_slices.constant(tensors, name))
+        return derived(tensor_slices.constant(tensors, name))
 
     @staticmethod
     def from_generator(
@@ -89,9 +179,7 @@ class Dataset(
         ['a', 'b']
         """
         make = partial(checks.function("generator", generator), *args)
-        return Dataset._derive(
-            GeneratorSource(make=make, signature=checks.signature(output_signature), name=name)
-        )
+        return derived(GeneratorSource(make=make, signature=checks.signature(output_signature), name=name))
 
     @staticmethod
     def from_iterable(
@@ -104,9 +192,7 @@ class Dataset(
         """
         if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
             raise TypeError(f"from_iterable needs something to iterate over, not a {type(iterable).__name__}")
-        return Dataset._derive(
-            IterableSource(make=Source(iterable), signature=checks.signature(output_signature), name=name)
-        )
+        return derived(IterableSource(make=iterable, signature=checks.signature(output_signature), name=name))
 
     @staticmethod
     def from_sequence(
@@ -128,7 +214,7 @@ class Dataset(
             raise TypeError(
                 f"from_sequence needs __len__ and __getitem__, which a {type(sequence).__name__} lacks"
             )
-        indices = Dataset._derive(Range(values=builtins.range(len(sequence)), source="from_sequence"))
+        indices = derived(Range(values=builtins.range(len(sequence)), source="from_sequence"))
         how = checks.execution(num_parallel_calls, None, executor)
         return indices._then(
             SequenceSource, function=sequence, signature=checks.signature(output_signature), **how, name=name
@@ -145,7 +231,7 @@ class Dataset(
 
         A pattern that matches nothing is an error.
         """
-        files = Dataset._derive(tensor_slices.file_list(sorted(set(find_files(file_pattern))), name))
+        files = derived(tensor_slices.file_list(sorted(set(find_files(file_pattern))), name))
         return files.shuffle(seed=seed) if shuffle or shuffle is None else files
 
     @staticmethod
@@ -158,18 +244,658 @@ class Dataset(
         if args and datasets is not None:
             raise TypeError("zip takes its datasets as arguments or as datasets=, not both")
         structure, inputs = flatten(datasets if not args else args[0] if len(args) == 1 else args)
-        if not inputs or not all(isinstance(each, DatasetBase) for each in inputs):
+        if not inputs or not all(isinstance(each, Dataset) for each in inputs):
             raise TypeError(f"zip needs datasets, which may be nested in tuples and dicts, not {inputs!r}")
-        return Dataset._derive(
-            Zip(inputs=tuple(each.plan for each in inputs), structure=structure, name=name), inputs
+        return derived(Zip(inputs=tuple(each.plan for each in inputs), structure=structure, name=name), inputs)
+
+    @staticmethod
+    def sample_from_datasets(
+        datasets: Iterable["Dataset"],
+        weights: "Iterable[float] | Dataset | None" = None,
+        seed: int | None = None,
+        stop_on_empty_dataset: bool = False,
+        rerandomize_each_iteration: bool | None = True,
+        name: str | None = None,
+    ) -> "Dataset":
+        """Draw each row from one of `datasets`, with chances in proportion to `weights`, by default equal.
+
+        Each dataset keeps its order. When one ends, the others go on, unless `stop_on_empty_dataset`.
+        `weights` may be a dataset with a vector for each draw, and then the mixture ends with it.
+
+        >>> mixed = Dataset.sample_from_datasets([Dataset.range(2), Dataset.range(10, 13)], [1, 3], seed=0)
+        >>> sorted(int(x) for x in mixed)
+        [0, 1, 10, 11, 12]
+        """
+        inputs = [] if isinstance(datasets, Dataset) else list(datasets)
+        if isinstance(datasets, Dataset) or not all(isinstance(each, Dataset) for each in inputs):
+            raise TypeError("sample_from_datasets needs a list of datasets")
+        if not inputs:
+            raise ValueError("sample_from_datasets needs at least one dataset")
+        reduce(common_spec, [spec for each in inputs if (spec := static_spec(each.plan)) is not None] or [()])
+        shares = None
+        if isinstance(weights, Dataset):
+            inputs.append(weights.map(partial(checked_weights, len(inputs)), batched=True))
+        else:
+            (given,) = checked_weights(len(inputs), [[1] * len(inputs) if weights is None else list(weights)])
+            if not given.any():
+                return inputs[0].take(0, name)
+            inputs = [each for each, weight in zip(inputs, given, strict=True) if weight]
+            shares = tuple(given[given > 0].tolist())
+        rerandomize = rerandomize_each_iteration is None or bool(rerandomize_each_iteration)
+        plan = Sample(
+            inputs=tuple(each.plan for each in inputs),
+            weights=shares,
+            seed=checks.seed(seed),
+            stop_on_empty=bool(stop_on_empty_dataset),
+            rerandomize=rerandomize,
+            name=name,
+        )
+        return derived(plan, inputs, random=rerandomize)
+
+    def map(
+        self,
+        map_func: Callable[..., Any],
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        name: str | None = None,
+        *,
+        batched: bool = False,
+        stateful: bool = False,
+        executor: str | None = None,
+        output_signature: Spec | None = None,
+    ) -> "Dataset":
+        """Apply a function to each row. A tuple is unpacked into its arguments.
+
+        The function is taken to be pure: it may run early, out of order, or not at all for an unwanted row.
+        `stateful=True` calls it on every row, in order. With `batched=True` it takes and returns columns
+        (arrays, or lists for text and for rows whose size may vary), and must treat each row on its own.
+        `executor` is "threads", "processes" or "ray"; None means threads, except that `AUTOTUNE` moves a
+        function that holds the GIL to processes.
+
+        >>> [int(x) for x in Dataset.range(3).map(lambda x: x * x)]
+        [0, 1, 4]
+        """
+        fields = {
+            "function": checks.function("map_func", map_func),
+            "signature": checks.signature(output_signature),
+        }
+        how = checks.execution(num_parallel_calls, deterministic, executor)
+        if stateful:
+            if how["parallelism"] not in (None, 1, AUTOTUNE) or executor or batched:
+                raise ValueError("a stateful map sees one row at a time, so it cannot be parallel or batched")
+            return self._then(StatefulMap, **fields, name=name)
+        if not batched:
+            return self._then(Map, **fields, **how, name=name)
+        structure, leaves = flatten(static_spec(self.plan) or ())
+        ragged = {path: None in leaf.shape for path, leaf in zip(structure.paths(), leaves, strict=True)}
+        return self._then(BatchedMap, **fields, **how, ragged=ragged, name=name)
+
+    def random_map(
+        self,
+        map_func: Callable[..., Any],
+        seed: int | None = None,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        name: str | None = None,
+        *,
+        executor: str | None = None,
+        output_signature: Spec | None = None,
+    ) -> "Dataset":
+        """As `map`, with a `numpy.random.Generator` for this row and epoch as the last argument.
+
+        The values are the same under any executor, sharding or resume. Use the generator only in the call.
+
+        >>> noisy = Dataset.range(3).random_map(lambda x, rng: x + rng.random(), seed=0)
+        >>> list(noisy.iterator(epoch=0)) == list(noisy.iterator(epoch=0))
+        True
+        """
+        return self._then(
+            RandomMap,
+            function=checks.function("map_func", map_func),
+            signature=checks.signature(output_signature),
+            seed=checks.seed(seed),
+            **checks.execution(num_parallel_calls, deterministic, executor),
+            name=name,
+            random=True,
         )
 
+    def filter(
+        self, predicate: Callable[..., Any], name: str | None = None, *, output_signature: Spec | None = None
+    ) -> "Dataset":
+        """Keep the rows for which `predicate` is true.
 
-def _fits(values: range, dtype: Any) -> bool:
-    ends = values[0], values[-1]
-    if max(abs(ends[0]), abs(ends[1]), abs(ends[1] - ends[0]) + 1) >= 2**63:
-        return False
-    return dtype is np.int64 or cast_exactly(np.array(ends), np.dtype(dtype), round_floats=False) is not None
+        >>> [int(x) for x in Dataset.range(5).filter(lambda x: x % 2)]
+        [1, 3]
+        """
+        kept = self._then(Filter, function=checks.function("predicate", predicate), name=name)
+        return _checked(kept, output_signature)
+
+    def take_while(
+        self, predicate: Callable[..., Any], name: str | None = None, *, output_signature: Spec | None = None
+    ) -> "Dataset":
+        """End before the first row for which `predicate` is false.
+
+        >>> [int(x) for x in Dataset.range(9).take_while(lambda x: x < 2)]
+        [0, 1]
+        """
+        kept = self._then(TakeWhile, function=checks.function("predicate", predicate), name=name)
+        return _checked(kept, output_signature)
+
+    def interleave(
+        self,
+        map_func: Callable[..., "Dataset"],
+        cycle_length: int | None = None,
+        block_length: int | None = 1,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        name: str | None = None,
+        *,
+        other_arguments: Iterable[Any] = (),
+        executor: str | None = None,
+        output_signature: Spec | None = None,
+    ) -> "Dataset":
+        """Turn each row into a dataset, and take `block_length` rows in turn from `cycle_length` of those.
+
+        The order is tf.data's at any parallelism; `cycle_length` is 16 by default. With `deterministic=False`
+        a stalled dataset holds up no other. `other_arguments` follow the row's in each call.
+
+        >>> [int(x) for x in Dataset.range(2).interleave(lambda i: Dataset.range(10 * i, 10 * i + 2))]
+        [0, 10, 1, 11]
+        """
+        cycle = AUTOTUNE if cycle_length is None else checks.tunable("cycle_length", cycle_length)
+        if cycle > checks.MOST_PARTS and self.cardinality() >= 0:
+            # Slots beyond the number of inputs stay empty.
+            cycle = max(self.cardinality(), 1)
+        checks.integer("cycle_length", cycle, most=checks.MOST_PARTS)
+        merged = self._then(
+            Interleave,
+            function=checks.function("map_func", map_func),
+            cycle_length=DEFAULT_CYCLE_LENGTH if cycle == AUTOTUNE else cycle,
+            block_length=1 if block_length is None else checks.integer("block_length", block_length, 1),
+            other_arguments=tuple(other_arguments),
+            listed=listed_paths(self.plan),
+            **checks.execution(num_parallel_calls, deterministic, executor),
+            name=name,
+        )
+        return _checked(merged, output_signature)
+
+    def flat_map(
+        self,
+        map_func: Callable[..., "Dataset"],
+        name: str | None = None,
+        *,
+        output_signature: Spec | None = None,
+    ) -> "Dataset":
+        """Turn each row into a dataset, and read those one after another.
+
+        >>> [int(x) for x in Dataset.range(4).flat_map(Dataset.range)]
+        [0, 0, 1, 0, 1, 2]
+        """
+        return _checked(
+            self._then(
+                FlatMap,
+                function=checks.function("map_func", map_func),
+                listed=listed_paths(self.plan),
+                name=name,
+            ),
+            output_signature,
+        )
+
+    def ignore_errors(
+        self, log_warning: bool = True, name: str | None = None, *, max_errors: int | None = None
+    ) -> "Dataset":
+        """Skip the rows that failed, and no others. The one after `max_errors` in an epoch is raised.
+
+        Each is logged to the "infeed" logger and counted in `stats()`. A damaged file counts as one.
+
+        >>> [int(x) for x in Dataset.from_tensor_slices(["1", "?", "3"]).map(int).ignore_errors(False)]
+        [1, 3]
+        """
+        most = None if max_errors is None else checks.integer("max_errors", max_errors, 0)
+        return self._then(IgnoreErrors, log_warning=bool(log_warning), max_errors=most, name=name)
+
+    def shuffle(
+        self,
+        buffer_size: int | None = None,
+        seed: int | None = None,
+        reshuffle_each_iteration: bool | None = True,
+        name: str | None = None,
+    ) -> "Dataset":
+        """Shuffle through a sliding buffer of `buffer_size` rows, or fully if it is None.
+
+        A full shuffle needs a dataset that can be read by index: arrays or a sequence, through any of map,
+        shuffle, shard, take, skip, repeat and cache.
+
+        >>> sorted(int(x) for x in Dataset.range(4).shuffle(seed=0))
+        [0, 1, 2, 3]
+        """
+        if buffer_size is None and not self.plan.indexable:
+            culprit = next(node for node in self.plan.walk() if not node.indexable)
+            raise ValueError(
+                f"a full shuffle needs rows by index, which {culprit.label} cannot give: pass buffer_size"
+            )
+        if buffer_size == UNKNOWN_CARDINALITY:
+            # tf.data's spelling of a full shuffle, `shuffle(ds.cardinality())`, holds every row.
+            buffer_size = 1 << 62
+        reshuffle = reshuffle_each_iteration is None or bool(reshuffle_each_iteration)
+        return self._then(
+            Shuffle,
+            buffer_size=None if buffer_size is None else checks.integer("buffer_size", buffer_size, 1),
+            seed=checks.seed(seed),
+            reshuffle=reshuffle,
+            name=name,
+            random=reshuffle,
+        )
+
+    def take(self, count: int, name: str | None = None) -> "Dataset":
+        """The first `count` rows, or all if it is -1.
+
+        >>> [int(x) for x in Dataset.range(9).take(2)]
+        [0, 1]
+        """
+        count = checks.integer("count", count, -1)
+        return Dataset(self.pipeline) if count == -1 else self._then(Take, count=count, name=name)
+
+    def skip(self, count: int, name: str | None = None) -> "Dataset":
+        """The rows after the first `count`, or none if it is -1.
+
+        >>> [int(x) for x in Dataset.range(4).skip(2)]
+        [2, 3]
+        """
+        count = checks.integer("count", count, -1)
+        return self.take(0, name) if count == -1 else self._then(Skip, count=count, name=name)
+
+    def repeat(self, count: int | None = None, name: str | None = None) -> "Dataset":
+        """`count` passes over the rows, or endless ones if it is None or -1. Each is shuffled anew.
+
+        >>> [int(x) for x in Dataset.range(2).repeat(2)]
+        [0, 1, 0, 1]
+        """
+        passes = -1 if count is None else checks.integer("count", count, -1)
+        return self._then(Repeat, count=None if passes == -1 else passes, name=name)
+
+    def shard(self, num_shards: int, index: int, name: str | None = None) -> "Dataset":
+        """Every `num_shards`-th row, from row `index`. The shards are an exact partition, or this raises.
+
+        >>> [int(x) for x in Dataset.range(6).shard(3, 1)]
+        [1, 4]
+        """
+        shards, shard = checks.integer("num_shards", num_shards, 1), checks.integer("index", index, 0)
+        if shard >= shards:
+            raise ValueError(f"index must be below num_shards, {shards}, not {shard}")
+        if shards > 1 and (culprit := unseeded_order(self.plan)):
+            raise ValueError(
+                f"shard comes after an unseeded {culprit.label}, so the shards would lose and repeat rows: "
+                "give it a seed (list_files shuffles too), or let infeed.distribute do the sharding"
+            )
+        pipeline = self._then(Shard, shards=shards, shard=shard, name=name).pipeline
+        counters = tuple(counter.of_shard(shards, shard) for counter in pipeline.counters)
+        return Dataset(pipeline._replace(counters=counters))
+
+    def enumerate(self, start: int = 0, name: str | None = None) -> "Dataset":
+        """Pairs of a count and a row.
+
+        >>> [(int(i), text) for i, text in Dataset.from_tensor_slices(["a", "b"]).enumerate(1)]
+        [(1, 'a'), (2, 'b')]
+        """
+        return self._then(Enumerate, start=checks.integer("start", start), name=name)
+
+    def concatenate(self, dataset: "Dataset", name: str | None = None) -> "Dataset":
+        """These rows, and then those of `dataset`.
+
+        >>> [int(x) for x in Dataset.range(2).concatenate(Dataset.range(1))]
+        [0, 1, 0]
+        """
+        if not isinstance(dataset, Dataset):
+            raise TypeError(f"concatenate needs a Dataset, not a {type(dataset).__name__}")
+        return validated(derived(Concatenate(inputs=(self.plan, dataset.plan), name=name), [self, dataset]))
+
+    def prefetch(self, buffer_size: int | None = AUTOTUNE, name: str | None = None) -> "Dataset":
+        """Make rows on another thread, at least `buffer_size` ahead, within the memory budget.
+
+        >>> [int(x) for x in Dataset.range(2).prefetch(AUTOTUNE)]
+        [0, 1]
+        """
+        size = AUTOTUNE if buffer_size is None else checks.integer("buffer_size", buffer_size, AUTOTUNE)
+        return self._then(Prefetch, buffer_size=size, name=name) if size else Dataset(self.pipeline)
+
+    def batch(
+        self,
+        batch_size: int,
+        drop_remainder: bool = False,
+        num_parallel_calls: int | None = None,
+        deterministic: bool | None = None,
+        name: str | None = None,
+        *,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        output_signature: Spec | None = None,
+    ) -> "Dataset":
+        """Stack `batch_size` rows, field by field. Text and objects become object arrays.
+
+        `collate_fn` gets a list of rows instead; when distributed, one replica's rows. Large batches are
+        copied on several threads and in order, whatever `num_parallel_calls` and `deterministic` say.
+
+        >>> [batch.tolist() for batch in Dataset.range(3).batch(2)]
+        [[0, 1], [2]]
+        """
+        checks.execution(num_parallel_calls, deterministic, None)
+        if collate_fn is None and output_signature is not None:
+            raise ValueError("output_signature describes the result of collate_fn, and there is none")
+        collate = Stack()
+        if collate_fn is not None:
+            collate = ByFunction(checks.function("collate_fn", collate_fn), checks.signature(output_signature))
+        size = checks.integer("batch_size", batch_size, 1)
+        return self._then(Batch, size=size, drop_remainder=bool(drop_remainder), collate=collate, name=name)
+
+    def padded_batch(
+        self,
+        batch_size: int,
+        padded_shapes: Any = None,
+        padding_values: Any = None,
+        drop_remainder: bool = False,
+        name: str | None = None,
+        *,
+        parallel_copy: bool | None = None,
+        pad_to_multiple_of: int | None = None,
+        padding_side: str = "right",
+    ) -> "Dataset":
+        """Pad each field's rows to one shape, and stack them.
+
+        In `padded_shapes`, None or -1 is the largest size in the batch, rounded up to `pad_to_multiple_of`.
+        A dict may name only some fields. A padding value is any scalar that its field holds exactly; the
+        default is zero or empty text. Nothing is truncated: a row that is too long is an error.
+        `parallel_copy` says whether to copy on several threads; None decides by size.
+
+        >>> [batch.tolist() for batch in Dataset.from_tensor_slices([[1], [2, 3]]).padded_batch(2)]
+        [[[1, 0], [2, 3]]]
+        """
+        size = checks.integer("batch_size", batch_size, 1)
+        pad = self._padding(padded_shapes, padding_values, pad_to_multiple_of, padding_side, parallel_copy)
+        return self._then(PaddedBatch, size=size, drop_remainder=bool(drop_remainder), collate=pad, name=name)
+
+    def _padding(
+        self, shapes: Any, values: Any, multiple: int | None, side: str, parallel: bool | None = None
+    ) -> Pad:
+        if side not in ("left", "right"):
+            raise ValueError(f"padding_side must be 'left' or 'right', not {side!r}")
+        multiple = 1 if multiple is None else checks.integer("pad_to_multiple_of", multiple, 1)
+        return Pad(shapes, values, multiple, side == "left", static_spec(self.plan), parallel=parallel)
+
+    def unbatch(self, name: str | None = None) -> "Dataset":
+        """The rows of each batch, one by one.
+
+        >>> [int(x) for x in Dataset.range(3).batch(2).unbatch()]
+        [0, 1, 2]
+        """
+        return validated(self._then(Unbatch, name=name))
+
+    def rebatch(
+        self,
+        batch_size: int | Iterable[int] | None = None,
+        drop_remainder: bool = False,
+        name: str | None = None,
+        *,
+        num_replicas: int | None = None,
+        use_fallback: bool = True,
+    ) -> "Dataset":
+        """Cut the rows of the batches anew, by a size or a cycle of sizes. The pieces are views where possible.
+
+        With `num_replicas` instead, each batch becomes that many pieces of ceil(rows / num_replicas) rows,
+        the last ones short or empty. `use_fallback=False` then refuses a dataset with no known batch size.
+
+        >>> [batch.tolist() for batch in Dataset.range(6).batch(4).rebatch([1, 2])]
+        [[0], [1, 2], [3], [4, 5]]
+        """
+        if (batch_size is None) == (num_replicas is None):
+            raise TypeError("rebatch needs either batch_size or num_replicas")
+        if batch_size is None:
+            replicas = checks.integer("num_replicas", num_replicas, 1, checks.MOST_PARTS)
+            if drop_remainder:
+                raise ValueError("drop_remainder goes with batch_size, not with num_replicas")
+            if not use_fallback and self.plan.batch_size is None:
+                raise ValueError(f"{self.plan.label} has no known batch size, and use_fallback is False")
+            return validated(self._then(SplitBatches, replicas=replicas, name=name))
+        given = batch_size if isinstance(batch_size, Iterable) else [batch_size]
+        sizes = tuple(checks.integer("batch_size", size, 0) for size in given)
+        if not any(sizes):
+            raise ValueError(f"batch_size needs a size above 0, but it is {batch_size!r}")
+        return validated(self._then(Rebatch, sizes=sizes, drop_remainder=bool(drop_remainder), name=name))
+
+    def bucket_by_sequence_length(
+        self,
+        element_length_func: Callable[..., Any],
+        bucket_boundaries: Iterable[int],
+        bucket_batch_sizes: Iterable[int],
+        padded_shapes: Any = None,
+        padding_values: Any = None,
+        pad_to_bucket_boundary: bool = False,
+        no_padding: bool = False,
+        drop_remainder: bool = False,
+        name: str | None = None,
+        *,
+        pad_to_multiple_of: int | None = None,
+        padding_side: str = "right",
+    ) -> "Dataset":
+        """Make padded batches of rows that are about equally long.
+
+        Bucket i takes the lengths from `bucket_boundaries[i - 1]` up to, but not including,
+        `bucket_boundaries[i]`, and gives a batch whenever it has `bucket_batch_sizes[i]` rows. At the end,
+        the buckets give what is left, in order. Padding is as in `padded_batch`. `pad_to_bucket_boundary`
+        pads every unknown size to the bucket's boundary less one; a row beyond the last boundary is then
+        an error. `no_padding` stacks the rows as `batch` does.
+
+        >>> rows = Dataset.from_tensor_slices([[1], [2, 3, 4], [5, 6], [7, 8, 9]])
+        >>> [batch.tolist() for batch in rows.bucket_by_sequence_length(len, [3], [2, 2])]
+        [[[1, 0], [5, 6]], [[2, 3, 4], [7, 8, 9]]]
+        """
+        least = 1 if pad_to_bucket_boundary else None
+        boundaries = tuple(checks.integer("a bucket boundary", each, least) for each in bucket_boundaries)
+        sizes = tuple(checks.integer("a bucket's batch size", each, 1) for each in bucket_batch_sizes)
+        if len(sizes) != len(boundaries) + 1:
+            raise ValueError(
+                f"{len(boundaries)} bucket_boundaries need {len(boundaries) + 1} bucket_batch_sizes, "
+                f"not {len(sizes)}"
+            )
+        if any(low > high for low, high in pairwise(boundaries)):
+            raise ValueError(f"bucket_boundaries must ascend, but they are {list(boundaries)}")
+        to_boundary = bool(pad_to_bucket_boundary and not no_padding)
+        if to_boundary and not boundaries:
+            raise ValueError("pad_to_bucket_boundary needs at least one boundary")
+        collate = Stack()
+        if not no_padding:
+            collate = self._padding(padded_shapes, padding_values, pad_to_multiple_of, padding_side)
+        return self._then(
+            Bucket,
+            function=checks.function("element_length_func", element_length_func),
+            boundaries=boundaries,
+            sizes=sizes,
+            collate=collate,
+            to_boundary=to_boundary,
+            drop_remainder=bool(drop_remainder),
+            name=name,
+        )
+
+    def pack(
+        self,
+        length: int | Mapping[Any, int],
+        *,
+        split: bool = False,
+        drop_remainder: bool = False,
+        name: str | None = None,
+    ) -> "Dataset":
+        """Join dicts of 1-D arrays, in order, into rows of `length`, which may be a dict by field.
+
+        A row ends when the next input does not fit, and is padded with zeros. With `split`, that input is
+        cut to fill the row; without, an input above `length` is an error. Each field gains
+        `<field>_segment_ids` (from 1; 0 is padding) and `<field>_positions` (from 0 in each segment).
+        `drop_remainder` drops the last row unless it is full.
+
+        >>> rows = Dataset.from_tensor_slices({"x": [[5, 6], [7], [8, 9]]}).pack(4)
+        >>> [(row["x"].tolist(), row["x_segment_ids"].tolist()) for row in rows]
+        [([5, 6, 7, 0], [1, 1, 2, 0]), ([8, 9, 0, 0], [1, 1, 0, 0])]
+        """
+        lengths = (
+            {key: checks.pack_length(each) for key, each in length.items()}
+            if isinstance(length, Mapping)
+            else checks.pack_length(length)
+        )
+        return validated(
+            self._then(Pack, length=lengths, split=bool(split), drop_remainder=bool(drop_remainder), name=name)
+        )
+
+    def cache(
+        self, filename: PathLike = "", name: str | None = None, *, version: str | None = None
+    ) -> "Dataset":
+        """Keep the rows of the first whole pass without errors, and give them from then on.
+
+        The rows are always those of epoch 0, so shuffle and augment after the cache. With a `filename`
+        they go to `<filename>.<digest>.infeed`, which other processes use too. The digest covers the
+        operators, the files, the data in memory, and the functions with all that they refer to, so a
+        changed pipeline gets a new file. A `version` stands in for the functions and the data in memory.
+
+        >>> squares = Dataset.range(3).map(lambda x: x * x).cache()
+        >>> [int(x) for x in squares.repeat(2)]
+        [0, 1, 4, 0, 1, 4]
+        """
+        path = os.fsdecode(filename)
+        if version is not None and not isinstance(version, str):
+            raise TypeError(f"version must be a str, not {version!r}")
+        if not path:
+            if version is not None:
+                raise ValueError("version tells cache files apart, and there is no filename")
+            return self._then(Cache, name=name)
+        if is_url(path):
+            raise ValueError("a cache needs a local path, or a mounted one, not a URL")
+        from infeed.dataset.fingerprint import fingerprint
+
+        # The file outlives this process, so unseeded operators must give the same rows in the next.
+        self.pipeline.adopt(self.pipeline.fixed_seeds())
+        path = os.path.expanduser(path)
+        prefix = os.path.abspath(os.path.join(path, "cache") if path.endswith(os.sep) else path)
+        return self._then(Cache, location=(prefix, fingerprint(self.plan, version)), filename=path, name=name)
+
+    def parse_example(
+        self,
+        features: Mapping[str, Feature],
+        num_parallel_calls: int | None = AUTOTUNE,
+        name: str | None = None,
+    ) -> "Dataset":
+        """Parse serialised Examples into dicts, on as many threads as there are cores.
+
+        >>> records = Dataset.from_tensors(encode_example({"tokens": [1, 2]}))
+        >>> list(records.parse_example({"tokens": VarLenFeature("int64")}))
+        [{'tokens': array([1, 2])}]
+        """
+        if not (checked := checks.features("features", features)):
+            raise ValueError("parse_example needs at least one feature")
+        return self._then(
+            ParseExample, features=checked, **checks.execution(num_parallel_calls, True, None), name=name
+        )
+
+    def parse_sequence_example(
+        self,
+        context_features: Mapping[str, Feature] | None = None,
+        sequence_features: Mapping[str, Feature] | None = None,
+        num_parallel_calls: int | None = AUTOTUNE,
+        name: str | None = None,
+    ) -> "Dataset":
+        """Parse serialised SequenceExamples into pairs of dicts: `(context, sequences)`.
+
+        A sequence feature describes one step. `FixedLenFeature` and `FixedLenSequenceFeature` give an array
+        with the steps on axis 0; `VarLenFeature` gives an object array with a 1-D array for each step. A
+        missing list has no steps, except that `FixedLenSequenceFeature` asks for `allow_missing=True`.
+
+        >>> record = bytes.fromhex("12170a150a017812100a061a040a0201020a061a040a020304")
+        >>> steps = {"x": FixedLenFeature((2,), "int64")}
+        >>> [lists["x"].tolist() for _, lists in Dataset.from_tensors(record).parse_sequence_example({}, steps)]
+        [[[1, 2], [3, 4]]]
+        """
+        context = checks.features("context_features", {} if context_features is None else context_features)
+        lists = checks.features("sequence_features", {} if sequence_features is None else sequence_features)
+        if not context and not lists:
+            raise ValueError("parse_sequence_example needs at least one feature")
+        execution = checks.execution(num_parallel_calls, True, None)
+        return self._then(ParseSequenceExample, features=context, lists=lists, **execution, name=name)
+
+    def decode_image(
+        self,
+        key: Any = None,
+        *,
+        size: int | Size | None = None,
+        crop: Crop | None = None,
+        flip: bool = False,
+        interpolation: str = "bilinear",
+        seed: int | None = None,
+        decoder: str = "cpu",
+        num_parallel_calls: int | None = AUTOTUNE,
+        executor: str | None = None,
+        name: str | None = None,
+    ) -> "Dataset":
+        """Decode JPEG, PNG or WebP bytes to upright RGB `uint8` (height, width, 3), on a thread for each core.
+
+        `key` names the field: a dict's key, a tuple's index, or a tuple of them for a nested field. None means
+        the element itself. The `crop` is resized to `size`, which is one side or (height, width), and `flip`
+        mirrors half of the images. `interpolation` is "nearest", "bilinear", "bicubic" or "lanczos".
+        With `decoder="nvjpeg"`, images stay encoded until `infeed.image.on_device` gets their batch.
+
+        >>> import io, PIL.Image
+        >>> PIL.Image.new("RGB", (64, 48), "red").save(file := io.BytesIO(), "PNG")
+        >>> rows = Dataset.from_tensors({"image": file.getvalue(), "label": 3})
+        >>> [row["image"].shape for row in rows.decode_image("image", size=32, crop=RandomResizedCrop())]
+        [(32, 32, 3)]
+        """
+        options, checked_seed = checked_options(size, crop, flip, interpolation), checks.seed(seed)
+        if decoder not in ("cpu", "nvjpeg"):
+            raise ValueError(f"decoder must be 'cpu' or 'nvjpeg', not {decoder!r}")
+        if decoder == "nvjpeg" and (size is None or interpolation not in TORCH_MODES):
+            raise ValueError(f"decoder='nvjpeg' needs a size, and an interpolation in {tuple(TORCH_MODES)}")
+        # Later, a missing library would be a fault of each row, which `ignore_errors` would skip.
+        for module in ("simplejpeg", "PIL"):
+            import_extra(module, "images")
+        decoded = self._then(
+            DecodeImage,
+            path=() if key is None else tuple(key) if isinstance(key, tuple | list) else (key,),
+            options=options,
+            decoder=decoder,
+            seed=checked_seed if options.is_random else None,
+            **checks.execution(num_parallel_calls, True, executor),
+            name=name,
+            random=options.is_random,
+        )
+        # Where the fields are known, this refuses a wrong key.
+        static_spec(decoded.plan)
+        return decoded
 
 
-DatasetBase._result_type = Dataset
+def validated(dataset: Dataset) -> Dataset:
+    """Raise now what the static shapes already reveal."""
+    static_spec(dataset.plan)
+    return dataset
+
+
+def derived(plan: Node, inputs: Sequence[Dataset] = (), *, random: bool = False) -> Dataset:
+    """Return a dataset for `plan`, which inherits from its inputs. `random` rows depend on the epoch."""
+    if plan.name is not None and not isinstance(plan.name, str):
+        raise TypeError(f"name must be a str, not {plan.name!r}")
+    if not inputs:
+        return Dataset(Pipeline(plan, _NO_OPTIONS, (EpochCounter(provisional=not random),), IdleWorkers()))
+    parents = [each.pipeline for each in inputs]
+    options = reduce(lambda earlier, later: earlier.merge(later).freeze(), [each.options for each in parents])
+    counters = tuple(dict.fromkeys(one for each in parents for one in each.counters if not one.provisional))
+    # The inner datasets of an interleave may be random, so it does not share its source's count either.
+    if not counters and (random or plan.auto_seed):
+        counters = (EpochCounter(provisional=not random),)
+    # The workers belong to the first stage that needs them, and end with it.
+    parallel = bool(getattr(plan, "parallelism", None))
+    workers = IdleWorkers() if parallel and not parents[0].is_parallel else parents[0].idle_workers
+    return Dataset(
+        Pipeline(plan, options, counters or parents[0].counters, workers, parallel or parents[0].is_parallel)
+    )
+
+
+def _checked(dataset: Dataset, output_signature: Spec | None) -> Dataset:
+    if output_signature is None:
+        return dataset
+    return dataset._then(
+        SignatureCheck, function=None, signature=checks.signature(output_signature), name=dataset.plan.name
+    )

@@ -8,8 +8,7 @@ from typing import Any
 
 from infeed.block.spec import Spec, TensorSpec
 from infeed.dataset import checks
-from infeed.dataset.base import DatasetBase, derived
-from infeed.dataset.dataset import Dataset
+from infeed.dataset.dataset import Dataset, derived
 from infeed.execution.pipeline import Pipeline
 from infeed.formats.common.source import FileSource
 from infeed.formats.text.reader import TextFile
@@ -35,23 +34,27 @@ class _Opener:
 
     def __call__(self, path: Any) -> Dataset:
         if isinstance(path, str) and path in self.known:
-            return Dataset(derived(self.make(file=self.known[path])))
+            return derived(self.make(file=self.known[path]))
         return Dataset(read_files(path, self.make))
 
 
+def _files(paths: Any) -> list[File]:
+    return paths if isinstance(paths, list) and paths and type(paths[0]) is File else find_files(paths)
+
+
 def read_files(
-    paths: Paths,
+    paths: Paths | list[File],
     make: Callable[..., FileSource],
     num_parallel_reads: int | None = None,
     spec: Callable[[], Spec] | None = None,
 ) -> Pipeline:
     """Read `make(file=...)` for each path: one after another, or a row in turn from `num_parallel_reads`."""
     cycle = checks.files_at_once(num_parallel_reads)
-    files = [] if isinstance(paths, DatasetBase) else find_files(paths)
+    files = [] if isinstance(paths, Dataset) else _files(paths)
     sample = make(file=files[0] if files else File("", 0))
     if len(files) == 1:
-        return derived(sample)
-    names = paths if isinstance(paths, DatasetBase) else Dataset(derived(file_list(files)))
+        return derived(sample).pipeline
+    names = paths if isinstance(paths, Dataset) else derived(file_list(files))
     merged = Interleave(
         inputs=(names.plan,),
         function=_Opener(make, {file.path: file for file in files}, sample.kind),
@@ -61,7 +64,7 @@ def read_files(
         inner_spec=spec,
         name=sample.name,
     )
-    return derived(merged, [names])
+    return derived(merged, [names]).pipeline
 
 
 def text_fields(encoding: str, compression_type: str | None) -> dict[str, Any]:

@@ -23,16 +23,18 @@ import numpy as np
 from infeed.block.arrays import Array, address_of
 from infeed.block.columns import Dense, Objects, Ragged
 from infeed.block.values import as_array
-from infeed.dataset.base import DatasetBase
+from infeed.execution.pipeline import Pipeline
 from infeed.ops.cache.encoding import bytes_of
 from infeed.ops.sources.tensor_slices import TensorSlices
-from infeed.plan.node import AutoSeed, File, Node
+from infeed.plan.node import File, Node
+from infeed.plan.retained import AutoSeed
+from infeed.planner.analysis import analyse
 from infeed.planner.describe import signature
 from infeed.runtime.executors.module_state import names_in, nested_code
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, type(...)})
 _NOT_ABOUT_ROWS = frozenset(
-    {"name", "parallelism", "executor", "deterministic", "choice", "latency", "store", "filename"}
+    {"name", "inputs", "parallelism", "executor", "deterministic", "key", "filename", "location", "first_seeds"}
 )
 _LOADS = frozenset({"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"})
 _HASHED_BYTES = 1 << 24
@@ -41,7 +43,9 @@ _HASHED_BYTES = 1 << 24
 def fingerprint(plan: Node, version: str | None) -> str:
     """With a `version`, that stands for the functions and the data in memory."""
     if version is not None:
-        return _Digests().of([version, signature(plan), [node.files for node in plan.walk()]]).hex()
+        # Files that are stored under this digest go by the rules of format 1.
+        named = analyse(plan, 1).plan
+        return _Digests().of([version, signature(named), [node.files for node in named.walk()]]).hex()
     try:
         return _Digests().of(plan).hex()
     except RecursionError:
@@ -99,8 +103,6 @@ class _Digests:
             return ascii(value).encode()
         if type(value) is bytes:
             return hashlib.sha256(value).digest()
-        if isinstance(value, Node) and value.is_passthrough:
-            return self.of(value.input)
         if id(value) not in self._known:
             self._known[id(value)] = value, b"cycle"
             digest = hashlib.sha256(type(value).__name__.encode())
@@ -125,8 +127,8 @@ class _Digests:
         elif isinstance(value, set | frozenset):
             yield from sorted(map(self.of, value))
         elif isinstance(value, Node):
-            yield from _node(value)
-        elif isinstance(value, DatasetBase):
+            yield from (part for node in value.walk() if not node.is_passthrough for part in _node(node))
+        elif isinstance(value, Pipeline):
             yield value.plan
         elif isinstance(value, Dense | Ragged):
             yield from _column(value)
@@ -141,7 +143,7 @@ class _Digests:
 
 
 def _node(node: Node) -> Iterator[Any]:
-    yield node.files
+    yield type(node).__name__, len(node.inputs), node.files
     yield from (getattr(node, field.name) for field in fields(node) if field.name not in _NOT_ABOUT_ROWS)
     for column in node.columns if isinstance(node, TensorSlices) else ():
         values: Any = column.array if isinstance(column, Objects | Dense) and column.array.ndim == 1 else ()

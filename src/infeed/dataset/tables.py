@@ -8,13 +8,14 @@ import numpy as np
 
 from infeed.block.spec import Spec, dtype_of
 from infeed.dataset import checks
-from infeed.dataset.base import DatasetBase
 from infeed.dataset.dataset import Dataset
 from infeed.dataset.files import Paths, read_files, text_fields
 from infeed.errors import import_extra
 from infeed.execution.pipeline import Pipeline
 from infeed.formats.common.table import Table
-from infeed.planner.listing import listed_paths
+from infeed.io.paths import find_files
+from infeed.ops.sources.tensor_slices import listed_paths
+from infeed.plan.node import File
 
 _TIME_UNITS = ("D", "s", "ms", "us", "ns")
 
@@ -58,19 +59,19 @@ def _character(argument: str, value: Any, allowed: Iterable[str]) -> Any:
     return value
 
 
-def _read(paths: Paths, make: Callable[..., Any], num_parallel_reads: int | None) -> Pipeline:
+def _read(paths: Paths | list[File], make: Callable[..., Any], num_parallel_reads: int | None) -> Pipeline:
     def spec() -> Spec:
         return make(file=next(file for node in pipeline.plan.walk() for file in node.files)).spec()
 
-    pipeline = read_files(paths, make, num_parallel_reads, None if isinstance(paths, DatasetBase) else spec)
+    pipeline = read_files(paths, make, num_parallel_reads, None if isinstance(paths, Dataset) else spec)
     return pipeline
 
 
 def _read_as_one(paths: Paths, make: Callable[..., Any], num_parallel_reads: int | None) -> Pipeline:
-    table = Table()
-    pipeline = _read(paths, partial(make, table=table), num_parallel_reads)
-    table.paths = listed_paths(pipeline.plan) or [file.path for file in pipeline.plan.files]
-    return pipeline
+    if isinstance(paths, Dataset):
+        return _read(paths, partial(make, table=Table(listed_paths(paths.plan))), num_parallel_reads)
+    files = find_files(paths)
+    return _read(files, partial(make, table=Table([file.path for file in files])), num_parallel_reads)
 
 
 class ParquetDataset(Dataset):

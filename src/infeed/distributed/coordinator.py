@@ -83,11 +83,11 @@ class FirstRound:
         self._thread: threading.Thread | None = None
         self._withdrawn = False
 
-    def proposal(self, proposal: StepProposal) -> None:
-        """Only the first offer counts: a second iterator over the same start has the same one."""
+    def propose(self, proposal: StepProposal) -> None:
+        """Only the first proposal counts: a second iterator over the same start has the same one."""
         if self._thread is None:
             self._thread = threading.Thread(
-                target=self._exchange, args=(proposal,), name="infeed opening", daemon=True
+                target=self._exchange, args=(proposal,), name="infeed first round", daemon=True
             )
             self._thread.start()
 
@@ -115,11 +115,11 @@ class StepCoordinator:
         context: Context,
         local: LocalSteps,
         rules: StepPolicy,
-        opening: FirstRound,
+        first_round: FirstRound,
         entered: threading.Event,
     ) -> None:
         self._context, self._local, self._rules = context, local, rules
-        self._opening, self._group, self._entered = opening, opening.group, entered
+        self._first_round, self._group, self._entered = first_round, first_round.group, entered
         self._ready: list[LocalStep] = []
         self._filler: LocalStep | None = None
         self._error: Exception | None = None
@@ -128,19 +128,19 @@ class StepCoordinator:
     def steps(self, state: State) -> Generator[list[Counted], None, None]:
         self._mark, source = fixed(state), self._local.read(self._context, state)
         self._from_start = state is None
-        tag, finished = self._opening.tag, False
+        tag, finished = self._first_round.tag, False
         try:
-            self._opening.proposal(self._proposal(source, 1))
+            self._first_round.propose(self._proposal(source, 1))
             may_peek = self._may_peek()
             self._group.committed |= not may_peek
             ranks = self._context.metrics.input("ranks", "other ranks")
             with working(ranks):
-                peeked = not self._wait(self._opening.decision, _PEEK_SECONDS if may_peek else None)
+                peeked = not self._wait(self._first_round.decision, _PEEK_SECONDS if may_peek else None)
             if peeked:
                 yield [(self._ready[0], self._first_count if self._rules.own_rows else self._ready[0].count)]
                 with working(ranks):
-                    self._wait(self._opening.decision, None)
-            decision, number = self._opening.decision.result(), 0
+                    self._wait(self._first_round.decision, None)
+            decision, number = self._first_round.decision.result(), 0
             while True:
                 finished = True
                 steps, ended = self._accept(decision, first=number == 0)
@@ -169,7 +169,7 @@ class StepCoordinator:
         rules, count = self._rules, self._ready[0].count
         if not rules.own_rows:
             return not rules.is_short(count)
-        return not rules.drop or (self._opening.tag[2] == 0 and count >= rules.least_own)
+        return not rules.drop or (self._first_round.tag[2] == 0 and count >= rules.least_own)
 
     def _wait(self, event: "Future[StepProposal] | threading.Event", seconds: float | None) -> bool:
         for _ in iter(int, 1) if seconds is None else range(int(seconds / 0.05)):
@@ -182,7 +182,7 @@ class StepCoordinator:
     def _first_count(self) -> int:
         self._group.blocked = self._group.committed = True
         try:
-            return self._counts(self._opening.decision.result(), first=True)[0]
+            return self._counts(self._first_round.decision.result(), first=True)[0]
         finally:
             self._group.blocked = self._group.committed = False
 
@@ -225,12 +225,12 @@ class StepCoordinator:
                 f"each worker_index below {rules.workers} must be passed by {copies} of the ranks"
             )
         counts = [step[0] // (copies if rules.own_rows else self._group.size) for step in decision["steps"]]
-        if first and rules.own_rows and self._opening.tag[2] == 0 and rules.is_short(counts[0]):
+        if first and rules.own_rows and self._first_round.tag[2] == 0 and rules.is_short(counts[0]):
             raise WorkerError("some worker has too few rows for even one full step, and tail is 'drop'")
         return counts
 
     def _accept(self, decision: StepProposal, first: bool) -> tuple[list[Counted], bool]:
-        """The steps that the verdict covers, and whether the epoch ends after them."""
+        """The steps that the decision covers, and whether the epoch ends after them."""
         steps: list[Counted] = []
         for index, count in enumerate(self._counts(decision, first)):
             if self._rules.is_short(count):

@@ -13,15 +13,13 @@ from typing import Any
 from infeed.block.positions import LazyState, State, fixed
 from infeed.block.row_errors import RowError
 from infeed.devices.base import Device, arrived
-from infeed.execution.execution import Execution, interrupted
+from infeed.execution.execution import Cursor
 from infeed.execution.pipeline import Pipeline
-from infeed.execution.state import StateSerializer
 from infeed.plan.context import Context
 from infeed.plan.node import Node
-from infeed.planner.rules.optimize import optimize, prefetched
+from infeed.planner.physical import physical
 from infeed.runtime.threads.task_queue import ahead
 
-_KIND = "MultiDeviceIterator"
 # Takes the place of an element whose error has been raised, so that its round stays together.
 _RAISED = object()
 MISSING = object()
@@ -86,57 +84,41 @@ class DeviceQueues:
     """The position that the iterators with one `shared_name` share. Callers hold `lock`."""
 
     def __init__(self, pipeline: Pipeline, devices: Sequence[Device], on_host: int, on_device: int) -> None:
-        self.pipeline, self.devices = pipeline, devices
-        self.lock = threading.RLock()
-        self._fingerprint = StateSerializer(pipeline.plan)
-        self._plan = prefetched(optimize(pipeline.plan), max(on_host, on_device) * len(devices))
+        self.devices, self.lock = devices, threading.RLock()
+        allocate = next((device.allocate for device in devices if device.allocate), None)
+        self.cursor = Cursor[list[_QueuedElement]](pipeline, "MultiDeviceIterator", allocate)
+        self._ahead = max(on_host, on_device) * len(devices)
         self._on_device = 0 if all(device.is_host for device in devices) else on_device
-        self._seeds = pipeline.seeds()
-        self._start(pipeline.begin_epoch(), None, 0, [0] * len(devices), [])
+        self.restart()
 
-    def _start(self, epoch: int, state: State, first: int, taken: list[int], raised: list[int]) -> None:
-        self._epoch, self._mark, self._next, self._taken, self._raised = (
-            epoch,
-            fixed(state),
-            first,
-            taken,
-            set(raised),
-        )
+    def _start(self, state: State, first: int, taken: list[int], raised: list[int]) -> None:
+        self._mark, self._next, self._taken, self._raised = fixed(state), first, taken, set(raised)
         self._queues: list[deque[_QueuedElement]] = [deque() for _ in self.devices]
         self._open()
 
-    def _open(self, able: bool = True) -> None:
-        producer = _Producer(self._plan, self._mark(), self._next, self.devices, self._queues, self._on_device)
-        allocate = next((device.allocate for device in self.devices if device.allocate), None)
-        restored = bool(self._next or any(self._taken) or self._raised)
-        self.execution = Execution(
-            self.pipeline,
-            self._epoch,
-            self._seeds,
-            producer if able else interrupted,
-            allocate,
-            restored=restored,
-        )
+    def _open(self, again: bool = False) -> None:
+        plan = physical(self.cursor.analysis, self._ahead)
+        producer = _Producer(plan, self._mark(), self._next, self.devices, self._queues, self._on_device)
+        self.cursor.open(producer, bool(self._next or any(self._taken) or self._raised), again)
 
     def restart(self) -> None:
-        self.execution.close()
-        self._start(self.pipeline.begin_epoch(), None, 0, [0] * len(self.devices), [])
+        self.cursor.begin_epoch()
+        self._start(None, 0, [0] * len(self.devices), [])
 
     def close(self) -> None:
-        self.execution.close()
+        self.cursor.close()
         self._mark, self._next = self._earliest()
         for queue in self._queues:
             queue.clear()
-        self.pipeline.idle_workers.clear()
 
     def _head(self, device: int) -> _QueuedElement | None:
         queue, count = self._queues[device], len(self.devices)
         while not queue:
             try:
-                turns = self.execution.next()
+                turns = self.cursor.execution.next()
             except BaseException:
                 # Asking again must go on from here, not look like the end.
-                self._open(self.pipeline.restartable)
+                self._open(again=True)
                 raise
             if turns is None:
                 return None
@@ -190,17 +172,12 @@ class DeviceQueues:
 
     def state_dict(self) -> dict[str, str]:
         mark, first = self._earliest()
-        place = {"position": mark(), "first": first, "taken": self._taken, "raised": sorted(self._raised)}
-        return self._fingerprint.write(_KIND, {"epoch": self._epoch, "seeds": self._seeds, **place})
+        return self.cursor.save(position=mark(), first=first, taken=self._taken, raised=sorted(self._raised))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        content = self._fingerprint.read(_KIND, state)
-        if len(content["taken"]) != len(self.devices):
-            raise ValueError(
-                f"the state is for {len(content['taken'])} devices, and this iterator has {len(self.devices)}"
-            )
-        self.execution.close()
-        self.pipeline.adopt(content["seeds"])
-        self._seeds = content["seeds"]
-        epoch = self.pipeline.begin_epoch(content["epoch"])
-        self._start(epoch, content["position"], content["first"], content["taken"], content["raised"])
+        def check(saved: dict[str, Any]) -> None:
+            if (count := len(saved["taken"])) != len(self.devices):
+                raise ValueError(f"the state is for {count} devices, and this iterator has {len(self.devices)}")
+
+        content = self.cursor.load(state, check)
+        self._start(content["position"], content["first"], content["taken"], content["raised"])

@@ -1,10 +1,10 @@
 """One loader's conversation with the same loader on the other ranks, through the key-value store.
 
-The ranks form a tree. In a round, each combines its children's offers with its own and posts the result;
-the root's is the verdict, which each rank hands down to its children. So a rank's work does not grow with
+The ranks form a tree. In a round, each combines its children's proposals with its own and posts the result;
+the root's is the decision, which each rank hands down to its children. So a rank's work does not grow with
 the number of ranks. A rank has two keys, which it overwrites and finally deletes: its record, with its
-offer, a heartbeat and where it is, and its inbox. A rank that finds a neighbour dead, gone or elsewhere
-makes that its offer or its verdict, so every rank hears of it.
+proposal, a heartbeat and where it is, and its inbox. A rank that finds a neighbour dead, gone or elsewhere
+makes that its proposal or its decision, so every rank hears of it.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ Tag = list[Any]
 
 
 class Withdrawn(Exception):
-    """This rank no longer wants the round's verdict."""
+    """This rank no longer wants the round's decision."""
 
 
 class Group:
@@ -99,7 +99,7 @@ class Group:
     def exchange(
         self, tag: Tag, number: int, proposal: StepProposal, withdrawn: Callable[[], bool]
     ) -> StepProposal:
-        """Take part in a round, and return its verdict."""
+        """Take part in a round, and return its decision."""
 
         def of_this_round(letter: Any) -> Any:
             return letter[2] if letter and letter[:2] == [tag, number] else None
@@ -177,7 +177,7 @@ class Group:
     def leave(self, attempt: int, wait: bool) -> None:
         """Say that this rank is done with an epoch. With `wait`, say so only once the ranks below it have.
 
-        The root may host the store, so it must not end before everyone has read the last verdict.
+        The root may host the store, so it must not end before everyone has read the last decision.
         """
         deadline = time.monotonic() + _FAREWELL_SECONDS * wait
         with contextlib.suppress(RuntimeError):

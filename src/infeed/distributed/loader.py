@@ -11,9 +11,11 @@ from infeed.distributed.loader_state import LoaderState, Start
 from infeed.distributed.placement import Placement
 from infeed.distributed.step_iterator import Progress, StepIterator
 from infeed.ops.batch.batch import Batch
-from infeed.plan.node import UNKNOWN_CARDINALITY, Node, static_spec
+from infeed.plan.node import UNKNOWN_CARDINALITY
+from infeed.plan.specs import static_spec
 from infeed.planner.describe import before_and_after
 from infeed.planner.rules.sharding import run_on_every_row
+from infeed.planner.traversal import run_of
 from infeed.runtime.metrics.stats import Stats
 
 _TAILS = ("pad", "drop", "ragged")
@@ -21,33 +23,31 @@ _TIMEOUT_SECONDS = 30.0
 
 
 class Loader:
-    """Iterable, once for each epoch. A peek at the first step, on one rank or on all, is not an epoch."""
+    """Iterable, once for each epoch. Reading only the first step, on any ranks, does not advance the epoch."""
 
-    def __init__(
-        self, loader_state: LoaderState, masked: bool = True, latest: list[Progress] | None = None
-    ) -> None:
-        self._loader_state, self._masked = loader_state, masked
+    def __init__(self, shared: LoaderState, masked: bool = True, latest: list[Progress] | None = None) -> None:
+        self._shared, self._masked = shared, masked
         self._latest = [] if latest is None else latest
 
     def __iter__(self) -> StepIterator:
-        return StepIterator(self._loader_state, self._masked, self._latest)
+        return StepIterator(self._shared, self._masked, self._latest)
 
     def batches(self) -> "Loader":
         """The same loader, giving bare batches instead of `Step`s."""
-        if self._loader_state.tail == "pad":
+        if self._shared.tail == "pad":
             raise ValueError(
                 "without a mask, padding would pass for real rows: use tail='drop' or tail='ragged'"
             )
-        return Loader(self._loader_state, False, self._latest)
+        return Loader(self._shared, False, self._latest)
 
     def set_epoch(self, epoch: int, step: int | None = None) -> None:
         """Make the next iteration start at this epoch and step, by default its first. Call it on every rank.
 
         Straight after `load_state_dict`, naming the loaded epoch without a step keeps the loaded position.
         """
-        loader_state, epoch = self._loader_state, checks.integer("epoch", epoch, 0)
-        if step is not None or not loader_state.was_loaded or epoch != loader_state.start.epoch:
-            loader_state.start, loader_state.was_loaded = (
+        shared, epoch = self._shared, checks.integer("epoch", epoch, 0)
+        if step is not None or not shared.was_loaded or epoch != shared.start.epoch:
+            shared.start, shared.was_loaded = (
                 Start(epoch, checks.integer("step", step or 0, 0)),
                 False,
             )
@@ -56,33 +56,27 @@ class Loader:
     def state_dict(self) -> dict[str, str]:
         """The position after the last step delivered; once an epoch has ended, the start of the next."""
         running = self._latest and not self._latest[0].ended
-        return self._loader_state.write(self._latest[0].place() if running else self._loader_state.start)
+        return self._shared.write(self._latest[0].place() if running else self._shared.start)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a saved position. Call it on every rank."""
-        self._loader_state.load(state)
+        self._shared.load(state)
         self._latest.clear()
 
     def _length(self) -> int:
-        loader_state = self._loader_state
-        if loader_state.rules.own_rows and loader_state.workers > 1:
+        shared = self._shared
+        if shared.rules.own_rows and shared.workers > 1:
             return UNKNOWN_CARDINALITY
-        steps, per_step = loader_state.local.plan.cardinality(), loader_state.local.per_step
-        if steps < 0 or loader_state.tail != "drop":
+        steps, per_step = shared.local.plan.cardinality, shared.local.per_step
+        if steps < 0 or shared.tail != "drop":
             return -(-steps // per_step) if steps > 0 else steps
-        plan = loader_state.pipeline.plan
-        while plan.is_pure_map or plan.ignores_values:
-            plan = plan.input
+        plan, above = run_of(shared.pipeline.plan, lambda node: node.is_pure_map or node.ignores_values)
         if not isinstance(plan, Batch):
             return UNKNOWN_CARDINALITY
-        if plan.drop_remainder or plan.input.cardinality() % plan.size == 0:
+        if plan.drop_remainder or plan.input.cardinality % plan.size == 0:
             return steps // per_step
         # Where the short batch comes is known only if nothing has picked or moved the batches.
-        return (
-            (steps - 1) // per_step
-            if _only_maps_above(loader_state.pipeline.plan, plan)
-            else UNKNOWN_CARDINALITY
-        )
+        return (steps - 1) // per_step if all(node.is_pure_map for node in above) else UNKNOWN_CARDINALITY
 
     def __len__(self) -> int:
         """The steps in a whole epoch, where that is known."""
@@ -95,43 +89,34 @@ class Loader:
 
     def explain(self) -> str:
         """The sharding policy and why, the plan before and after rewriting, and work that workers repeat."""
-        loader_state = self._loader_state
+        shared = self._shared
         lines = [
-            f"Worker {loader_state.worker} of {loader_state.workers}, "
-            f"with {loader_state.placement.replicas} replicas.",
-            f"Sharding: {loader_state.policy}, because {loader_state.reason}.",
-            before_and_after(loader_state.pipeline.plan, loader_state.local.plan),
+            f"Worker {shared.worker} of {shared.workers}, with {shared.placement.replicas} replicas.",
+            f"Sharding: {shared.policy}, because {shared.reason}.",
+            before_and_after(shared.serializer.analysis.plan, shared.local.plan),
         ]
-        if (
-            loader_state.policy == "DATA"
-            and loader_state.workers > 1
-            and (repeated := run_on_every_row(loader_state.local.plan))
-        ):
+        if shared.policy == "DATA" and shared.workers > 1 and (repeated := run_on_every_row(shared.local.plan)):
             lines.append(f"Every worker runs these on every row: {', '.join(repeated)}.")
         return "\n".join(lines)
 
     def stats(self) -> Stats:
         """The statistics of the latest iteration."""
-        if self._loader_state.stats is None:
+        if self._shared.stats is None:
             raise ValueError("there are no statistics before the first step")
-        return self._loader_state.stats()
+        return self._shared.stats()
 
     def close(self) -> None:
         """Close its iterators, leave the process group and end idle workers, as garbage collection does."""
-        for iterator in list(self._loader_state.iterators):
+        for iterator in list(self._shared.iterators):
             iterator.close()
-        self._loader_state.close()
-        self._loader_state.pipeline.idle_workers.clear()
+        self._shared.close()
+        self._shared.pipeline.idle_workers.clear()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _only_maps_above(plan: Node, node: Node) -> bool:
-    return plan is node or (plan.is_pure_map and _only_maps_above(plan.input, node))
 
 
 def _loader(

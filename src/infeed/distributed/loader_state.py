@@ -3,8 +3,10 @@
 import itertools
 import weakref
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
+from infeed.block.block import Block
 from infeed.block.positions import State
 from infeed.distributed.cluster import Cluster
 from infeed.distributed.coordinator import FirstRound, StepPolicy
@@ -14,13 +16,14 @@ from infeed.distributed.placement import Placement
 from infeed.execution.execution import evaluate
 from infeed.execution.pipeline import Pipeline
 from infeed.execution.state import KEY, StateSerializer, digest
+from infeed.ops.sharding.files import ShardFiles
 from infeed.ops.sharding.layout import Layout
-from infeed.options import AutoShardPolicy
-from infeed.planner.rules.optimize import optimize, prefetched
+from infeed.options import AUTOTUNE, AutoShardPolicy
+from infeed.planner.describe import signature
+from infeed.planner.physical import physical
 from infeed.planner.rules.sharding import shard
 from infeed.runtime.metrics.stats import Stats
 
-_KIND = "distributed loader"
 BY_FUNCTION = "distribute_from_function"
 # Every rank makes its loaders in the same order, so this number pairs them.
 _LOADERS = itertools.count()
@@ -47,7 +50,7 @@ class LoaderState:
     ) -> None:
         self.pipeline, self.placement, self.tail = pipeline, placement, tail
         self.workers, self.worker = workers
-        self._by_function, self._fingerprint = by_function, StateSerializer(pipeline.plan)
+        self._by_function, self.serializer = by_function, StateSerializer(pipeline, "distributed loader")
         has_group = self.workers > 1 and cluster.store is not None and cluster.size % self.workers == 0
         # Ranks with the same index must get the same rows, whatever the policy.
         self._twins = cluster.size > self.workers
@@ -55,7 +58,7 @@ class LoaderState:
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.stats: Callable[[], Stats] | None = None
         self._attempt = 0
-        self._openings: list[FirstRound] = []
+        self._first_rounds: list[FirstRound] = []
         self._seeds: list[int] | None = None
         if not has_group and (self._twins or (self.workers > 1 and not by_function)):
             self._use_fixed_seeds()
@@ -66,7 +69,7 @@ class LoaderState:
             if self.group.rank == 0:
                 # It must keep to these, even if loading another loader's state changes the operators' own.
                 self._seeds = pipeline.seeds()
-        self.close = weakref.finalize(self, _close, self.group, self._openings)
+        self.close = weakref.finalize(self, _close, self.group, self._first_rounds)
 
     def _use_fixed_seeds(self) -> None:
         """With nobody to agree with, seeds that everyone knows are the only ones that make a partition."""
@@ -78,7 +81,8 @@ class LoaderState:
         self.pipeline.adopt(self.pipeline.fixed_seeds())
 
     def _shard(self, policy: AutoShardPolicy, has_group: bool) -> None:
-        plan, replicas, padded = self.pipeline.plan, self.placement.replicas, self.tail == "pad"
+        analysis = self.serializer.analysis
+        plan, replicas, padded = analysis.plan, self.placement.replicas, self.tail == "pad"
         layout = (
             Layout(1, 0, 1, padded)
             if self._by_function
@@ -86,13 +90,13 @@ class LoaderState:
         )
         # The choice must not depend on seeds, which the ranks have yet to share.
         seeds = self.pipeline.fixed_seeds()
-        sharded = shard(
-            plan, policy, layout, has_group, lambda share: evaluate(self.pipeline, share.names, seeds)
-        )
+        sharded = shard(plan, policy, layout, has_group, partial(self._names, seeds=seeds))
         self.policy = BY_FUNCTION if self._by_function else sharded.policy.name
         self.reason = "the function shards the data" if self._by_function else sharded.reason
         self.local = LocalSteps(
-            prefetched(optimize(sharded.plan)), sharded.layout, replicas if self._by_function else 1
+            physical(analysis._replace(plan=sharded.plan), AUTOTUNE),
+            sharded.layout,
+            replicas if self._by_function else 1,
         )
         own_rows, full = self.policy != "DATA", plan.batch_size
         if self._by_function:
@@ -105,6 +109,10 @@ class LoaderState:
         )
         self.requires_determinism = self._twins or (self.workers > 1 and not own_rows)
 
+    def _names(self, share: ShardFiles, seeds: list[int]) -> Block | None:
+        planned = share.over(physical(self.serializer.analysis._replace(plan=share.input)))
+        return evaluate(self.pipeline, planned.names, seeds)
+
     def seeds(self) -> list[int]:
         if self._seeds is None:
             if self.group and self.group.rank and self.pipeline.auto_seeds():
@@ -115,16 +123,16 @@ class LoaderState:
             self._seeds = self.pipeline.seeds()
         return self._seeds
 
-    def opening(self, start: Start) -> FirstRound | None:
+    def first_round(self, start: Start) -> FirstRound | None:
         """The first round of an iteration from `start`."""
         if self.group is None:
             return None
         # A function's datasets differ from worker to worker, and so may their seeds.
         seeds = self.seeds()
         tag = [self._attempt, start.epoch, start.step, "" if self._by_function else digest(seeds)]
-        if not self._openings or self._openings[0].tag != tag:
-            if self._openings and self._openings[0].tag[0] == self._attempt:
-                self._openings[0].withdraw()
+        if not self._first_rounds or self._first_rounds[0].tag != tag:
+            if self._first_rounds and self._first_rounds[0].tag[0] == self._attempt:
+                self._first_rounds[0].withdraw()
             about: dict[str, Any] = {
                 "workers, replicas, policy and tail": [
                     self.workers,
@@ -134,14 +142,14 @@ class LoaderState:
                 ]
             }
             if not self._by_function:
-                files = self._fingerprint.files
+                files = self.serializer.files
                 about = {
                     "files": [files["count"], files["bytes"], files["digest"]],
-                    "pipelines": self._fingerprint.plan,
+                    "pipelines": signature(self.serializer.analysis.plan),
                     **about,
                 }
-            self._openings[:] = [FirstRound(self.group, tag, about)]
-        return self._openings[0]
+            self._first_rounds[:] = [FirstRound(self.group, tag, about)]
+        return self._first_rounds[0]
 
     def enter(self, start: Start) -> None:
         """An iteration from `start` has gone past its first step, so it was no peek."""
@@ -151,7 +159,7 @@ class LoaderState:
 
     def give_up(self, entered: bool) -> None:
         """An iteration has failed. If that was in its first round, the next one needs a round of its own."""
-        if not entered and self._openings and self._openings[0].decision.done():
+        if not entered and self._first_rounds and self._first_rounds[0].decision.done():
             self._attempt += 1
 
     @property
@@ -163,14 +171,18 @@ class LoaderState:
 
     def write(self, place: Start) -> dict[str, str]:
         content = {**place._asdict(), "seeds": self.seeds(), "policy": self.policy, "owner": self._owner()}
-        return self._fingerprint.write(_KIND, content, self._key)
+        return self.serializer.write(content, self._key)
 
     def load(self, state: Mapping[str, Any]) -> None:
-        content = self._fingerprint.read(_KIND, state, self._key, self._check_owner)
+        version = self.serializer.analysis.version
+        content = self.serializer.read(state, self._key, self._check_owner)
         if content["policy"] != self.policy:
             self._shard(AutoShardPolicy.DATA, self.group is not None)
             self.reason = "the loaded state was saved under it"
-        self.pipeline.adopt(content["seeds"])
+        elif version != self.serializer.analysis.version:
+            self._shard(
+                AutoShardPolicy.__members__.get(self.policy, AutoShardPolicy.DATA), self.group is not None
+            )
         self._seeds = content["seeds"]
         self.start, self.was_loaded = Start(content["epoch"], content["step"], content["position"]), True
 
@@ -191,8 +203,8 @@ class LoaderState:
             )
 
 
-def _close(group: Group | None, openings: list[FirstRound]) -> None:
-    for opening in openings:
-        opening.withdraw()
+def _close(group: Group | None, first_rounds: list[FirstRound]) -> None:
+    for first_round in first_rounds:
+        first_round.withdraw()
     if group:
         group.close()

@@ -61,9 +61,9 @@ class LocalSteps:
 
     def state_at(self, context: Context, step: int) -> State:
         """The state after `step` steps, found without making their batches."""
-        state, wanted = self.plan.state_at(step * self.per_step), step * self.per_step
-        if state is not None:
-            return state
+        wanted = step * self.per_step
+        if self.plan.seekable:
+            return self.plan.state_at(wanted)
         with context._replace(requires_determinism=True).open(counting_only(self.plan), slot="seek") as reader:
             while wanted and (block := reader.read(wanted)):
                 wanted -= len(block)

@@ -12,7 +12,7 @@ from infeed.devices import resolve
 from infeed.distributed.device_queues import MISSING, DeviceQueues
 from infeed.errors import OutOfRangeError
 from infeed.options import DistributeOptions, Options
-from infeed.plan.node import static_spec
+from infeed.plan.specs import static_spec
 from infeed.runtime.metrics.stats import Stats
 
 _CONTAINERS: dict[str, dict[str, DeviceQueues]] = {}
@@ -67,7 +67,7 @@ class MultiDeviceIterator(Iterator[list[Any]]):
         if [type(device) for device in self._queues.devices] != [type(device) for device in resolved]:
             raise ValueError(f"the iterator named {shared_name!r} exists already, with other devices")
         if shared_name and None not in (
-            specs := [static_spec(self._queues.pipeline.plan), static_spec(dataset.plan)]
+            specs := [static_spec(self._queues.cursor.pipeline.plan), static_spec(dataset.plan)]
         ):
             common_spec(*specs)
 
@@ -131,13 +131,13 @@ class MultiDeviceIterator(Iterator[list[Any]]):
 
     def stats(self) -> Stats:
         """What each stage has done so far, and which limits the rate."""
-        return self._queues.execution.stats()
+        return self._queues.cursor.execution.stats()
 
     def close(self) -> None:
         """End the threads and the worker processes. A shared iterator goes on until `reset_container`."""
         if not self._shared:
             # First without the lock, which a thread that waits for an element holds.
-            self._queues.execution.close()
+            self._queues.cursor.execution.close()
             with self._queues.lock:
                 self._queues.close()
 

@@ -1,4 +1,4 @@
-"""What each rank says about its next steps, and how two such offers become one."""
+"""What each rank says about its next steps, and how two such proposals become one."""
 
 from typing import Any, TypedDict
 

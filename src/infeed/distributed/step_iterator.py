@@ -31,14 +31,14 @@ class _Producer:
     rules: StepPolicy
     placement: Placement
     start: Start
-    opening: FirstRound | None
+    first_round: FirstRound | None
     entered: threading.Event
     requires_determinism: bool
     masked: bool
 
     def __call__(self, context: Context) -> Generator[list[Sent], None, None]:
         steps = self._sent(context._replace(requires_determinism=self.requires_determinism))
-        if self.placement.is_host and self.opening is None:
+        if self.placement.is_host and self.first_round is None:
             return steps
         return ahead(
             context._replace(metrics=context.metrics.input("devices", "to devices")), steps, _STEPS_ON_DEVICE
@@ -48,8 +48,8 @@ class _Producer:
         local, state, send = self.local, self.start.position, self.placement.send
         if self.start.step and state is None:
             state = local.state_at(context, self.start.step)
-        if self.opening:
-            counted = StepCoordinator(context, local, self.rules, self.opening, self.entered).steps(state)
+        if self.first_round:
+            counted = StepCoordinator(context, local, self.rules, self.first_round, self.entered).steps(state)
         else:
             counted = alone(context, local, state, self.rules)
         try:
@@ -83,14 +83,14 @@ class Progress:
 class StepIterator(Iterator[Any]):
     """An error ends the epoch on every rank, and is raised again if another step is asked for."""
 
-    def __init__(self, loader_state: LoaderState, masked: bool, latest: list[Progress]) -> None:
-        self._loader_state, self._masked, self._latest = loader_state, masked, latest
-        loader_state.iterators.add(self)
+    def __init__(self, shared: LoaderState, masked: bool, latest: list[Progress]) -> None:
+        self._shared, self._masked, self._latest = shared, masked, latest
+        shared.iterators.add(self)
         self._begin()
 
     def _begin(self) -> None:
-        loader_state = self._loader_state
-        self._start = start = loader_state.start
+        shared = self._shared
+        self._start = start = shared.start
         self._progress = Progress(start.epoch, start.step, fixed(start.position))
         self._latest[:] = [self._progress]
         self._queue: deque[Sent] = deque()
@@ -100,39 +100,40 @@ class StepIterator(Iterator[Any]):
 
     def _open(self) -> Execution[list[Sent]]:
         """Not before the first step is asked for, since a state may be loaded first."""
-        loader_state = self._loader_state
-        loader_state.pipeline.forget_starts()
+        shared = self._shared
+        shared.pipeline.forget_starts()
         producer = _Producer(
-            loader_state.local,
-            loader_state.rules,
-            loader_state.placement,
+            shared.local,
+            shared.rules,
+            shared.placement,
             self._start,
-            loader_state.opening(self._start),
+            shared.first_round(self._start),
             self._entered,
-            loader_state.requires_determinism,
+            shared.requires_determinism,
             self._masked,
         )
-        allocate = loader_state.placement.allocate
+        allocate = shared.placement.allocate
         execution = Execution(
-            loader_state.pipeline,
+            shared.pipeline,
+            shared.serializer.analysis.version,
             self._start.epoch,
-            loader_state.seeds(),
+            shared.seeds(),
             producer,
             allocate,
             restored=self._start.step > 0,
         )
-        loader_state.stats = execution.stats
+        shared.stats = execution.stats
         return execution
 
     def _enter(self) -> None:
         if not self._is_entered:
             self._is_entered = True
-            self._loader_state.enter(self._start)
+            self._shared.enter(self._start)
             self._entered.set()
 
     def _follow_loader(self) -> None:
         """Until its first step, an iterator starts wherever the loader says."""
-        if self._execution is None and self._start is not self._loader_state.start and not self._closed:
+        if self._execution is None and self._start is not self._shared.start and not self._closed:
             self._begin()
 
     def __next__(self) -> Any:
@@ -145,7 +146,7 @@ class StepIterator(Iterator[Any]):
             self._refill()
         sent, count, progress.mark = self._queue.popleft()
         progress.step += 1
-        return self._loader_state.placement.receive(sent, count, self._masked)
+        return self._shared.placement.receive(sent, count, self._masked)
 
     def _refill(self) -> None:
         if self._failure:
@@ -153,7 +154,7 @@ class StepIterator(Iterator[Any]):
         if self._closed or self._progress.ended:
             raise StopIteration
         self._execution = self._execution or self._open()
-        group = self._loader_state.group
+        group = self._shared.group
         try:
             if group:
                 # Waiting for a first step may be a peek, which must not be taken for a divergence.
@@ -161,7 +162,7 @@ class StepIterator(Iterator[Any]):
             steps = self._execution.next()
         except BaseException as error:
             self._failure = repr(error)
-            self._loader_state.give_up(self._is_entered)
+            self._shared.give_up(self._is_entered)
             raise
         finally:
             if group:
@@ -176,11 +177,11 @@ class StepIterator(Iterator[Any]):
     def state_dict(self) -> dict[str, str]:
         """The position after the last step delivered."""
         self._follow_loader()
-        return self._loader_state.write(self._progress.place())
+        return self._shared.write(self._progress.place())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position. The loader's later epochs follow the saved one."""
-        self._loader_state.load(state)
+        self._shared.load(state)
         if self._execution:
             self._execution.close()
         self._begin()
@@ -196,7 +197,7 @@ class StepIterator(Iterator[Any]):
         self._queue.clear()
         if self._execution:
             self._execution.close()
-        self._loader_state.pipeline.idle_workers.clear()
+        self._shared.pipeline.idle_workers.clear()
 
     def __enter__(self) -> Self:
         return self

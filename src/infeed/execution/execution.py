@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
 from time import perf_counter
 from typing import Any, Generic, TypeVar
@@ -13,12 +13,15 @@ from infeed.block.arrays import Array
 from infeed.block.block import Block
 from infeed.block.spec import Spec, observed_spec
 from infeed.execution.pipeline import Pipeline
+from infeed.execution.state import StateSerializer
 from infeed.plan.context import Context
 from infeed.plan.metrics import ACCOUNTED, Metrics, delivered
-from infeed.plan.node import Node, SpecUnknown
+from infeed.plan.node import STATE_VERSION, Node
 from infeed.plan.order_log import OrderLog
+from infeed.plan.specs import probed_spec
 from infeed.plan.stream import Cancelled
-from infeed.planner.rules.optimize import optimize
+from infeed.planner.analysis import Analysis
+from infeed.planner.physical import for_inner_dataset
 from infeed.runtime.executors.idle_workers import IdleWorkers
 from infeed.runtime.metrics.stats import Stats
 from infeed.runtime.resources import IteratorResources
@@ -40,6 +43,7 @@ class Execution(Generic[T]):
     def __init__(
         self,
         pipeline: Pipeline,
+        version: int,
         epoch: int,
         seeds: list[int],
         produce: Callable[[Context], Generator[T, None, None]],
@@ -51,17 +55,9 @@ class Execution(Generic[T]):
         self._metrics, self._pid = Metrics("consumer"), os.getpid()
         seed_of = dict(zip(pipeline.auto_seeds(), seeds, strict=True))
         deterministic = pipeline.options.deterministic is not False
-        self._items = produce(
-            Context(
-                self._run,
-                optimize,
-                self._metrics,
-                epoch,
-                seed_of,
-                deterministic,
-                order_log=OrderLog(restored=restored),
-            )
-        )
+        planner = partial(for_inner_dataset, version)
+        context = Context(self._run, planner, self._metrics, epoch, seed_of, deterministic)
+        self._items = produce(context._replace(order_log=OrderLog(restored=restored)))
         self._lock = threading.Lock()
         # Apart from this object, so that whoever keeps `stats` does not keep the threads running.
         self._span = span = _Span()
@@ -103,10 +99,52 @@ def _close(run: IteratorResources, items: Generator[Any, None, None], span: _Spa
     run.close(close_streams)
 
 
-def interrupted(_: Context) -> Generator[Any, None, None]:
+def _interrupted(_: Context) -> Generator[Any, None, None]:
     """Takes the place of a pipeline that cannot go on."""
     yield from ()
     raise RuntimeError("the iteration was interrupted, and a stateful map or an iterable in it cannot go back")
+
+
+class Cursor(Generic[T]):
+    """One epoch of a pipeline, which can be saved, loaded, and opened again at any position."""
+
+    def __init__(self, pipeline: Pipeline, kind: str, allocate: Callable[[int], Array] | None = None) -> None:
+        self.pipeline, self._allocate = pipeline, allocate
+        self._serializer = StateSerializer(pipeline, kind)
+        self.execution: Execution[T]
+
+    @property
+    def analysis(self) -> Analysis:
+        return self._serializer.analysis
+
+    def begin_epoch(self, epoch: int | None = None) -> None:
+        self._epoch, self._seeds = self.pipeline.begin_epoch(epoch), self.pipeline.seeds()
+
+    def open(
+        self, produce: Callable[[Context], Generator[T, None, None]], restored: bool, again: bool = False
+    ) -> None:
+        """Start running. `again` says that an interrupt has ended the run before this one."""
+        if hasattr(self, "execution"):
+            self.execution.close()
+        produce = _interrupted if again and not self.pipeline.restartable else produce
+        where = self.analysis.version, self._epoch, self._seeds
+        self.execution = Execution(self.pipeline, *where, produce, self._allocate, restored=restored)
+
+    def save(self, **place: Any) -> dict[str, str]:
+        return self._serializer.write({"epoch": self._epoch, "seeds": self._seeds, **place})
+
+    def load(
+        self, state: Mapping[str, Any], check: Callable[[dict[str, Any]], None] | None = None
+    ) -> dict[str, Any]:
+        """Return what `save` was given, and make the saved epoch the current one."""
+        content = self._serializer.read(state, check=check)
+        self.execution.close()
+        self.begin_epoch(content["epoch"])
+        return content
+
+    def close(self) -> None:
+        self.execution.close()
+        self.pipeline.idle_workers.clear()
 
 
 def split_at_errors(block: Block) -> Iterator[Block]:
@@ -126,8 +164,10 @@ def evaluate(pipeline: Pipeline, function: Callable[[Context], T], seeds: list[i
     def produce(context: Context) -> Generator[list[T], None, None]:
         yield [function(context._replace(probing=True))]
 
-    # With a shed of its own, so that ending early spares the dataset's idle workers.
-    execution = Execution(pipeline._replace(idle_workers=IdleWorkers()), 0, seeds or pipeline.seeds(), produce)
+    # Ending early must spare the dataset's idle workers.
+    execution = Execution(
+        pipeline._replace(idle_workers=IdleWorkers()), STATE_VERSION, 0, seeds or pipeline.seeds(), produce
+    )
     try:
         return (execution.next() or [])[0]
     finally:
@@ -139,7 +179,7 @@ def element_spec(pipeline: Pipeline) -> Spec:
 
     def first_row(context: Context, node: Node) -> Spec:
         row_error = None
-        with context.open(optimize(node)) as reader:
+        with context.open(context.planner(node)) as reader:
             for _, block in zip(range(_MOST_PROBED_ROWS), iter(lambda: reader.read(1), None), strict=False):
                 if block.row_errors is None:
                     return observed_spec(block.rows()[0])
@@ -150,10 +190,4 @@ def element_spec(pipeline: Pipeline) -> Spec:
             f"{node.label} gives no row from which to learn the element_spec: pass output_signature"
         )
 
-    def of(node: Node) -> Spec:
-        try:
-            return node.spec(of)
-        except SpecUnknown:
-            return evaluate(pipeline, lambda context: first_row(context, node))
-
-    return of(pipeline.plan)
+    return probed_spec(pipeline.plan, lambda node: evaluate(pipeline, partial(first_row, node=node)))

@@ -10,21 +10,16 @@ from infeed.block.block import Block
 from infeed.block.positions import NO_POSITIONS, LazyState, Positions, State, fixed
 from infeed.block.row_errors import RowError
 from infeed.errors import OutOfRangeError
-from infeed.execution.execution import Execution, interrupted, split_at_errors
+from infeed.execution.execution import Cursor, split_at_errors
 from infeed.execution.pipeline import Pipeline
-from infeed.execution.state import StateSerializer
 from infeed.plan.context import Context
-from infeed.plan.node import Node
-from infeed.planner.rules.optimize import optimize, prefetched_if_parallel
+from infeed.planner.analysis import Analysis
+from infeed.planner.physical import for_iterator
 from infeed.runtime.metrics.stats import Stats
 
 
-def compiled(plan: Node) -> Node:
-    return prefetched_if_parallel(optimize(plan))
-
-
-def _blocks(plan: Node, state: State, context: Context) -> Generator[Block, None, None]:
-    with context.open(compiled(plan), state) as reader:
+def _blocks(analysis: Analysis, state: State, context: Context) -> Generator[Block, None, None]:
+    with context.open(for_iterator(analysis), state) as reader:
         for block in reader:
             yield from split_at_errors(block)
 
@@ -33,25 +28,19 @@ class DatasetIterator(Iterator[Any]):
     """One epoch of a dataset. After a row's error has been raised, iteration can go on with the next row."""
 
     def __init__(self, pipeline: Pipeline, epoch: int | None = None) -> None:
-        self._pipeline, self._fingerprint = pipeline, StateSerializer(pipeline.plan)
-        self._epoch, self._seeds = pipeline.begin_epoch(epoch), pipeline.seeds()
+        self._cursor = Cursor[Block](pipeline, "dataset iterator")
+        self._cursor.begin_epoch(epoch)
         self._lock = threading.RLock()
         self._gives_batches = pipeline.plan.batch_size is not None or pipeline.plan.kind == "rebatch"
         self._start(None)
 
-    def _start(self, state: State, able: bool = True) -> None:
+    def _start(self, state: State, again: bool = False) -> None:
         """Nothing runs until the first row is asked for."""
         self._mark: LazyState = fixed(state)
         self._rows: Iterator[Any] = iter(())
         self._positions: Positions = NO_POSITIONS
         self._count = 0
-        self._execution = Execution(
-            self._pipeline,
-            self._epoch,
-            self._seeds,
-            partial(_blocks, self._pipeline.plan, state) if able else interrupted,
-            restored=state is not None,
-        )
+        self._cursor.open(partial(_blocks, self._cursor.analysis, state), state is not None, again)
 
     def __next__(self) -> Any:
         for row in self._rows:
@@ -69,12 +58,11 @@ class DatasetIterator(Iterator[Any]):
     def _next_block(self) -> Any:
         self._mark, self._count = self._delivered(), 0
         try:
-            block = self._execution.next()
+            block = self._cursor.execution.next()
             rows = None if block is None else block.rows() if self._gives_batches else block.separate_rows()
         except BaseException:
             # An interrupt has ended the streams. Asking again must go on from here, not look like the end.
-            self._execution.close()
-            self._start(self._mark(), self._pipeline.restartable)
+            self._start(self._mark(), again=True)
             raise
         if block is None or rows is None:
             raise StopIteration
@@ -90,26 +78,20 @@ class DatasetIterator(Iterator[Any]):
 
     def state_dict(self) -> dict[str, str]:
         """The position after the last row delivered, as a dict with one JSON string."""
-        content = {"epoch": self._epoch, "seeds": self._seeds, "position": self._delivered()()}
-        return self._fingerprint.write("dataset iterator", content)
+        return self._cursor.save(position=self._delivered()())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a saved position. The dataset's later epochs follow the saved one."""
-        content = self._fingerprint.read("dataset iterator", state)
-        self._execution.close()
-        self._pipeline.adopt(content["seeds"])
-        self._epoch, self._seeds = self._pipeline.begin_epoch(content["epoch"]), content["seeds"]
-        self._start(content["position"])
+        self._start(self._cursor.load(state)["position"])
 
     def stats(self) -> Stats:
         """What each stage has done so far, and which limits the rate."""
-        return self._execution.stats()
+        return self._cursor.execution.stats()
 
     def close(self) -> None:
         """End the threads and the worker processes. The state can still be saved."""
         self._mark, self._count, self._rows = self._delivered(), 0, iter(())
-        self._execution.close()
-        self._pipeline.idle_workers.clear()
+        self._cursor.close()
 
     def __enter__(self) -> Self:
         return self

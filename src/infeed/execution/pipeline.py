@@ -3,16 +3,17 @@
 from typing import NamedTuple
 
 from infeed.block.hashing import hash_ints
-from infeed.ops.sources.iterable import sources_of
+from infeed.ops.sources.iterable import IterableSource
 from infeed.options import Options
-from infeed.plan.node import AutoSeed, Node
+from infeed.plan.node import Node
+from infeed.plan.retained import AutoSeed
 from infeed.runtime.executors.idle_workers import IdleWorkers
 
 
 class EpochCounter:
-    """Counts epochs. Datasets derived from one another share a clock, so a `take` built anew goes on counting.
+    """Counts epochs. Datasets derived from one another share one, so a `take` built anew goes on counting.
 
-    A dataset whose rows do not depend on the epoch has a `provisional` clock. A random operator replaces
+    A dataset whose rows do not depend on the epoch has a `provisional` counter. A random operator replaces
     it, so that two shuffles of one source count their own epochs.
     """
 
@@ -30,22 +31,26 @@ class EpochCounter:
 class Pipeline(NamedTuple):
     plan: Node
     options: Options
-    clocks: tuple[EpochCounter, ...]
+    counters: tuple[EpochCounter, ...]
     idle_workers: IdleWorkers
+    is_parallel: bool = False
 
     def begin_epoch(self, epoch: int | None = None) -> int:
         """The next epoch, or the given one; later ones follow it."""
         if epoch is None:
-            epoch = max(clock.next for clock in self.clocks)
-        for clock in self.clocks:
-            clock.next = epoch + 1
+            epoch = max(counter.next for counter in self.counters)
+        for counter in self.counters:
+            counter.next = epoch + 1
         self.forget_starts()
         return epoch
 
     def forget_starts(self) -> None:
         """An iteration is about to begin from wherever the users' iterables are now."""
-        for source in sources_of(self.plan):
-            source.start = None
+        for source in self.iterables():
+            source.reading.start = None
+
+    def iterables(self) -> list[IterableSource]:
+        return [node for node in self.plan.walk() if isinstance(node, IterableSource)]
 
     @property
     def restartable(self) -> bool:
@@ -66,4 +71,4 @@ class Pipeline(NamedTuple):
     def adopt(self, seeds: list[int]) -> None:
         """Use these seeds from now on, also in the other datasets that share the operators."""
         for auto_seed, seed in zip(self.auto_seeds(), seeds, strict=True):
-            auto_seed.seed = seed
+            auto_seed.adopt(seed)

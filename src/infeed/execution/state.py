@@ -8,13 +8,13 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
+from infeed.execution.pipeline import Pipeline
 from infeed.io.paths import shown
 from infeed.ops.sources.foreign_state import checked
-from infeed.ops.sources.iterable import sources_of
-from infeed.plan.node import Node
+from infeed.plan.node import STATE_VERSION
+from infeed.planner.analysis import analyse
 from infeed.planner.describe import signature
 
-VERSION = 1
 KEY = "infeed"
 # Up to this many files, a state can tell which one has changed.
 _MOST_FILES_LISTED = 256
@@ -30,20 +30,18 @@ def digest(data: Any) -> str:
 
 
 class StateSerializer:
-    """Writes and reads the states of one plan."""
+    """Writes and reads the states of one pipeline, for one `kind` of iterator."""
 
-    def __init__(self, plan: Node) -> None:
-        self._plan = plan
-
-    @cached_property
-    def plan(self) -> list[str]:
-        return signature(self._plan)
+    def __init__(self, pipeline: Pipeline, kind: str) -> None:
+        self._pipeline, self._kind = pipeline, kind
+        # A state of an older format brings that format's rules with it.
+        self.analysis = analyse(pipeline.plan)
 
     @cached_property
     def _names(self) -> list[tuple[str, int]]:
         """Each file's name below the folder that it shares with its neighbours, and its size."""
         named = []
-        for node in self._plan.walk():
+        for node in self._pipeline.plan.walk():
             paths = [shown(file.path) for file in node.files]
             # By character, since URLs are not paths; then back to the last slash.
             folder = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071
@@ -62,35 +60,34 @@ class StateSerializer:
             "each": "".join(digest(file)[:_FILE_DIGEST_LENGTH] for file in listed),
         }
 
-    def write(self, kind: str, content: Mapping[str, Any], key: str = KEY) -> dict[str, str]:
-        body = {"version": VERSION, "kind": kind, "plan": self.plan, "files": self.files, **content}
-        if sources := sources_of(self._plan):
+    def write(self, content: Mapping[str, Any], key: str = KEY) -> dict[str, str]:
+        """Return a state that holds `content`, which has a `position`."""
+        body: dict[str, Any] = {"version": STATE_VERSION, "rules": self.analysis.version, "kind": self._kind}
+        body |= {"plan": signature(self.analysis.plan), "files": self.files, **content}
+        if sources := self._pipeline.iterables():
             begun = content["position"] is not None
-            body["starts"] = [
-                checked(each.start if begun and each.start else each.snapshot()) for each in sources
-            ]
+            body["starts"] = [checked((begun and each.reading.start) or each.snapshot()) for each in sources]
         return {key: _dumps({**body, "checksum": digest(body)})}
 
     def read(
-        self,
-        kind: str,
-        state: Mapping[str, Any],
-        key: str = KEY,
-        check: Callable[[dict[str, Any]], None] | None = None,
+        self, state: Mapping[str, Any], key: str = KEY, check: Callable[[dict[str, Any]], None] | None = None
     ) -> dict[str, Any]:
-        """The content of a state, or a ValueError that says why it does not fit. Rewinds the iterables."""
+        """Return a state's content and adopt its seeds, or raise a ValueError that says why it does not fit."""
         body = _parse(state, key)
-        if body["kind"] != kind:
-            raise ValueError(f"the state was saved by a {body['kind']}, not by a {kind}")
+        if body["kind"] != self._kind:
+            raise ValueError(f"the state was saved by a {body['kind']}, not by a {self._kind}")
         if check:
             check(body)
         if body["files"]["count"] and self._names:
             self._compare_files(body["files"])
-        for saved, own in zip_longest(body["plan"], self.plan, fillvalue="nothing"):
+        analysis = analyse(self._pipeline.plan, body.get("rules", 1))
+        for saved, own in zip_longest(body["plan"], signature(analysis.plan), fillvalue="nothing"):
             if saved != own:
                 raise ValueError(f"the state is of another pipeline: it has {saved} where this one has {own}")
-        for source, start in zip(sources_of(self._plan), body.get("starts", ()), strict=False):
+        for source, start in zip(self._pipeline.iterables(), body.get("starts", ()), strict=False):
             source.load(start)
+        self.analysis = analysis
+        self._pipeline.adopt(body["seeds"])
         return body
 
     def _compare_files(self, saved: dict[str, Any]) -> None:
@@ -119,12 +116,12 @@ def _parse(state: Mapping[str, Any], key: str) -> dict[str, Any]:
     try:
         body: dict[str, Any] = json.loads(state[key if key in keys else keys[0]])
         version = body["version"]
-        newer = version > VERSION
+        newer = version > STATE_VERSION
     except (TypeError, ValueError, KeyError, RecursionError) as error:
         raise ValueError(f"the state is damaged: {error!r}") from None
     if newer:
         raise ValueError(
-            f"the state has format version {version}, and this infeed reads up to {VERSION}: upgrade it"
+            f"the state has format version {version}, and this infeed reads up to {STATE_VERSION}: upgrade it"
         )
     if body.pop("checksum", None) != digest(body):
         raise ValueError("the state is damaged: its checksum is wrong")

@@ -1,13 +1,12 @@
 """Reading an input ahead, on a thread of its own."""
 
 from collections.abc import Generator
-from dataclasses import dataclass
 from typing import Any
 
 from infeed.block.positions import State
 from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
-from infeed.plan.node import Node
+from infeed.plan.node import Operator, Properties
 from infeed.plan.stream import Stream
 from infeed.runtime.threads.task_queue import ParallelTaskQueue, Task
 
@@ -15,15 +14,17 @@ from infeed.runtime.threads.task_queue import ParallelTaskQueue, Task
 _BLOCKS = 4
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Prefetch(Node):
+class Prefetch(Operator):
     kind = "prefetch"
-    is_passthrough = True
+    is_passthrough = is_pure_map = is_mergeable = True
 
     buffer_size: int
 
     def hints(self) -> dict[str, Any]:
         return {"buffer_size": "AUTOTUNE" if self.buffer_size == AUTOTUNE else self.buffer_size}
+
+    def properties(self) -> Properties:
+        return self.like_input()
 
     def stream(self, context: Context, state: State) -> Stream:
         def tasks() -> Generator[Task, None, None]:

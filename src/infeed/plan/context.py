@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from infeed.block.block import Block
 from infeed.block.hashing import hash_ints, hash_text, signed
@@ -12,9 +13,11 @@ from infeed.block.positions import Positions, State
 from infeed.block.results import BatchCapacity
 from infeed.plan import sizing
 from infeed.plan.metrics import Metrics
-from infeed.plan.node import AutoSeed, Node
 from infeed.plan.order_log import OrderLog
-from infeed.plan.stream import Reader
+from infeed.plan.retained import AutoSeed
+from infeed.plan.starvation import unless_starved
+from infeed.plan.stream import Reader, Stream
+from infeed.plan.watermark import remaining_rows, watermark_of
 
 
 class Executor(Protocol):
@@ -57,12 +60,40 @@ class Runtime(Protocol):
     def wait(self, condition: threading.Condition, timeout: float | None = None) -> None: ...
 
 
+class Scope(ExitStack):
+    """Holds context managers open, one for each key, until it is closed itself."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._held: dict[object, Any] = {}
+
+    def hold(self, key: object, make: Callable[[], Any]) -> Any:
+        if key not in self._held:
+            self._held[key] = self.enter_context(make())
+        return self._held[key]
+
+
+class Stage(Protocol):
+    """What a context needs of a plan node in order to open it."""
+
+    id: ClassVar[int | None]
+    endless: ClassVar[bool]
+
+    @property
+    def label(self) -> str: ...
+
+    def stream(self, context: "Context", state: State) -> Stream: ...
+
+
 class Context(NamedTuple):
-    """Immutable; a node hands its inputs a changed copy with `_replace`."""
+    """Gives a stream its resources, its seeds, and what the stages that read it require of it.
+
+    It is immutable: a node hands its inputs a changed copy with `_replace`.
+    """
 
     run: Runtime
-    # Applies the rewrite rules to a plan that a user's function returned.
-    optimize: Callable[[Node], Node]
+    # Plans a dataset that a user's function returned.
+    planner: Callable[[Any], Stage]
     metrics: Metrics
     epoch: int
     seeds: Mapping[AutoSeed, int]
@@ -90,6 +121,10 @@ class Context(NamedTuple):
     siblings: int = 1
     # Without it, as in an interleave's inner datasets, a stream that may be read again keeps its order.
     order_log: OrderLog | None = None
+    # How many passes each endless repeat has begun, if a later stage needs to know.
+    passes: dict[object, int] | None = None
+    # What the stages under a read by index keep open from one fetch to the next.
+    scope: Scope | None = None
 
     @property
     def block_bytes(self) -> int:
@@ -103,22 +138,34 @@ class Context(NamedTuple):
     def sizer(self) -> sizing.Sizer:
         return sizing.Sizer(self.block_bytes)
 
-    def open(self, node: Node, state: State = None, slot: int | str = "", group_rows: int = 0) -> Reader:
-        """Start reading `node`. `slot` tells apart a stage's inputs; a number also starts a branch of tape."""
-        metrics, order_log = self.metrics.input((slot, node.label), node.label), self.order_log
+    def open(
+        self, node: Stage, state: State = None, slot: int | str = "", group_rows: int = 0, drops: bool = False
+    ) -> Reader:
+        """Start reading an input from `state`.
+
+        `slot` tells apart a stage's inputs. `drops` says that the stage may make nothing of any number of rows.
+        """
+        label, order_log, passes = node.label, self.order_log, self.passes
+        metrics, watched = self.metrics.input((slot, label), label), drops and node.endless
         if order_log:
             order_log = OrderLog(order_log, slot) if isinstance(slot, int) else order_log
             state = order_log.load(state)
-        context = self._replace(metrics=metrics, group_rows=group_rows, order_log=order_log)
-        start = partial(context.attach_order_log(), state)
-        return Reader(node.stream(context, state), start, metrics, self.run)
+        passes = {} if watched and passes is None else passes
+        context = self._replace(metrics=metrics, group_rows=group_rows, order_log=order_log, passes=passes)
+        if node.id is not None and watermark_of(state) == node.id:
+            stream = remaining_rows(partial(context._replace(replayed=True).open, node), state)
+        else:
+            stream = node.stream(context, state)
+        if watched:
+            stream = unless_starved(stream, self.metrics, {} if passes is None else passes)
+        return Reader(stream, partial(context.attach_order_log(), state), metrics, self.run)
 
     def attach_order_log(self) -> Callable[[State], State]:
-        """What makes a state from before now good for the unordered streams that are opened later."""
+        """Return a function that adds later interleaves' read order to an earlier state."""
         return self.order_log.attach_order_log() if self.order_log and self.replayed else lambda state: state
 
     def in_turn(self, number: int, block: Block) -> Block:
-        """A block of stream `number` of several that follow one another, with that number in its states."""
+        """Put `number` into a block's states: it says which of several successive streams the block is from."""
         inner, completed = block.positions, self.attach_order_log()
         return block.at(Positions.of(lambda row: [number, completed(inner.after(row))], len(block)))
 
@@ -126,7 +173,7 @@ class Context(NamedTuple):
         return self._replace(pass_key=signed(self.pass_key + pass_key))
 
     def label(self, source: str) -> int:
-        """The number that stands for a source's name in origins."""
+        """Return the number that stands for a source's name in origins."""
         number = hash_text(source)
         self.run.labels[number] = source
         return number
@@ -135,7 +182,7 @@ class Context(NamedTuple):
         return self.seeds[seed] if isinstance(seed, AutoSeed) else seed
 
     def random_key(self, seed: int | AutoSeed, kind: str) -> int:
-        """The key of an operator's random stream in this epoch, pass and outer row."""
+        """Return the key of an operator's random stream in this epoch, pass and outer row."""
         return hash_ints(self.seed(seed), hash_text(kind), self.epoch, self.pass_key)
 
     def may_reorder(self, deterministic: bool | None) -> bool:

@@ -1,8 +1,8 @@
-"""The choices of unordered streams, for the positions that lie before those streams.
+"""Logs each nondeterministic interleave's read order, so a restore can repeat it.
 
 A stage such as a shuffle resumes by reading rows again, and must meet them in the same order. A position
-inside an unordered stream has the script of that stream's later choices. One from before the stream was
-opened, such as the start or a row of an earlier `repeat` pass, gets the whole script from here.
+inside an unordered interleave holds the order of its later reads. A position from before the interleave was
+opened, such as the start or a row of an earlier `repeat` pass, gets the whole read order from this log.
 """
 
 import threading
@@ -13,11 +13,11 @@ from infeed.block.positions import State
 
 # Plain JSON data, which only the stream that made it understands.
 ReadOrder = list[Any]
-_INNER, _SCRIPTS = "before", "scripts"
+_INNER, _ORDERS = "before", "scripts"
 
 
 class _Link:
-    """The last link is empty, so that only bookmarks keep scripts alive."""
+    """The last link is empty, so that only earlier positions keep orders alive."""
 
     entry: "tuple[str, Callable[[], ReadOrder], _Link] | None" = None
 
@@ -25,7 +25,7 @@ class _Link:
 class _Shared:
     def __init__(self, restored: bool) -> None:
         self.lock = threading.Lock()
-        # Scripts from a saved state, for streams that have not been opened yet.
+        # Read orders from a saved state, for streams that have not been opened yet.
         self.waiting: dict[str, ReadOrder] = {}
         self.unordered: dict[str, bool] = {}
         self.restored = restored
@@ -41,12 +41,12 @@ class OrderLog:
         self._last = _Link()
 
     def load(self, state: State) -> State:
-        """Take over the scripts that a bookmark has added to a state, and return the state without them."""
-        while isinstance(state, dict) and _SCRIPTS in state:
+        """Take over the orders that have been attached to a state, and return the state without them."""
+        while isinstance(state, dict) and _ORDERS in state:
             with self._shared.lock:
                 # Those further out were added later, and reach further.
-                self._shared.waiting = state[_SCRIPTS] | self._shared.waiting
-                self._shared.unordered |= {key.rpartition(" ")[0]: True for key in state[_SCRIPTS]}
+                self._shared.waiting = state[_ORDERS] | self._shared.waiting
+                self._shared.unordered |= {key.rpartition(" ")[0]: True for key in state[_ORDERS]}
             state = state[_INNER]
         return state
 
@@ -61,24 +61,24 @@ class OrderLog:
         return known if saved is None else saved
 
     def record(self, pass_key: int, begin: Callable[[ReadOrder | None], Callable[[], ReadOrder]]) -> None:
-        """`begin` gets a stream's saved script, if there is one, and returns what tells its script later."""
+        """`begin` gets a stream's saved order, if there is one, and returns what tells its order later."""
         key = f"{self._path} {pass_key}"
         with self._shared.lock:
-            script = begin(self._shared.waiting.pop(key, None))
+            order = begin(self._shared.waiting.pop(key, None))
             for order_log in (self, *self._ancestors):
-                order_log._last.entry = key, script, (last := _Link())
+                order_log._last.entry = key, order, (last := _Link())
                 order_log._last = last
 
     def attach_order_log(self) -> Callable[[State], State]:
-        """What adds to a state the scripts of the streams that are opened from now on."""
+        """Return a function that adds to a state the orders of the streams that are opened from now on."""
         first, shared, path = self._last, self._shared, self._path
 
-        def with_scripts(state: State) -> State:
+        def with_orders(state: State) -> State:
             with shared.lock:
-                link, scripts = first, {k: v for k, v in shared.waiting.items() if k.startswith(path)}
+                link, orders = first, {k: v for k, v in shared.waiting.items() if k.startswith(path)}
                 while link.entry:
-                    key, script, link = link.entry
-                    scripts[key] = script()
-            return {_INNER: state, _SCRIPTS: scripts} if scripts else state
+                    key, order, link = link.entry
+                    orders[key] = order()
+            return {_INNER: state, _ORDERS: orders} if orders else state
 
-        return with_scripts
+        return with_orders

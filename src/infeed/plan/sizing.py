@@ -10,7 +10,7 @@ BLOCK_SECONDS = 0.01
 READ_BYTES = 1 << 20
 # A block may be this many times too large, so as to hold a whole batch.
 STRETCH = 3
-# A batch that someone keeps holds on to the slab that it is a view of.
+# A batch that someone keeps holds on to the buffer that it is a view of.
 BATCHES_IN_BUFFER = 8
 _GROWTH = 8
 
@@ -20,12 +20,12 @@ class Sizer:
 
     def __init__(self, nbytes: int) -> None:
         self.rows, self.nbytes = 1, nbytes
-        self.seconds, self.most = BLOCK_SECONDS, BLOCK_ROWS
+        self.seconds, self.least, self.most = BLOCK_SECONDS, 1, BLOCK_ROWS
 
     def update(self, rows: int, nbytes: int, seconds: float = 0.0) -> None:
         """Learn from a block that was just made."""
         by_bytes = rows * self.nbytes // max(nbytes, 1)
-        by_time = int(rows * self.seconds / max(seconds, 1e-9))
+        by_time = max(int(rows * self.seconds / max(seconds, 1e-9)), self.least)
         self.rows = max(1, min(self.rows * _GROWTH, by_bytes, by_time, self.most, BLOCK_ROWS))
 
     def whole_groups(self, start: int, size: int) -> int:

@@ -46,7 +46,9 @@ class Reader:
         self.close()
 
     def __iter__(self) -> Iterator[Block]:
-        while (block := self.read()) is not None:
+        while (block := self._current()) is not None:
+            block = block.slice(self._offset, len(block))
+            self.advance(len(block))
             yield block
 
     def close(self) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from infeed.plan.node import Node
+from infeed.planner.traversal import run_of
 
 
 def _call(name: str, arguments: dict[str, Any]) -> str:
@@ -10,7 +11,7 @@ def _call(name: str, arguments: dict[str, Any]) -> str:
 
 
 def signature(plan: Node) -> list[str]:
-    """What a state must agree on: each operator that decides the rows, without names and speed settings."""
+    """Return what a state must agree on: each operator that decides the rows, without names and hints."""
     return [_call(node.kind, node.arguments()) for node in plan.walk() if not node.is_passthrough]
 
 
@@ -22,15 +23,11 @@ def _line(node: Node) -> str:
 
 
 def outline(plan: Node) -> list[str]:
-    """A line for each stage, from the source down. The inputs of a stage that has several are indented."""
-    if len(plan.inputs) > 1:
-        branches = [outline(each) for each in plan.inputs]
-        above = [
-            ("- " if index == 0 else "  ") + line for lines in branches for index, line in enumerate(lines)
-        ]
-    else:
-        above = outline(plan.input) if plan.inputs else []
-    return [*above, _line(plan)]
+    """Return a line for each stage, from the source down. The inputs of a stage with several are indented."""
+    source, run = run_of(plan, lambda node: len(node.inputs) == 1)
+    branches = [outline(each) for each in source.inputs]
+    above = [("  " if index else "- ") + line for lines in branches for index, line in enumerate(lines)]
+    return [*above, *map(_line, [source, *run])]
 
 
 def before_and_after(written: Node, run: Node) -> str:

@@ -90,7 +90,6 @@ def read_options(longest: int) -> dict[str, Any]:
     return {"use_threads": False, "block_size": max(longest + 2, sizing.READ_BYTES // _PIECES_IN_READ)}
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ChunkedFile(UntypedFile):
     """A table in a text format, which is parsed a chunk of whole records at a time."""
 

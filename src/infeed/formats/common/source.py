@@ -1,7 +1,5 @@
 """The plan node that every file format builds on."""
 
-from dataclasses import dataclass
-
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.origins import RECORD, new_origins
@@ -10,14 +8,13 @@ from infeed.block.row_errors import RowError
 from infeed.errors import DataLossError
 from infeed.io.paths import shown
 from infeed.plan.context import Context
-from infeed.plan.node import File, Node
+from infeed.plan.node import File, Source
 from infeed.plan.stream import Stream
 
 _FAILED = "failed"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class FileSource(Node):
+class FileSource(Source):
     """The rows of one file. A subclass provides `records` and `spec`.
 
     What `records` raises becomes an error row that ends the file, so the rows before it arrive, and

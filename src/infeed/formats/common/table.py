@@ -2,16 +2,16 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from infeed.block.row_errors import RowError
-from infeed.errors import DataLossError
+from infeed.errors import DataLossError, never_skipped
 from infeed.formats.common.source import FileSource
 from infeed.io.paths import find_files, shown
 from infeed.plan.context import Context
+from infeed.plan.retained import Key, retained
 
 # Types are inferred from the rows before the first of these limits. Changing one can change users' values.
 SAMPLE_ROWS = 10_000
@@ -20,7 +20,6 @@ SAMPLE_FILES = 256
 _MOST_NAMES_SHOWN = 30
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class TableFile(FileSource):
     """One file of a table, whose rows are dicts of the wanted `columns`."""
 
@@ -39,19 +38,15 @@ class TableFile(FileSource):
             if name not in known:
                 found = ", ".join(repr(each[:80]) for each in names[:_MOST_NAMES_SHOWN]) or "none"
                 more = ", ..." * (len(names) > _MOST_NAMES_SHOWN)
-                raise self.refusal(f"{argument} names {name!r}, but the columns are {found}{more}{hint}")
+                problem = f"{argument} names {name!r}, but the columns are {found}{more}{hint}"
+                raise never_skipped(self.refusal(problem))
 
 
-class Table:
-    """The files that are read as one, and their types once they have been inferred."""
+class Table(Key):
+    """The files that are read as one. Their types are retained once they have been inferred."""
 
     def __init__(self, paths: Sequence[str] = ()) -> None:
-        self.paths = paths
-        self.types: Any = None
-
-    @cached_property
-    def members(self) -> frozenset[str]:
-        return frozenset(self.paths)
+        self.paths, self.members = paths, frozenset(paths)
 
 
 # For each running iterator, the tables of the files that its interleaves open one at a time.
@@ -60,7 +55,6 @@ _LISTED: WeakKeyDictionary[Any, dict[tuple[int, str], Table]] = WeakKeyDictionar
 _LOCKS: WeakKeyDictionary[Any, WeakKeyDictionary[Table, threading.Lock]] = WeakKeyDictionary()
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class UntypedFile(TableFile):
     """A format that states no types. They come from the first rows of the table, whichever files hold them."""
 
@@ -82,9 +76,7 @@ class UntypedFile(TableFile):
         table = self._table(context)
         locks = _LOCKS.setdefault(context.run, WeakKeyDictionary()) if context else WeakKeyDictionary()
         with locks.setdefault(table, threading.Lock()):
-            if table.types is None:
-                table.types = self.infer(list(self.sample(table.paths or [self.file.path])))
-        return table.types
+            return retained(table, lambda: self.infer(list(self.sample(table.paths or [self.file.path]))))
 
     def _table(self, context: Context | None) -> Table:
         listed = getattr(context, "listed", ())
@@ -100,7 +92,7 @@ class UntypedFile(TableFile):
         rows = nbytes = 0
         for path in paths[:SAMPLE_FILES]:
             try:
-                source = self if path == self.file.path else replace(self, file=find_files(path)[0])
+                source = self if path == self.file.path else self.replace(file=find_files(path)[0])
                 for piece, sizes in source.samples():
                     for count, size in enumerate(sizes, 1):
                         rows, nbytes = rows + 1, nbytes + size

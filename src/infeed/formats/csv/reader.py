@@ -72,7 +72,6 @@ def _cut(plan: _Plan, integers: Array, chunk: Chunk, ended: bool) -> tuple[int, 
     return records.used, _Found(records, survey(data, delimiter)[1] if padded is None else padded)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class CsvFile(ChunkedFile):
     """The rows of one CSV file.
 

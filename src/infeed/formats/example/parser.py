@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,6 @@ from infeed.plan.node import SpecOf
 _BYTE = np.dtype(np.uint8)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ParseExample(MapNode):
     """Parses each row, a serialised Example, into a dict of `features`."""
 

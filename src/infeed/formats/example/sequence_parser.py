@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,6 @@ from infeed.plan.node import SpecOf
 _MALFORMED = "the record is not a well-formed SequenceExample"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ParseSequenceExample(ParseExample):
     """Parses each row into a dict of the context's `features` and a dict of the feature `lists`."""
 

@@ -25,7 +25,8 @@ from infeed.ops.map.chain import BlockFunction
 from infeed.ops.map.node import MapNode
 from infeed.ops.map.random_map import row_generators, row_stream_key
 from infeed.plan.context import Context
-from infeed.plan.node import AutoSeed, SpecOf
+from infeed.plan.node import SpecOf
+from infeed.plan.retained import AutoSeed
 
 # The keys that lead from an element to a leaf.
 Path = tuple[Any, ...]
@@ -56,7 +57,6 @@ def _encoded(column: Column) -> Sequence[Any]:
     return [np.asarray(SimpleNamespace(__array_interface__=each, column=column)) for each in layouts]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class DecodeImage(MapNode):
     """Decodes the image at `path` in each row. `seed` is None if the options are not random."""
 

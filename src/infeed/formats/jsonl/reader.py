@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -55,7 +54,6 @@ def _has_doubtful_floats(array: Any, buffer: Any) -> bool:
     return not np.abs(values).max(initial=0) < 2**53
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class JsonlFile(ChunkedFile):
     """The objects of one JSON Lines file."""
 

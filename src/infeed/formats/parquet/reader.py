@@ -4,7 +4,6 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -30,7 +29,6 @@ _BATCH_ROWS, _BATCH_BYTES = 1 << 16, 1 << 23
 _BUFFER_BYTES = 1 << 20
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ParquetFile(TableFile):
     """The rows of one Parquet file. Damage loses only the rest of its row group."""
 

@@ -2,7 +2,6 @@
 
 import io
 import re
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -65,7 +64,6 @@ def _members(found: Indices, names: Array) -> _Members:
     return _Members(*[column[wanted] for column in columns])
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class TarFile(FileSource):
     """The samples of one WebDataset archive."""
 

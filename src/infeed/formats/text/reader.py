@@ -2,7 +2,6 @@
 
 import codecs
 import io
-from dataclasses import dataclass
 from typing import Any
 
 from infeed.block.block import Block
@@ -23,7 +22,6 @@ _FIRST_READ = 1 << 14
 _LONG_LINE = 256
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class TextFile(FileSource):
     """The lines of one text file.
 

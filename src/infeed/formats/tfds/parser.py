@@ -7,7 +7,6 @@ inner level. An encoded tensor with several unknown sizes is its value beside it
 import math
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,6 @@ LARGEST_TENSOR = 2**31
 Parsed = Mapping[str, Column]
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ParseTfds(MapNode):
     """Parses each row, an Example from TensorFlow Datasets, into nested `fields`."""
 

@@ -17,7 +17,7 @@ from infeed.io.opening import open_file
 from infeed.io.paths import find_files, shown
 from infeed.ops.interleave.node import Interleave
 from infeed.plan.context import Context
-from infeed.plan.node import UNKNOWN_CARDINALITY, File
+from infeed.plan.node import UNKNOWN_CARDINALITY, File, Properties
 from infeed.plan.stream import Stream
 
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -40,7 +40,6 @@ class Piece:
         return self.file.size * len(self.rows) // self.length
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class PieceRecords(TFRecordFile):
     """The records of one `Piece`, checked against the number that the metadata lists."""
 
@@ -70,7 +69,6 @@ class PieceRecords(TFRecordFile):
             raise self.damage(problem, min(read, stop))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class ReadPieces(Interleave):
     """Reads the pieces of a split, whose `length` the metadata gives."""
 
@@ -82,9 +80,9 @@ class ReadPieces(Interleave):
     def arguments(self) -> dict[str, Any]:
         return {"split": self.split, "num_parallel_reads": self.cycle_length if self.cycle_length > 1 else None}
 
-    def cardinality(self) -> int:
+    def properties(self) -> Properties:
         # A worker's share of the files has no known length.
-        return self.length if self.input.cardinality() >= 0 else UNKNOWN_CARDINALITY
+        return Properties(self.length if self.input.cardinality >= 0 else UNKNOWN_CARDINALITY, None, True)
 
 
 def _metadata(directory: str, name: str) -> Any:

@@ -3,7 +3,6 @@
 import os
 import struct
 import zlib
-from dataclasses import dataclass
 from typing import IO, Any, Self
 
 import numpy as np
@@ -30,7 +29,6 @@ _FIRST_READ = 1 << 18
 _HEADER, _FOOTER, _FRAME = 12, 4, 16
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class TFRecordFile(FileSource):
     """The records of one TFRecord file, as bytes, with their checksums verified."""
 

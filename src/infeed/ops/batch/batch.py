@@ -1,6 +1,5 @@
 """Batching: `batch` and `padded_batch` differ only in how they collate."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from infeed.block.arrays import Indices
@@ -8,9 +7,9 @@ from infeed.block.block import Block
 from infeed.block.positions import Positions, State
 from infeed.block.spec import Spec
 from infeed.ops.batch.collate import Stack
-from infeed.ops.batch.grouping import Grouping
+from infeed.ops.batch.grouping import GroupingNode
 from infeed.plan.context import Context
-from infeed.plan.node import INFINITE_CARDINALITY, Node, SpecOf
+from infeed.plan.node import INFINITE_CARDINALITY, Properties, SpecOf
 from infeed.plan.stream import Stream
 
 
@@ -20,12 +19,10 @@ def group_count(rows: int, size: int, drop_remainder: bool) -> int:
     return rows // size if drop_remainder else -(-rows // size)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Batch(Node):
+class Batch(GroupingNode):
     kind = "batch"
 
     size: int
-    drop_remainder: bool
     collate: Stack
 
     def arguments(self) -> dict[str, Any]:
@@ -35,27 +32,24 @@ class Batch(Node):
             **self.collate.arguments(),
         }
 
-    def cardinality(self) -> int:
-        return group_count(self.input.cardinality(), self.size, self.drop_remainder)
+    @property
+    def user_function(self) -> Any:
+        return getattr(self.collate, "function", None)
+
+    def properties(self) -> Properties:
+        rows = self.input.cardinality
+        shardable = not self.drop_remainder or rows == INFINITE_CARDINALITY
+        return Properties(group_count(rows, self.size, self.drop_remainder), self.size, shardable)
 
     def spec(self, of: SpecOf) -> Spec:
         return self.collate.spec(of(self.input), self.size if self.drop_remainder else None)
-
-    @property
-    def is_shardable(self) -> bool:
-        return not self.drop_remainder or self.input.cardinality() == INFINITE_CARDINALITY
-
-    @property
-    def batch_size(self) -> int:
-        return self.size
 
     def stream(self, context: Context, state: State) -> Stream:
         def emit(rows: Block, sizes: Indices, positions: Positions) -> Block:
             return self.collate(context, rows, sizes).at(positions)
 
-        return Grouping(context, [self.size], self.drop_remainder, emit, state).stream(self.input)
+        return self.grouped(context, state, self.input, [self.size], emit)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class PaddedBatch(Batch):
     kind = "padded_batch"

@@ -6,7 +6,10 @@ from infeed.block.positions import LazyState, State
 
 
 class DeliveredErrors:
-    """The state is their number if the input keeps its order, and otherwise the keys of their origins."""
+    """Tracks errors raised while a batch fills, so a restore skips them.
+
+    It saves a count, or the keys of their origins if the input is unordered.
+    """
 
     def __init__(self, state: State, ordered: bool) -> None:
         self.counts = isinstance(state, int) and (ordered or state > 0)
@@ -14,9 +17,9 @@ class DeliveredErrors:
         self._saved_keys = frozenset(() if isinstance(state, int) else state)
         self._keys: list[int] = []
 
-    def is_new(self, poison: Block) -> bool:
+    def is_new(self, failed: Block) -> bool:
         """Note the input's next error row, and say whether it is still to be given."""
-        self._keys.append(key := int(poison.origins[0, KEY]))
+        self._keys.append(key := int(failed.origins[0, KEY]))
         return len(self._keys) > self._saved_count and key not in self._saved_keys
 
     def later(self) -> State:

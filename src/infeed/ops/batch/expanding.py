@@ -48,7 +48,7 @@ def split_rows(
 
 def expanded(context: Context, source: Node, state: State, split: Split) -> Stream:
     input_state, first, gone = state or (None, 0, 0)
-    with context._replace(replayed=True).open(source, input_state) as reader:
+    with context._replace(replayed=True).open(source, input_state, drops=True) as reader:
         for rows, parts, before, number in split_rows(context, reader, split, first):
             ends = np.ones(1, np.int64) if parts is None else parts[2].cumsum()
             positions = _positions(rows.positions, before, number, ends)

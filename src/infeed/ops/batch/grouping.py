@@ -19,7 +19,7 @@ from infeed.ops.batch.collate import affordable, worth_a_view
 from infeed.ops.batch.delivered_errors import DeliveredErrors
 from infeed.ops.map.calling import IN_FUNCTIONS
 from infeed.plan.context import Context
-from infeed.plan.node import Node
+from infeed.plan.node import Node, Operator
 from infeed.plan.stream import Reader, Stream
 
 # Gets fault-free rows, the sizes of their groups, and the position after each group. May raise `BadRow`.
@@ -34,20 +34,42 @@ def with_errors(context: Context, row: Block, error: Exception, *, marks_lost_ro
     return Block.of_rows([row_error], row.origins, row.positions)
 
 
-class Grouping:
-    def __init__(
-        self, context: Context, sizes: Sequence[int], drop_remainder: bool, emit: Emit, state: State
-    ) -> None:
-        self._context, self._sizes, self._drop_remainder, self._emit = (
-            context,
-            np.array(sizes),
-            drop_remainder,
-            emit,
+class GroupingNode(Operator):
+    """An operator that cuts its input's rows into consecutive groups."""
+
+    drop_remainder: bool = False
+    # Set by `lower`: the values of `Options.deterministic` under which error rows are known by their keys.
+    keyed_under: tuple[bool, ...] = ()
+
+    def lower(self) -> Node:
+        return self.replace(
+            keyed_under=tuple(each for each in (False, True) if _known_by_key(self.input, each))
         )
+
+    def grouped(self, context: Context, state: State, source: Node, sizes: Sequence[int], emit: Emit) -> Stream:
+        """Yield what `emit` makes of the groups of `source`, whose `sizes` form a cycle."""
+        ordered = (
+            context.replayed or context.requires_determinism or context.deterministic not in self.keyed_under
+        )
+        return _Grouping(context, sizes, self.drop_remainder, emit, state, ordered).stream(source)
+
+
+class _Grouping:
+    def __init__(
+        self,
+        context: Context,
+        sizes: Sequence[int],
+        drop_remainder: bool,
+        emit: Emit,
+        state: State,
+        ordered: bool,
+    ) -> None:
+        self._context, self._sizes, self._smallest = context, np.array(sizes), min(sizes)
+        self._drop_remainder, self._emit = drop_remainder, emit
         saved: list[Any] = state or [None, 0, 0]
-        self._input_state, self._turn, self._saved_raised = saved
+        self._input_state, self._turn, delivered = saved
         self._mark: LazyState = fixed(self._input_state)
-        self._raised, self._smallest = DeliveredErrors(0, ordered=True), min(sizes)
+        self._errors = DeliveredErrors(delivered, ordered)
         self._held: list[Block] = []
         self._count = 0
         # Counts groups, not rows.
@@ -55,15 +77,12 @@ class Grouping:
 
     def stream(self, source: Node) -> Stream:
         context, size = self._context, self._smallest * (len(self._sizes) == 1)
-        self._raised = DeliveredErrors(
-            self._saved_raised, context.replayed or not _known_by_key(context, source)
-        )
-        context = context._replace(replayed=context.replayed or self._raised.counts)
+        context = context._replace(replayed=context.replayed or self._errors.counts)
         with context.open(source, self._input_state, group_rows=size) as reader:
             self._mark = reader.mark
             while True:
-                poison = self._gather(reader)
-                if poison is None:
+                failed = self._gather(reader)
+                if failed is None:
                     ended = self._count < self._sizes[self._turn]
                     if ended and (self._drop_remainder or not self._count):
                         return
@@ -71,9 +90,9 @@ class Grouping:
                     if not is_error_row:
                         yield block
                         continue
-                    poison = block
-                if self._raised.is_new(poison):
-                    yield poison.at(_error_row_position(self._mark, self._turn, self._raised.mark()))
+                    failed = block
+                if self._errors.is_new(failed):
+                    yield failed.at(_error_row_position(self._mark, self._turn, self._errors.mark()))
 
     def _next_sizes(self, count: int) -> Indices:
         if len(self._sizes) == 1:
@@ -96,7 +115,7 @@ class Grouping:
         return None
 
     def _groups(self, read_so_far: LazyState) -> tuple[Block, bool]:
-        """The groups that the held rows make, or a row of the first group that turns out to be poison."""
+        """The groups that the held rows make, or a row of the first group that turns out to be failed."""
         rows = Block.join(self._held)
         sizes = self._next_sizes(min(self._sizer.rows, self._count // self._smallest))
         sizes = sizes[: sizes.cumsum().searchsorted(self._count, "right")]
@@ -107,7 +126,7 @@ class Grouping:
         while True:
             ends = sizes.cumsum()
             inner = Positions.of(lambda _: read_so_far(), 1) if short else rows.positions.take(ends - 1)
-            positions = _group_positions(inner, len(sizes), self._turn, len(self._sizes), self._raised.later())
+            positions = _group_positions(inner, len(sizes), self._turn, len(self._sizes), self._errors.later())
             seconds = IN_FUNCTIONS.seconds
             try:
                 block = self._emit(rows.slice(0, int(ends[-1])), sizes, positions)
@@ -121,7 +140,7 @@ class Grouping:
         self._sizer.update(len(sizes), block.nbytes, IN_FUNCTIONS.seconds - seconds)
         self._hold(*rows_from(self._held, int(ends[-1])))
         self._mark, self._turn = inner.mark(len(sizes) - 1), (self._turn + len(sizes)) % len(self._sizes)
-        self._raised.begin_group()
+        self._errors.begin_group()
         return block, False
 
     def _hold(self, *blocks: Block) -> None:
@@ -129,15 +148,15 @@ class Grouping:
         self._count = sum(map(len, blocks))
 
 
-def _may_reorder(context: Context, source: Node) -> bool:
-    parallel = [node for node in source.walk() if getattr(node, "parallelism", None)]
-    return any(context.may_reorder(getattr(node, "deterministic", None)) for node in parallel)
-
-
-def _known_by_key(context: Context, source: Node) -> bool:
+def _known_by_key(plan: Node, deterministic: bool) -> bool:
     """Whether rows may be reordered, and none is then made from its neighbours or by its place."""
-    after = [node for node in source.walk() if _may_reorder(context, node)]
-    return bool(after) and all(node.is_shardable and node.batch_size is None for node in after)
+    reordered: set[Node] = set()
+    for node in plan.walk():
+        own = getattr(node, "deterministic", None)
+        unordered = getattr(node, "parallelism", None) and not (deterministic if own is None else own)
+        if unordered or not reordered.isdisjoint(node.inputs):
+            reordered.add(node)
+    return bool(reordered) and all(node.is_shardable and node.batch_size is None for node in reordered)
 
 
 def _group_positions(inner: Positions, count: int, turn: int, cycle: int, raised: State) -> Positions:

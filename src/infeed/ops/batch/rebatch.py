@@ -1,7 +1,7 @@
 """Cutting batches anew: by a cycle of sizes, or into a fixed number of pieces each."""
 
-from dataclasses import dataclass, replace
-from itertools import takewhile
+from bisect import bisect_right
+from itertools import accumulate, takewhile
 from typing import Any
 
 import numpy as np
@@ -16,36 +16,37 @@ from infeed.block.stacking import BadRow
 from infeed.block.structure import MIXED, flatten
 from infeed.ops.batch.collate import Stack
 from infeed.ops.batch.expanding import Parts, expanded
-from infeed.ops.batch.grouping import Grouping
-from infeed.ops.batch.unbatch import Unbatch
+from infeed.ops.batch.grouping import GroupingNode
+from infeed.ops.batch.unbatch import Unbatch, unbatched_cardinality
 from infeed.ops.sources.range import counted
 from infeed.plan.context import Context
-from infeed.plan.node import Node, SpecOf, static_spec
+from infeed.plan.node import Node, Operator, Properties, SpecOf
+from infeed.plan.specs import static_spec
 from infeed.plan.stream import Stream
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Rebatch(Node):
+class Rebatch(GroupingNode):
     kind = "rebatch"
+    depth_weight = 3
 
     sizes: tuple[int, ...]
-    drop_remainder: bool
+    # The input's spec, if some sizes are 0 and the plan tells it.
+    static: Spec | None = None
 
     def arguments(self) -> dict[str, Any]:
         return {"batch_size": list(self.sizes), "drop_remainder": self.drop_remainder or None}
 
-    def cardinality(self) -> int:
-        rows = Unbatch(inputs=self.inputs).cardinality()
-        if rows < 0:
-            return rows
-        laps, left = divmod(rows, sum(self.sizes))
-        ends = np.cumsum(self.sizes)
-        whole = int(ends.searchsorted(left, "right"))
-        return (
-            laps * len(ends)
-            + whole
-            + (not self.drop_remainder and left > (int(ends[whole - 1]) if whole else 0))
-        )
+    def choices(self) -> dict[str, Any]:
+        return {"static": static_spec(self.input) if 0 in self.sizes else None}
+
+    def properties(self) -> Properties:
+        length = unbatched_cardinality(self.input)
+        if length >= 0:
+            laps, left = divmod(length, sum(self.sizes))
+            ends = [0, *accumulate(self.sizes)]
+            whole = bisect_right(ends, left) - 1
+            length = laps * len(self.sizes) + whole + (not self.drop_remainder and left > ends[whole])
+        return Properties(length, self.sizes[0] if len(set(self.sizes)) == 1 else None, not self.drop_remainder)
 
     def spec(self, of: SpecOf) -> Spec:
         batches = of(self.input)
@@ -53,18 +54,6 @@ class Rebatch(Node):
         before = next((leaf.shape[0] for leaf in flatten(batches)[1] if leaf.shape), None)
         known = size and (self.drop_remainder or (before is not None and before % size == 0))
         return batched_spec(rows, size if known else None)
-
-    @property
-    def is_shardable(self) -> bool:
-        return not self.drop_remainder
-
-    @property
-    def batch_size(self) -> int | None:
-        return self.sizes[0] if len(set(self.sizes)) == 1 else None
-
-    @property
-    def makes_empty_batches(self) -> bool:
-        return 0 in self.sizes
 
     def stream(self, context: Context, state: State) -> Stream:
         if 0 in self.sizes:
@@ -74,7 +63,7 @@ class Rebatch(Node):
             return Stack()(context, rows, sizes).at(positions)
 
         rows = Unbatch(inputs=self.inputs, name=self.name)
-        return Grouping(context, self.sizes, self.drop_remainder, emit, state).stream(rows)
+        return self.grouped(context, state, rows, self.sizes, emit)
 
     def _zeros_from(self, turn: int) -> int:
         return len(list(takewhile(lambda size: size == 0, (self.sizes * 2)[turn:])))
@@ -83,12 +72,12 @@ class Rebatch(Node):
         """Empty batches are cut from their neighbours, or made from the spec if there is none."""
         alone = not isinstance(state, list)
         if not isinstance(state, int):
-            filled = replace(self, sizes=tuple(size for size in self.sizes if size))
+            filled = self.replace(sizes=tuple(size for size in self.sizes if size), id=None)
             for block in expanded(context, filled, state, self._with_empty_batches):
                 alone = False
                 yield block
-        if alone and (spec := static_spec(self)) is not None:
-            structure, leaves = flatten(spec)
+        if alone and self.static is not None:
+            structure, leaves = flatten(self.static)
             shapes = [[0, *(size or 0 for size in leaf.shape[1:])] for leaf in leaves]
             dtypes = [leaf.dtype if isinstance(leaf.dtype, np.dtype) else object for leaf in leaves]
             for number in range(state or 0, self._zeros_from(0)):
@@ -112,8 +101,7 @@ class Rebatch(Node):
         )
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class SplitBatches(Node):
+class SplitBatches(Operator):
     """The legacy form. Each field is cut on its own, in pieces of ceil(rows / replicas)."""
 
     kind = "rebatch"
@@ -123,9 +111,10 @@ class SplitBatches(Node):
     def arguments(self) -> dict[str, Any]:
         return {"num_replicas": self.replicas}
 
-    def cardinality(self) -> int:
-        batches = self.input.cardinality()
-        return batches * self.replicas if batches > 0 else batches
+    def properties(self) -> Properties:
+        batches, size = self.input.cardinality, self.input.batch_size
+        piece = size // self.replicas if size and size % self.replicas == 0 else None
+        return Properties(batches * self.replicas if batches > 0 else batches, piece, True)
 
     def spec(self, of: SpecOf) -> Spec:
         def piece(leaf: TensorSpec) -> TensorSpec:
@@ -136,19 +125,6 @@ class SplitBatches(Node):
         batches = of(self.input)
         unbatched_spec(batches)
         return map_spec(piece, batches)
-
-    @property
-    def is_shardable(self) -> bool:
-        return True
-
-    @property
-    def batch_size(self) -> int | None:
-        size = self.input.batch_size
-        return size // self.replicas if size and size % self.replicas == 0 else None
-
-    @property
-    def makes_empty_batches(self) -> bool:
-        return True
 
     def stream(self, context: Context, state: State) -> Stream:
         return expanded(context, self.input, state, self._pieces)
@@ -164,3 +140,7 @@ class SplitBatches(Node):
             starts = np.minimum(pieces * step, lengths)
             columns.append(cutting.cut(column, owners, starts, np.minimum(step, lengths - starts)))
         return batches.structure, columns, np.full(len(batches), self.replicas)
+
+
+def may_make_empty_batches(plan: Node) -> bool:
+    return any(isinstance(n, SplitBatches) or (isinstance(n, Rebatch) and 0 in n.sizes) for n in plan.walk())

@@ -1,7 +1,5 @@
 """The rows of each batch, one by one."""
 
-from dataclasses import dataclass
-
 from infeed.block import cutting
 from infeed.block.block import Block
 from infeed.block.columns import Objects
@@ -9,9 +7,16 @@ from infeed.block.positions import State
 from infeed.block.spec import Spec, unbatched_spec
 from infeed.block.values import columns_of
 from infeed.ops.batch.batch import Batch
+from infeed.ops.batch.collate import ByFunction
 from infeed.ops.batch.expanding import Parts, expanded
 from infeed.plan.context import Context
-from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node, SpecOf
+from infeed.plan.node import (
+    Node,
+    Operator,
+    Properties,
+    SpecOf,
+    zero_or_endless,
+)
 from infeed.plan.stream import Stream
 
 
@@ -27,26 +32,23 @@ def unbatched(batches: Block, _number: int = 0) -> Parts:
     return structure, columns, sizes
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Unbatch(Node):
+def unbatched_cardinality(source: Node) -> int:
+    while source.is_passthrough:
+        source = source.input
+    if isinstance(source, Batch) and not isinstance(source.collate, ByFunction):
+        rows = source.input.cardinality
+        return rows - rows % source.size if rows > 0 and source.drop_remainder else rows
+    return zero_or_endless(source.cardinality)
+
+
+class Unbatch(Operator):
     kind = "unbatch"
 
-    def cardinality(self) -> int:
-        source = self.input
-        while source.is_passthrough:
-            source = source.input
-        if isinstance(source, Batch) and not source.collate.arguments().get("collate_fn"):
-            rows = source.input.cardinality()
-            return rows - rows % source.size if rows > 0 and source.drop_remainder else rows
-        batches = source.cardinality()
-        return batches if batches in (0, INFINITE_CARDINALITY) else UNKNOWN_CARDINALITY
+    def properties(self) -> Properties:
+        return Properties(unbatched_cardinality(self.input), is_shardable=True)
 
     def spec(self, of: SpecOf) -> Spec:
         return unbatched_spec(of(self.input))
-
-    @property
-    def is_shardable(self) -> bool:
-        return True
 
     def stream(self, context: Context, state: State) -> Stream:
         return expanded(context, self.input, state, unbatched)

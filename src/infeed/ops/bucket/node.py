@@ -1,12 +1,11 @@
 """A batch goes out as soon as its bucket is full. At the end, the rest go in the order of their buckets.
 
-An error row takes no place in a bucket. A row that turns out not to fit its batch goes out as poison too, and
+An error row takes no place in a bucket. A row that turns out not to fit its batch goes out as an error too, and
 the batch waits for another.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -21,15 +20,21 @@ from infeed.block.stacking import BadRow
 from infeed.ops.batch.collate import Pad, Stack
 from infeed.ops.batch.grouping import with_errors
 from infeed.ops.bucket.collate import padded_to
-from infeed.ops.bucket.waiting import WaitingRows
-from infeed.ops.map.in_order import results_in_order
+from infeed.ops.bucket.waiting import WaitingRows, long_gap
+from infeed.ops.map.in_order import InOrder
 from infeed.plan.context import Context
-from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node, SpecOf, function_name
+from infeed.plan.node import (
+    INFINITE_CARDINALITY,
+    Operator,
+    Properties,
+    SpecOf,
+    function_name,
+    zero_or_endless,
+)
 from infeed.plan.stream import Reader, Stream
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Bucket(Node):
+class Bucket(Operator):
     kind = "bucket_by_sequence_length"
 
     function: Callable[..., Any]
@@ -38,6 +43,7 @@ class Bucket(Node):
     collate: Stack
     to_boundary: bool
     drop_remainder: bool
+    long_gap: float = 0
 
     def arguments(self) -> dict[str, Any]:
         return {
@@ -50,21 +56,16 @@ class Bucket(Node):
             **self.collate.arguments(),
         }
 
-    def cardinality(self) -> int:
-        rows = self.input.cardinality()
-        return rows if rows in (0, INFINITE_CARDINALITY) else UNKNOWN_CARDINALITY
+    def properties(self) -> Properties:
+        rows, sizes = self.input.cardinality, set(self.sizes[:-1] if self.to_boundary else self.sizes)
+        shardable = not self.drop_remainder or rows == INFINITE_CARDINALITY
+        return Properties(zero_or_endless(rows), sizes.pop() if len(sizes) == 1 else None, shardable)
+
+    def choices(self) -> dict[str, Any]:
+        return {"long_gap": long_gap(self.input)}
 
     def spec(self, of: SpecOf) -> Spec:
         return self.collate.spec(of(self.input), self.batch_size if self.drop_remainder else None)
-
-    @property
-    def is_shardable(self) -> bool:
-        return not self.drop_remainder or self.input.cardinality() == INFINITE_CARDINALITY
-
-    @property
-    def batch_size(self) -> int | None:
-        sizes = set(self.sizes[:-1] if self.to_boundary else self.sizes)
-        return sizes.pop() if len(sizes) == 1 else None
 
     def stream(self, context: Context, state: State) -> Stream:
         return _Bucketing(self, context).stream(state)
@@ -74,7 +75,7 @@ class _Bucketing:
     def __init__(self, node: Bucket, context: Context) -> None:
         self._node, self._context = node, context
         self._sizes = np.array(node.sizes)
-        self._waiting = WaitingRows(node.input)
+        self._waiting = WaitingRows(node.input, node.long_gap)
         # Counts batches, not rows.
         self._sizer = context.sizer()
 
@@ -96,7 +97,7 @@ class _Bucketing:
     def _sorted(self, reader: Reader) -> Iterator[tuple[Block, Indices | None]]:
         """Runs of good rows with their buckets, and single error rows without."""
         node = self._node
-        for rows, results in results_in_order(self._context, reader, node.function, math.floor):
+        for rows, results in InOrder(self._context, node.function, math.floor).results(reader):
             failed, lengths = results.error_rows(), np.zeros(len(rows), np.int64)
             # An error row's filler is its neighbour's length, if any row is good.
             if len(failed) < len(rows):

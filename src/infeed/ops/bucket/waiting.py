@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infeed.block.arrays import Indices, inverse
-from infeed.block.block import Block
+from infeed.block.arrays import Indices
+from infeed.block.block import Block, rows_by_owner
 from infeed.block.positions import LazyState, Positions, State
 from infeed.ops.map.stateful_map import StatefulMap
 from infeed.ops.shuffle.node import Shuffle
@@ -31,9 +31,9 @@ _SHUFFLE_REPLAY = 16
 Describe = Callable[[Indices, Indices, int, LazyState], State]
 
 
-def _long_gap(source: Node) -> float:
+def long_gap(source: Node) -> float:
     """The number of rows that cost more to read than opening the input again does."""
-    nodes = list(source.walk())
+    nodes = source.walk()
     if any(node.thread_bound or isinstance(node, StatefulMap) for node in nodes):
         return np.inf
     buffers = [node.buffer_size or 0 for node in nodes if isinstance(node, Shuffle) and not node.permutes]
@@ -53,8 +53,8 @@ class _Chunk:
 class WaitingRows:
     """`numbers` ascend, and `buckets` go with them. `read` counts the input's rows, and `mark` follows them."""
 
-    def __init__(self, source: Node) -> None:
-        self._source, self._long_gap = source, _long_gap(source)
+    def __init__(self, source: Node, long_gap: float) -> None:
+        self._source, self._long_gap = source, long_gap
         self.numbers: Indices = np.empty(0, np.int64)
         self.buckets: Indices = np.empty(0, np.int64)
         self.read = 0
@@ -68,7 +68,7 @@ class WaitingRows:
         stretches, buckets = state or ([(None, 0, [])], [])
         for index, (input_state, first, distances) in enumerate(stretches, 1):
             numbers, last = np.cumsum([first, *distances]), index == len(stretches)
-            # No tape: a row may wait for ever, and would keep all the choices made since.
+            # No order log: a row may wait for ever, and would keep all the choices made since.
             with context._replace(replayed=True, order_log=None).open(self._source, input_state) as reader:
                 self.read, self.mark = first, reader.mark
                 self._replay(reader, numbers, int(numbers[-1]) + (not last))
@@ -107,13 +107,11 @@ class WaitingRows:
     def rows(self, places: Indices) -> Block:
         """The rows at these places in `numbers`."""
         wanted, starts = self.numbers[places], np.array(list(self._chunks))
+        chunks = list(self._chunks.values())
         owners = starts.searchsorted(wanted, "right") - 1
-        order = owners.argsort(kind="stable")
-        parts = []
-        for group in np.split(order, np.flatnonzero(np.diff(owners[order])) + 1):
-            chunk = self._chunks[int(starts[owners[group[0]]])]
-            parts.append(chunk.block.take(chunk.numbers.searchsorted(wanted[group])))
-        return parts[0] if len(parts) == 1 else Block.join(parts).take(inverse(order))
+        return rows_by_owner(
+            owners, wanted, lambda n, own: chunks[n].block.take(chunks[n].numbers.searchsorted(own))
+        )
 
     def remove(self, places: Indices) -> None:
         self.numbers, self.buckets = np.delete(self.numbers, places), np.delete(self.buckets, places)

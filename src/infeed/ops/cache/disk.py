@@ -9,7 +9,6 @@ import hashlib
 import json
 import logging
 import os
-from typing import Any
 
 from infeed.ops.cache.file import VERSION, CacheFile, FileWriter, identity, remove_abandoned
 from infeed.ops.cache.store import Contents, Variant, Writer
@@ -25,9 +24,6 @@ class DiskStore:
     def __init__(self, prefix: str, fingerprint: str) -> None:
         self._prefix, self._fingerprint = prefix, fingerprint
         self._latest: CacheFile | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return DiskStore, (self._prefix, self._fingerprint)
 
     def _path(self, variant: Variant) -> str:
         digest = hashlib.sha256(json.dumps([VERSION, self._fingerprint, variant]).encode()).hexdigest()

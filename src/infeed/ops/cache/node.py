@@ -7,38 +7,63 @@ such a pass does not line up with a complete cache.
 """
 
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import field
+from functools import cache, partial
 from typing import Any
 
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.origins import KEY
 from infeed.block.positions import Positions, State
-from infeed.ops.cache.store import Contents, Filling, Store, Variant
+from infeed.ops.cache.store import Contents, Filling, MemoryStore, Store, Variant
 from infeed.ops.sharding.files import ShardFiles
 from infeed.plan.context import Context
-from infeed.plan.node import AutoSeed, Fetch, RowForRow
+from infeed.plan.node import Fetch, Node, Operator, Properties
+from infeed.plan.retained import AutoSeed, Key, retained
 from infeed.plan.stream import Reader, Stream
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Cache(RowForRow):
+class Cache(Operator):
     kind = "cache"
 
-    store: Store
     filename: str | None = None
+    # The file's name up to its digest, and a digest of the plan, its functions and its data.
+    location: tuple[str, str] | None = None
+    key: Key = field(default_factory=Key)
+    # The seeds of the input's unseeded operators, and their values when a cache on disk was made.
+    seeds: tuple[AutoSeed, ...] = ()
+    first_seeds: tuple[int, ...] | None = None
+    # Set by `lower`: this worker's share of each list of files, and the seeds that are in a file's name.
+    shares: tuple[tuple[int, int], ...] = ()
+    named_seeds: tuple[AutoSeed, ...] = ()
 
     def hints(self) -> dict[str, Any]:
         return {"filename": self.filename}
 
+    def choices(self) -> dict[str, Any]:
+        seeds = _auto_seeds(self.input)
+        return {"seeds": seeds, "first_seeds": self.location and tuple(each.seed for each in seeds)}
+
+    def properties(self) -> Properties:
+        return self.like_input(seekable=False)
+
+    def lower(self) -> Node:
+        shares = [(node.worker, node.workers) for node in self.input.walk() if isinstance(node, ShardFiles)]
+        return self.replace(shares=tuple(shares), named_seeds=_auto_seeds(self.input))
+
+    @property
+    def store(self) -> Store:
+        if self.location is None:
+            return retained(self.key, MemoryStore)
+        from infeed.ops.cache.disk import DiskStore
+
+        return retained(self.key, partial(DiskStore, *self.location))
+
     def _variant(self, context: Context) -> Variant:
-        nodes = list(self.input.walk())
-        seeds = [node.arguments().get("seed") for node in nodes]
-        return Variant(
-            tuple((node.worker, node.workers) for node in nodes if isinstance(node, ShardFiles)),
-            tuple(context.seed(seed) for seed in seeds if isinstance(seed, AutoSeed)),
-        )
+        seeds = tuple(map(context.seed, self.seeds))
+        # Cache format 1 leaves the seeds of fused stages out of a file's name, while they are the usual ones.
+        usual = seeds == self.first_seeds
+        return Variant(self.shares, tuple(map(context.seed, self.named_seeds)) if usual else seeds)
 
     def _found(self, context: Context) -> Contents | None:
         contents = self.store.find(self._variant(context))
@@ -74,7 +99,7 @@ class Cache(RowForRow):
     def _from_input(self, context: Context, state: State) -> Stream:
         """The input's rows. Read from the start, to the end and without a fault, they become the cache."""
         done, input_state, passed = state or (0, None, 0)
-        length = self.input.cardinality()
+        length = self.input.cardinality
         with ExitStack() as stack:
             filling = None
             if done == passed and not context.probing:
@@ -98,6 +123,10 @@ class Cache(RowForRow):
                 yield block.at(positions)
             if filling:
                 filling.commit(context.run.labels)
+
+
+def _auto_seeds(plan: Node) -> tuple[AutoSeed, ...]:
+    return tuple(seed for node in plan.walk() if isinstance(seed := node.arguments().get("seed"), AutoSeed))
 
 
 def _frozen(context: Context) -> Context:

@@ -1,7 +1,7 @@
 """What a cache needs from the place that keeps its rows, and the place that is this process's memory."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -52,10 +52,6 @@ class MemoryStore:
 
     def __init__(self) -> None:
         self._complete: dict[object, tuple[Variant, Contents]] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Another process starts without the rows.
-        return MemoryStore, ()
 
     def find(self, variant: Variant) -> Contents | None:
         found = self._complete.get(variant.shares)

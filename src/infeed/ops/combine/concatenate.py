@@ -1,17 +1,17 @@
 """One input after another. The state is the input's number and its state."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
 
-from infeed.block.arrays import Indices, inverse
-from infeed.block.block import Block
+from infeed.block.arrays import Indices, starts_of
+from infeed.block.block import Block, rows_by_owner
 from infeed.block.origins import rekeyed
 from infeed.block.positions import State
 from infeed.block.spec import Spec, common_spec
 from infeed.plan.context import Context
-from infeed.plan.node import INFINITE_CARDINALITY, Fetch, Node, SpecOf
+from infeed.plan.node import INFINITE_CARDINALITY, Fetch, Node, Operator, Properties, SpecOf
 from infeed.plan.stream import Stream
 
 
@@ -19,38 +19,44 @@ def _from_input(number: int, block: Block) -> Block:
     return block.with_origins(rekeyed(block.origins, number))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Concatenate(Node):
-    kind = "concatenate"
-    combines = True
+def total_cardinality(inputs: Sequence[Node]) -> int:
+    lengths = [each.cardinality for each in inputs]
+    if INFINITE_CARDINALITY in lengths:
+        return INFINITE_CARDINALITY
+    return min(lengths) if min(lengths) < 0 else sum(lengths)
 
-    def cardinality(self) -> int:
-        lengths = [each.cardinality() for each in self.inputs]
-        if INFINITE_CARDINALITY in lengths:
-            return INFINITE_CARDINALITY
-        return min(lengths) if min(lengths) < 0 else sum(lengths)
+
+def common_batch_size(inputs: Sequence[Node]) -> int | None:
+    sizes = {each.batch_size for each in inputs}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+class Concatenate(Operator):
+    kind = "concatenate"
+    is_mergeable = True
+
+    def properties(self) -> Properties:
+        length, indexable = total_cardinality(self.inputs), all(each.indexable for each in self.inputs)
+        seekable = length >= 0 and all(each.seekable for each in self.inputs)
+        return Properties(length, common_batch_size(self.inputs), True, indexable, seekable)
 
     def spec(self, of: SpecOf) -> Spec:
         return reduce(common_spec, map(of, self.inputs))
 
-    @property
-    def is_shardable(self) -> bool:
-        return True
+    def _starts(self) -> Indices:
+        return starts_of(np.array([each.cardinality for each in self.inputs]))
 
-    @property
-    def indexable(self) -> bool:
-        return all(each.indexable for each in self.inputs)
+    def state_at(self, row: int) -> State:
+        starts = self._starts()
+        number = int(starts.searchsorted(row, "right")) - 1
+        return [number, self.inputs[number].state_at(row - int(starts[number]))]
 
     def index(self, context: Context) -> Fetch:
-        fetches = [each.index(context) for each in self.inputs]
-        starts = np.cumsum([0, *(each.cardinality() for each in self.inputs)])
+        fetches, starts = [each.index(context) for each in self.inputs], self._starts()
 
         def fetch(indices: Indices) -> Block:
             owners = starts.searchsorted(indices, "right") - 1
-            parts = [
-                _from_input(n, fetches[n](indices[owners == n] - starts[n])) for n in np.unique(owners).tolist()
-            ]
-            return Block.join(parts).take(inverse(owners.argsort(kind="stable")))
+            return rows_by_owner(owners, indices, lambda n, own: _from_input(n, fetches[n](own - starts[n])))
 
         return fetch
 
@@ -58,4 +64,5 @@ class Concatenate(Node):
         first, input_state = state or (0, None)
         for number in range(first, len(self.inputs)):
             with context.open(self.inputs[number], input_state if number == first else None, number) as reader:
-                yield from (context.in_turn(number, _from_input(number, block)) for block in reader)
+                for block in reader:
+                    yield context.in_turn(number, _from_input(number, block))

@@ -1,61 +1,69 @@
 """Several passes over an input. The state is the pass and the input's state in it."""
 
 import functools
-from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from infeed.block.arrays import Indices, inverse
-from infeed.block.block import Block
+from infeed.block.arrays import Indices
+from infeed.block.block import Block, rows_by_owner
 from infeed.block.hashing import hash_counters
 from infeed.block.origins import KEY
 from infeed.block.positions import State
-from infeed.ops.sources.range import Range, by_index
+from infeed.ops.sources.range import Range
 from infeed.plan.context import Context
-from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Fetch, Node
+from infeed.plan.node import (
+    INFINITE_CARDINALITY,
+    Fetch,
+    Operator,
+    Properties,
+    by_index,
+)
 from infeed.plan.stream import Stream
 
-# An endless repeat of a random input gives up after this many passes in a row without a row.
-_EMPTY_PASSES = 8
+# A repeat gives up after this many passes in a row without a row, and an endless one also after this long.
+_MOST_EMPTY_PASSES, _MOST_EMPTY_SECONDS = 10_000, 30.0
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Repeat(Node):
+class Repeat(Operator):
     kind = "repeat"
     ignores_values = True
 
     count: int | None
+    # The number of repeats in its input, which keeps nested repeats from swapping their passes.
+    nesting: int = 0
+    # Whether its input has a random operator.
+    is_random: bool = False
 
     def arguments(self) -> dict[str, Any]:
         return {"count": self.count}
 
-    def cardinality(self) -> int:
-        length = self.input.cardinality()
-        if length == 0 or self.count == 0:
-            return 0
-        if self.count is None:
-            return INFINITE_CARDINALITY
-        return length if length < 0 else length * self.count
+    def choices(self) -> dict[str, Any]:
+        nodes = self.input.walk()
+        nesting = sum([isinstance(node, Repeat) for node in nodes])
+        return {"nesting": nesting, "is_random": any(hasattr(node, "seed") for node in nodes)}
 
-    @property
-    def is_shardable(self) -> bool:
-        return True
-
-    @property
-    def indexable(self) -> bool:
-        return self.count is not None and self.input.indexable
+    def properties(self) -> Properties:
+        source, count = self.input, self.count
+        if source.cardinality == 0 or count == 0:
+            length = 0
+        elif count is None:
+            length = INFINITE_CARDINALITY
+        else:
+            length = source.cardinality * (1 if source.cardinality < 0 else count)
+        seekable = source.seekable and source.cardinality > 0
+        return Properties(length, source.batch_size, True, source.indexable and count is not None, seekable)
 
     def _pass_keys(self, passes: Indices) -> Indices:
-        """0 for the first pass. The depth keeps nested repeats from swapping their passes."""
-        depth = sum(isinstance(node, Repeat) for node in self.input.walk())
-        return hash_counters(depth, passes) - hash_counters(depth, np.zeros(1, np.int64))
+        """0 for the first pass."""
+        return hash_counters(self.nesting, passes) - hash_counters(self.nesting, np.zeros(1, np.int64))
 
     def _in(self, context: Context, number: int) -> Context:
         return context.with_pass_key(int(self._pass_keys(np.array([number]))[0]))
 
     def index(self, context: Context) -> Fetch:
-        length = self.input.cardinality()
+        length = self.input.cardinality
         fetch_in = functools.lru_cache(64)(lambda number: self.input.index(self._in(context, number)))
 
         def fetch(indices: Indices) -> Block:
@@ -65,40 +73,37 @@ class Repeat(Node):
                 block = fetch_in(0)(rows)
                 block.origins[:, KEY] += self._pass_keys(passes)
                 return block
-            order = passes.argsort(kind="stable")
-            groups = np.split(order, np.flatnonzero(np.diff(passes[order])) + 1)
-            return Block.join([fetch_in(int(passes[g[0]]))(rows[g]) for g in groups]).take(inverse(order))
+            return rows_by_owner(passes, rows, lambda number, own: fetch_in(number)(own))
 
         return fetch
 
     def state_at(self, row: int) -> State:
-        length = self.input.cardinality()
-        if length <= 0:
-            return None
-        number, rest = divmod(row, length)
-        state = self.input.state_at(rest)
-        return None if state is None else [number, state]
+        number, rest = divmod(row, self.input.cardinality)
+        return [number, self.input.state_at(rest)]
 
     def stream(self, context: Context, state: State) -> Stream:
         number, input_state = state or (0, None)
-        length = self.input.cardinality()
+        length = self.input.cardinality
+        passes = {} if context.passes is None or self.count is not None else context.passes
         if length == 0:
             return
         if isinstance(self.input, Range):
-            first, end = (
-                number * length + (input_state or 0),
-                length * self.count if self.count is not None else 2**62,
-            )
-            yield from by_index(
-                self.index(context), first, end, lambda n: [(n - 1) // length, (n - 1) % length + 1]
-            )
+            first, end = number * length + (input_state or 0), 2**62 if self.count is None else self.cardinality
+            fetch, done = self.index(context), first
+            for block in by_index(fetch, first, end, lambda n: [(n - 1) // length, (n - 1) % length + 1], None):
+                passes[self], done = done // length, done + len(block)
+                yield block
             return
-        random = length == UNKNOWN_CARDINALITY and any(hasattr(node, "seed") for node in self.input.walk())
-        patience, empty_passes = (self.count or _EMPTY_PASSES) if random else 1, 0
-        while (self.count is None or number < self.count) and empty_passes < patience:
-            empty_passes += input_state is None
+        empty, since = 0, perf_counter()
+        while self.count is None or number < self.count:
+            passes[self], empty = number, empty + (input_state is None)
             with self._in(context, number).open(self.input, input_state) as reader:
                 for block in reader:
-                    empty_passes = 0
                     yield context.in_turn(number, block)
+                    empty, since = 0, perf_counter()
             number, input_state = number + 1, None
+            if self.count is None:
+                if empty >= _MOST_EMPTY_PASSES or (empty > 1 and perf_counter() - since > _MOST_EMPTY_SECONDS):
+                    raise ValueError(f"an endless {self.label} has had no row for {empty} passes in a row")
+            elif empty >= _MOST_EMPTY_PASSES and not self.is_random:
+                return

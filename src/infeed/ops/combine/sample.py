@@ -6,26 +6,30 @@ inputs' states, and the numbers of the inputs that were found empty.
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import reduce
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from infeed.block.arrays import Array, Indices, inverse
+from infeed.block.arrays import Array, Indices, starts_of
 from infeed.block.block import Block
-from infeed.block.hashing import hash_counters, hash_ints, hash_text
+from infeed.block.hashing import hash_ints, hash_text
+from infeed.block.kernels import places_in_groups
 from infeed.block.origins import rekeyed
-from infeed.block.positions import LazyState, Positions, State
+from infeed.block.positions import LazyState, Positions, State, StateAfter
 from infeed.block.spec import Spec, common_spec
-from infeed.ops.combine.concatenate import Concatenate
+from infeed.ops.combine.concatenate import common_batch_size, total_cardinality
+from infeed.plan import sizing
 from infeed.plan.context import Context
-from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, AutoSeed, Node, SpecOf
-from infeed.plan.sizing import Sizer
+from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node, Operator, Properties, SpecOf
+from infeed.plan.retained import AutoSeed
 from infeed.plan.stream import Reader, Stream
 
 # Endless weights may favour only inputs that have ended for this many steps in a row.
 _MOST_IDLE_STEPS = 1 << 22
+# A round costs some Python steps for each input, so it takes at least this many rows of each, on average.
+_ROWS_PER_INPUT = 256
 
 
 def checked_weights(count: int, *columns: Any) -> Array:
@@ -38,8 +42,7 @@ def checked_weights(count: int, *columns: Any) -> Array:
     return weights
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Sample(Node):
+class Sample(Operator):
     """`weights` are all above 0. Without them, the last input gives the weights of each step."""
 
     kind = "sample_from_datasets"
@@ -61,22 +64,16 @@ class Sample(Node):
             "rerandomize_each_iteration": None if self.rerandomize else False,
         }
 
-    def cardinality(self) -> int:
+    def properties(self) -> Properties:
+        endless = all(each.cardinality == INFINITE_CARDINALITY for each in self.inputs)
+        length = INFINITE_CARDINALITY if endless else UNKNOWN_CARDINALITY
         if self.weights and (not self.stop_on_empty or len(self.inputs) == 1):
-            return Concatenate(inputs=self.inputs).cardinality()
-        endless = all(each.cardinality() == INFINITE_CARDINALITY for each in self.inputs)
-        return INFINITE_CARDINALITY if endless else UNKNOWN_CARDINALITY
+            length = total_cardinality(self.inputs)
+        shardable = bool(self.weights) and (not self.stop_on_empty or length == INFINITE_CARDINALITY)
+        return Properties(length, common_batch_size(self.sources), shardable)
 
     def spec(self, of: SpecOf) -> Spec:
         return reduce(common_spec, map(of, self.sources))
-
-    @property
-    def is_shardable(self) -> bool:
-        return bool(self.weights) and (not self.stop_on_empty or self.cardinality() == INFINITE_CARDINALITY)
-
-    @property
-    def batch_size(self) -> int | None:
-        return Concatenate(inputs=self.sources).batch_size
 
     def stream(self, context: Context, state: State) -> Stream:
         step, states, ended = state or (0, [None] * len(self.inputs), [])
@@ -87,109 +84,112 @@ class Sample(Node):
         with ExitStack() as stack:
             pairs = enumerate(zip(self.inputs, states, strict=True))
             readers = [stack.enter_context(context.open(*pair, slot)) for slot, pair in pairs]
-            yield from _Sampling(self, readers, key, step, ended, context.sizer()).stream()
+            yield from _Sampling(self, readers, key, step, ended, context.block_bytes).stream()
 
 
 class _Sampling:
+    """Works in rounds. A kernel draws until it picks an input that has no rows at hand, which is then read."""
+
     def __init__(
-        self, node: Sample, readers: Sequence[Reader], key: int, step: int, ended: list[int], sizer: Sizer
+        self, node: Sample, readers: Sequence[Reader], key: int, step: int, ended: list[int], block_bytes: int
     ) -> None:
-        self._node, self._readers, self._key, self._step, self._ended = node, readers, key, step, ended
-        self._count = len(node.sources)
-        self._sizer = sizer
+        self._node, self._readers, self._key, self._step = node, readers, key, step
+        self._count, self._block_bytes = len(node.sources), block_bytes
+        self._live = np.ones(self._count, bool)
+        self._live[ended] = False
+        # The rows that have been read from each input and not given out; and how many are not drawn either.
+        self._held: list[list[Block]] = [[] for _ in node.sources]
+        self._available = np.zeros(self._count, np.int64)
+        self._marks: list[LazyState] = [reader.mark for reader in readers]
+        self._steps, self._stopped = 1, False
 
     def stream(self) -> Stream:
         node, idle = self._node, 0
-        while len(self._ended) < self._count:
-            weights = np.array([node.weights or ()])
-            loader_state = None if node.weights else self._readers[-1].peek(self._sizer.rows)
-            if loader_state is not None and loader_state.row_errors is not None:
-                loader_state = loader_state.slice(0, max(int(loader_state.error_rows()[0]), 1))
-                if loader_state.row_errors is not None:
-                    self._advance(1)
-                    yield loader_state.at(self._positions(np.array([-1]), {}, None, self._step - 1))
-                    continue
-            if loader_state is not None:
-                weights = np.array(loader_state.rows())
-            elif not node.weights:
+        while self._live.any() and not self._stopped:
+            given = None if node.weights else self._readers[-1].peek(self._steps)
+            if not node.weights and given is None:
                 return
-            picks = self._picks(weights, self._sizer.rows if loader_state is None else len(loader_state))
-            if picks[0] == self._count:
-                skipped = int(np.append(picks < self._count, True).argmax())
-                self._advance(skipped)
-                self._sizer.update(skipped, 0)
-                idle += skipped
-                if idle > _MOST_IDLE_STEPS and node.inputs[-1].cardinality() == INFINITE_CARDINALITY:
-                    raise ValueError(
-                        f"for {_MOST_IDLE_STEPS} steps, no dataset with rows left has had a weight"
-                    )
-            elif block := self._drawn(picks, loader_state):
-                idle = 0
-                yield block
-            elif node.stop_on_empty:
-                return
-            else:
-                self._ended = sorted([*self._ended, int(picks[0])])
+            if given is not None and (given := given.first_run()).row_errors is not None:
                 self._advance(1)
+                yield given.at(Positions.of(self._state_now(), 1))
+                continue
+            first, block = self._step, self._round(given)
+            idle = 0 if block else idle + self._step - first
+            if block:
+                for start in range(0, len(block), sizing.BLOCK_ROWS):
+                    yield block.slice(start, start + sizing.BLOCK_ROWS)
+            elif idle > _MOST_IDLE_STEPS and node.inputs[-1].cardinality == INFINITE_CARDINALITY:
+                raise ValueError(f"for {_MOST_IDLE_STEPS} steps, no dataset with rows left has had a weight")
 
     def _advance(self, steps: int) -> None:
         self._step += steps
-        if not self._node.weights:
+        if steps and not self._node.weights:
             self._readers[-1].advance(steps)
+            self._marks[-1] = self._readers[-1].mark
 
-    def _picks(self, weights: Array, steps: int) -> Indices:
-        """An input for each of the next steps; the number of inputs where none has a weight."""
-        weights[:, self._ended] = 0
-        largest = weights.max(axis=1, keepdims=True)
-        edges = (weights / np.where(largest > 0, largest, 1)).cumsum(axis=1)
-        bits = hash_counters(self._key, np.arange(self._step, self._step + steps)).view(np.uint64)
-        draws = (bits >> np.uint64(12)) * 2.0**-52 * edges[:, -1]
-        picks: Indices = edges[0].searchsorted(draws, "right") if len(edges) == 1 else (draws >= edges.T).sum(0)
-        return picks
+    def _state_now(self) -> StateAfter:
+        step, marks, ended = self._step, list(self._marks), np.flatnonzero(~self._live).tolist()
+        return lambda _: [step, [mark() for mark in marks], ended]
 
-    def _drawn(self, picks: Indices, loader_state: Block | None) -> Block | None:
-        """The rows of the first steps, as far as each input's block reaches. None if the first is empty."""
-        order = picks.astype(np.min_scalar_type(self._count)).argsort(kind="stable")
-        by_input = np.split(order, np.bincount(picks, minlength=self._count + 1).cumsum()[:-1])
-        steps = int(by_input.pop().min(initial=len(picks)))
-        heads = {}
-        for number in sorted(range(self._count), key=lambda each: by_input[each].min(initial=steps)):
-            own = by_input[number]
-            if len(own) and own[0] < steps:
-                heads[number] = head = self._readers[number].peek(len(own))
-                if len(head or ()) < len(own):
-                    steps = min(steps, int(own[len(head or ())]))
-        if not steps:
+    def _round(self, given: Block | None) -> Block | None:
+        """Take some steps, with the `given` weights for each or else with the fixed ones."""
+        from infeed.ops.combine.sample_kernels import draw
+
+        weights = np.array([self._node.weights] if given is None else given.rows(), np.float64)
+        # An input for each step; -1 where the step gives no row.
+        picks = np.empty(self._steps if given is None else len(given), np.int32)
+        ends = np.where(self._live, len(picks), -1)
+        done, deadline = 0, perf_counter() + sizing.BLOCK_SECONDS * max(1, self._count / 64)
+        edges, guide = np.empty(self._count), np.full(4 * self._count, -1, np.int32)
+        while True:
+            done = draw(self._key, self._step, done, weights, self._live, self._available, edges, guide, picks)
+            if done == len(picks) or (done and perf_counter() > deadline):
+                break
+            number = int(picks[done])
+            if block := self._readers[number].read():
+                self._held[number].append(block)
+                self._available[number] = len(block)
+            elif self._node.stop_on_empty:
+                self._stopped = True
+                break
+            else:
+                self._live[number], ends[number], picks[done], guide[0] = False, done, -1, -1
+                done += 1
+        rows = self._rows(picks[:done], ends, given.positions if given else None)
+        self._advance(done)
+        most = max(sizing.BLOCK_ROWS, min(_ROWS_PER_INPUT, sizing.BLOCK_ROWS) * self._count)
+        by_bytes = len(rows) * self._block_bytes // max(rows.nbytes, 1) if rows else most
+        self._steps = max(1, min(64 * self._steps, by_bytes, most))
+        return rows
+
+    def _cut(self, number: int) -> list[Block]:
+        """The rows that have been drawn from an input."""
+        held, left = self._held[number], int(self._available[number])
+        self._held[number] = [held[-1].slice(len(held[-1]) - left, len(held[-1]))] if left else []
+        pieces = [*held[:-1], held[-1].slice(0, len(held[-1]) - left)] if left else held
+        return pieces if len(pieces[-1]) else pieces[:-1]
+
+    def _rows(self, picks: Array, ends: Indices, given: Positions | None) -> Block | None:
+        """The rows of these steps. `ends` has the step at which each input was found empty."""
+        gaps = np.flatnonzero(picks < 0)
+        owners = np.delete(picks, gaps) if len(gaps) else picks
+        if not len(owners):
             return None
-        parts = {
-            number: head.slice(0, int(by_input[number].searchsorted(steps)))
-            for number, head in sorted(heads.items())
-            if head and by_input[number][0] < steps
-        }
-        inner = {number: part.positions for number, part in parts.items()}
-        positions = self._positions(
-            picks[:steps], inner, loader_state.positions if loader_state else None, self._step
-        )
-        for number, part in parts.items():
-            self._readers[number].advance(len(part))
-        self._advance(steps)
-        rows = Block.join([part.with_origins(rekeyed(part.origins, number)) for number, part in parts.items()])
-        self._sizer.update(steps, rows.nbytes)
-        return (rows if len(parts) == 1 else rows.take(inverse(order[order < steps]))).at(positions)
-
-    def _positions(
-        self, picks: Indices, inner: dict[int, Positions], loader_state: Positions | None, step: int
-    ) -> Positions:
-        marks: list[LazyState] = [reader.mark for reader in self._readers]
-        ended, small = self._ended, picks.astype(np.min_scalar_type(-self._count))
+        sizes, marks, first = np.bincount(owners, minlength=self._count), list(self._marks), self._step
+        pieces: list[Block] = []
+        for number in sizes.nonzero()[0].tolist():
+            pieces += self._cut(number)
+            self._marks[number] = pieces[-1].positions.mark(len(pieces[-1]) - 1)
+        rows = Block.join(pieces)
+        inner, small = rows.positions, owners.astype(np.min_scalar_type(self._count))
+        rows = rows.take(places_in_groups(owners, sizes))
 
         def state_after(row: int) -> State:
-            latest = list(marks)
-            for number, positions in inner.items():
-                if drawn := int(np.count_nonzero(small[: row + 1] == number)):
-                    latest[number] = positions.mark(drawn - 1)
-            if loader_state is not None:
-                latest[-1] = loader_state.mark(row)
-            return [step + row + 1, [mark() for mark in latest], ended]
+            step = row + int((gaps - np.arange(len(gaps))).searchsorted(row, "right"))
+            drawn = np.bincount(small[: row + 1], minlength=len(sizes))
+            lasts = zip(drawn.tolist(), (starts_of(sizes) + drawn - 1).tolist(), marks, strict=False)
+            states = [inner.after(last) if count else mark() for count, last, mark in lasts]
+            ended = np.flatnonzero(ends < step).tolist()
+            return [first + step + 1, states + ([given.after(step)] if given else []), ended]
 
-        return Positions.of(state_after, len(picks))
+        return rows.with_origins(rekeyed(rows.origins, owners)).at(Positions.of(state_after, len(rows)))

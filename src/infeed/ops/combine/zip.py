@@ -2,15 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 from infeed.block.block import Block
 from infeed.block.positions import Positions, State
 from infeed.block.spec import Spec
 from infeed.block.structure import LEAF, MIXED, Structure
+from infeed.ops.combine.concatenate import common_batch_size
 from infeed.plan.context import Context
-from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Fetch, Node, SpecOf
+from infeed.plan.node import (
+    INFINITE_CARDINALITY,
+    UNKNOWN_CARDINALITY,
+    Fetch,
+    Operator,
+    Properties,
+    SpecOf,
+)
 from infeed.plan.stream import Stream
 
 
@@ -21,7 +28,7 @@ def _grafted(structure: Structure, leaves: Iterator[Structure]) -> Structure:
 
 
 def side_by_side(structure: Structure, blocks: Sequence[Block]) -> Block:
-    """Equally long blocks as the leaves of `structure`. A row is poison if any of its parts is."""
+    """Equally long blocks as the leaves of `structure`. A row fails if any of its parts does."""
     inner = [block.positions for block in blocks]
     positions = Positions.of(lambda row: [each.after(row) for each in inner], len(blocks[0]))
     row_errors = None
@@ -40,38 +47,35 @@ def side_by_side(structure: Structure, blocks: Sequence[Block]) -> Block:
     return zipped
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Zip(Node):
+class Zip(Operator):
     """`structure` has an input at each leaf."""
 
     kind = "zip"
-    combines = True
 
     structure: Structure
 
     def arguments(self) -> dict[str, Any]:
         return {"fields": ", ".join(self.structure.paths())}
 
-    def cardinality(self) -> int:
-        lengths = [each.cardinality() for each in self.inputs]
-        if UNKNOWN_CARDINALITY in lengths:
-            return UNKNOWN_CARDINALITY
-        return min((length for length in lengths if length >= 0), default=INFINITE_CARDINALITY)
+    def properties(self) -> Properties:
+        lengths = [each.cardinality for each in self.inputs]
+        shortest = min((length for length in lengths if length >= 0), default=INFINITE_CARDINALITY)
+        return Properties(
+            UNKNOWN_CARDINALITY if UNKNOWN_CARDINALITY in lengths else shortest,
+            common_batch_size(self.inputs),
+            indexable=all(each.indexable for each in self.inputs),
+            seekable=all(each.seekable for each in self.inputs),
+        )
 
     def spec(self, of: SpecOf) -> Spec:
         return self.structure.build(map(of, self.inputs))
-
-    @property
-    def indexable(self) -> bool:
-        return all(each.indexable for each in self.inputs)
 
     def index(self, context: Context) -> Fetch:
         fetches = [each.index(context) for each in self.inputs]
         return lambda indices: side_by_side(self.structure, [fetch(indices) for fetch in fetches])
 
     def state_at(self, row: int) -> State:
-        states = [each.state_at(row) for each in self.inputs]
-        return None if None in states else states
+        return [each.state_at(row) for each in self.inputs]
 
     def stream(self, context: Context, state: State) -> Stream:
         with ExitStack() as stack:

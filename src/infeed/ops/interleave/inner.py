@@ -16,12 +16,14 @@ from infeed.block.hashing import hash_ints
 from infeed.block.origins import KEY
 from infeed.block.positions import Positions, State
 from infeed.block.row_errors import RowError
+from infeed.errors import never_skipped
 from infeed.io.paths import shown
 from infeed.ops.map.node import MapNode
 from infeed.options import Options
 from infeed.plan.context import Context
 from infeed.plan.metrics import Metrics, working
-from infeed.plan.node import AutoSeed, Node
+from infeed.plan.node import Node
+from infeed.plan.retained import AutoSeed
 from infeed.plan.stream import Stream
 from infeed.runtime.resources import IteratorResources
 
@@ -62,7 +64,7 @@ class Inner:
         if isinstance(plan, Node):
             return plan
         wrong = TypeError(f"the function must return a Dataset, not a {type(dataset).__name__}")
-        return RowError(wrong, self.stage, marks_lost_rows=True, internal=True)
+        return RowError(never_skipped(wrong), self.stage, marks_lost_rows=True, internal=True)
 
     def stream(self, context: Context, row: Input, state: State) -> Stream:
         if state == _FAILED:
@@ -75,7 +77,7 @@ class Inner:
             plan.locate(row.origin, context.run.labels)
             yield Block.of_rows([plan], row.origin[None], Positions.of(lambda _: _FAILED, 1))
             return
-        nodes = list(plan.walk())
+        nodes = plan.walk()
         files = [file for node in nodes for file in node.files]
         digest = (
             zlib.crc32(repr([(shown(file.path).rpartition("/")[2], file.size) for file in files]).encode())
@@ -95,7 +97,7 @@ class Inner:
             context = context._replace(seeds={**own, **context.seeds})
         for stage in self.fused:
             plan = stage.over(plan)
-        with context.open(context.optimize(plan), inner_state, "inner") as reader:
+        with context.open(context.planner(plan), inner_state, "inner") as reader:
             while passed:
                 passed -= len(reader.replay(passed))
             for block in reader:
@@ -111,7 +113,8 @@ class RemoteInner:
 
     def __init__(self, inner: Inner, context: Context, kind: str, workers: int, tuned: bool) -> None:
         self._context = context
-        portable = context._replace(run=None, metrics=None, requires_determinism=True, nested=True)  # type: ignore[arg-type]
+        local: dict[str, Any] = dict.fromkeys(("run", "metrics", "scope", "passes"))
+        portable = context._replace(**local, requires_determinism=True, nested=True)
         self._executor = context.run.executor(kind, _Server(inner, portable), inner.stage)
         context.metrics.processes = self._workers = min(workers, self._executor.cores) if tuned else workers
         self.threads = self._workers * self._executor.depth

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 from infeed.block.positions import State
@@ -16,7 +16,8 @@ from infeed.ops.interleave.unordered import merge_as_ready
 from infeed.ops.map.node import MapNode, parallel_hints
 from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
-from infeed.plan.node import AutoSeed, Node, SpecOf, SpecUnknown, function_name
+from infeed.plan.node import Operator, Properties, SpecOf, SpecUnknown, function_name
+from infeed.plan.retained import AutoSeed, Key, retained
 from infeed.plan.stream import Stream
 from infeed.runtime.threads.prefetcher import ReadLatency, StreamPrefetcher
 
@@ -24,9 +25,9 @@ DEFAULT_CYCLE_LENGTH = 16
 _MOST_AUTOTUNE_THREADS = 256
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Interleave(Node):
+class Interleave(Operator):
     kind = "interleave"
+    depth_weight = 3
 
     function: Callable[..., Any]
     cycle_length: int = 1
@@ -45,7 +46,7 @@ class Interleave(Node):
     listed: Sequence[str] = ()
     # How many inputs to open early, if that is more than a cycle.
     least_ahead: int = 0
-    latency: ReadLatency = field(default_factory=ReadLatency)
+    key: Key = field(default_factory=Key)
 
     def arguments(self) -> dict[str, Any]:
         cycle = {"cycle_length": self.cycle_length, "block_length": self.block_length}
@@ -59,9 +60,8 @@ class Interleave(Node):
             raise SpecUnknown
         return self.inner_spec()
 
-    @property
-    def is_shardable(self) -> bool:
-        return True
+    def properties(self) -> Properties:
+        return Properties(is_shardable=True)
 
     def stream(self, context: Context, state: State) -> Stream:
         parallel = self.parallelism is not None and not context.probing
@@ -80,7 +80,7 @@ class Interleave(Node):
             open_inner = inner.opener(inside._replace(nested=context.nested or bool(threads)))
             # Reads of a URL look quick while its read-ahead lasts, but each opening waits.
             remote_files = self.least_ahead or (len(self.listed) and is_url(os.fsdecode(self.listed[0])))
-            latency = self.latency if tuned and not unordered and not remote_files else None
+            latency = retained(self.key, ReadLatency) if tuned and not unordered and not remote_files else None
             if threads and self.executor in ("processes", "ray"):
                 remote = stack.enter_context(RemoteInner(inner, inside, self.executor, threads, tuned))
                 open_inner, threads, latency = remote.stream, remote.threads, None
@@ -104,6 +104,5 @@ def _is_unordered(context: Context, wanted: bool, state: State) -> bool:
     return wanted and not context.replayed if saved is None else saved
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FlatMap(Interleave):
     kind = "flat_map"

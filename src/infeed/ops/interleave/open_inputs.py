@@ -99,7 +99,9 @@ class OpenInputs:
         self.prefetcher, self._open_inner, self._ahead = prefetcher, open_inner, ahead
         self.block_bytes = context.block_bytes
         self._count: int = state["first"] if state else 0
-        reader = context._replace(replayed=True).open(source, state["input"] if state else None, slot=0)
+        reader = context._replace(replayed=True).open(
+            source, state["input"] if state else None, slot=0, drops=True
+        )
         self._mark = reader.mark
         self._rows: deque[tuple[Input, LazyState]] = deque()
         self._opened: deque[OpenInput] = deque()

@@ -2,7 +2,9 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Generator
+from contextlib import closing
 from time import perf_counter
 from typing import Self
 
@@ -22,6 +24,8 @@ from infeed.runtime.tuning import TunedParallelism, Tuner
 _REMOTE_TASK_FACTOR = 3
 # So is one among very many threads, which would otherwise queue for the GIL just to fetch their tasks.
 _THREADS_PER_FACTOR, _LARGEST_FACTOR = 32, 7
+
+Tasks = Generator[Task, None, None]
 
 
 class ChainRunner:
@@ -55,7 +59,7 @@ class ChainRunner:
         self._tuner: Tuner | None = None
         self._choice = choice if parallelism == AUTOTUNE else None
         self._may_switch = executor is None and os.name == "posix" and not context.nested
-        self._workers = parallelism or 1
+        self._workers, self.is_parallel = parallelism or 1, parallelism is not None
         self.on_resize: Callable[[int], None] = lambda _: None
 
     def __enter__(self) -> Self:
@@ -221,3 +225,15 @@ class ChainRunner:
             self._tuner.restart()
             self._apply_choice()
         self._all_up = True
+
+
+def in_turn(runner: ChainRunner, tasks: Tasks) -> Tasks:
+    """Do the tasks on this thread, in pieces of a good size."""
+    with closing(tasks):
+        for whole in tasks:
+            queue = deque([whole])
+            while queue:
+                task = queue.popleft()
+                queue.extendleft(task.split(runner.task_rows(task.start)))
+                queue.extendleft(reversed(runner.work(task)))
+                yield task

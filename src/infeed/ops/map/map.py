@@ -19,7 +19,6 @@ from infeed.plan.context import Context
 from infeed.plan.node import SpecOf, SpecUnknown, function_name
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Map(MapNode):
     kind = "map"
 
@@ -38,7 +37,6 @@ class Map(MapNode):
         return EachRow.within(context, self.function, self.signature, self.label)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class SignatureCheck(Map):
     """Holds the rows of an operator that has no loop of its own to its `output_signature`."""
 
@@ -60,7 +58,6 @@ def _unchanged(value: Any) -> Any:
     return value
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class BatchedMap(Map):
     """`ragged` says, by path, whether an input leaf's size is unknown, where the plan tells."""
 

@@ -1,29 +1,32 @@
 """Pure stages that give one row for each row, and the stream that runs a chain of them."""
 
-from collections import deque
-from collections.abc import Generator, Iterable
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from contextlib import closing
+from dataclasses import field
+from functools import partial
+from typing import Any, ClassVar, Self
 
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.positions import State
 from infeed.ops.map.chain import BlockFunction, Chain
-from infeed.ops.map.chain_runner import ChainRunner
-from infeed.ops.map.watermark import Watermark
+from infeed.ops.map.chain_runner import ChainRunner, Tasks, in_turn
 from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
-from infeed.plan.node import Fetch, Node, RowForRow
+from infeed.plan.node import Fetch, Node, Operator, Properties
+from infeed.plan.retained import Key, retained
 from infeed.plan.stream import Stream
+from infeed.plan.watermark import Watermark
 from infeed.runtime.owner import OWNER
 from infeed.runtime.threads.task_queue import ParallelTaskQueue, Task
 from infeed.runtime.tuning import TunedParallelism
 
+_NO_INPUT = Node()
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class MapNode(RowForRow):
+
+class MapNode(Operator):
     """A subclass provides `step`. It keeps no state, so rules may move it and fuse it."""
 
+    is_pure_map = is_mergeable = True
     # Its step is infeed's own code and releases the GIL: one thread for each core is right.
     releases_gil: ClassVar[bool] = False
     # Its tasks take this many times as long as others', because a row is slow and a task has a fixed cost.
@@ -37,73 +40,87 @@ class MapNode(RowForRow):
     executor: str | None = None
     # The stages fused into this one, which run before it.
     fused: tuple["MapNode", ...] = ()
-    choice: TunedParallelism = field(default_factory=TunedParallelism)
+    key: Key = field(default_factory=Key)
+    # Set by `lower`: the node whose rows it gets, and whether that must stay on one thread.
+    input_id: int | None = None
+    input_thread_bound: bool = False
+    # What a state of format 1 calls this stage.
+    format_1_tag: int | None = None
 
     def first_task_rows(self, block_bytes: int) -> int:
         """How many rows are safe to begin with, when nothing has been measured yet."""
         return 1
 
     def step(self, context: Context) -> BlockFunction:
+        """Return the function that makes this stage's rows. It may be sent to another process."""
         raise NotImplementedError
 
     @property
     def stages(self) -> tuple["MapNode", ...]:
         return (*self.fused, self)
 
-    @property
-    def is_pure_map(self) -> bool:
-        return True
+    def detached(self, **changes: Any) -> Self:
+        """Return a copy without its input, to be fused, so that workers are not sent the whole plan."""
+        return self.replace(inputs=(_NO_INPUT,), **changes)
 
-    def state_at(self, row: int) -> State:
-        return self.input.state_at(row)
+    def properties(self) -> Properties:
+        return self.like_input()
+
+    def lower(self) -> Node:
+        source = self.input
+        while source.is_pure_map:
+            source = source.input
+        if self.parallelism is None:
+            return self.replace(input_id=source.id)
+        return self.replace(input_id=source.id, input_thread_bound=any(n.thread_bound for n in source.walk()))
 
     def hints(self) -> dict[str, Any]:
         return parallel_hints(self.parallelism, self.executor, self.deterministic)
 
     def index(self, context: Context) -> Fetch:
-        fetch, chain = self.input.index(context), self.chain(context)
+        fetch, scope = self.input.index(context), context.scope
+        assert scope is not None
 
         def transformed(indices: Indices) -> Block:
-            return Block.join(
-                [task.block for task in _in_turn(ChainRunner(context, chain), [Task(fetch(indices))])]
-            )
+            runner = scope.hold(self, partial(self.runner, context))
+            tasks = (Task(block) for block in [fetch(indices)])
+            return Block.join([task.block for task in self._done(context, runner, tasks)])
 
         return transformed
 
-    def chain(self, context: Context) -> Chain:
-        return Chain([stage.step(context) for stage in self.stages], [stage.label for stage in self.stages])
-
-    def stream(self, context: Context, state: State) -> Stream:
+    def runner(self, context: Context) -> ChainRunner:
+        """Return what runs the fused stages on blocks, once it has been entered."""
         parallelism, executor = (None, None) if context.probing else (self.parallelism, self.executor)
         if self.releases_gil and not executor and parallelism == AUTOTUNE:
-            inline = context.run.cpu_budget == 1 or any(node.thread_bound for node in self.input.walk())
-            parallelism = None if inline or context.nested else context.run.cpu_budget
-        # A watermark that a saved state brings is honoured even if this run keeps the order.
-        watermark = Watermark(sum(isinstance(node, MapNode) for node in self.walk()) + len(self.fused), state)
-        unordered = parallelism is not None and not context.replayed and context.may_reorder(self.deterministic)
-        tracked = unordered or watermark.has_gaps
-        moving = context.changes_thread if parallelism is None else True
-        upstream = context._replace(replayed=context.replayed or tracked, changes_thread=moving)
-        tasks = _tasks(upstream, self.input, watermark, tracked)
-        sizer, factor = context.sizer(), max(stage.task_factor for stage in self.stages)
-        sizer.rows = min(stage.first_task_rows(sizer.nbytes) for stage in self.stages)
-        sizer.most = min(stage.most_task_rows for stage in self.stages)
-        with ChainRunner(
-            context, self.chain(context), parallelism, executor, self.choice, sizer, factor
-        ) as runner:
-            if parallelism is None:
-                done = _in_turn(runner, tasks)
-            else:
-                done = _in_parallel(
-                    context, runner, tasks, not unordered, self.depth, self.releases_gil and not executor
-                )
-            try:
+            inline = context.run.cpu_budget == 1 or self.input_thread_bound or context.nested
+            parallelism = None if inline else context.run.cpu_budget
+        stages, sizer = self.stages, context.sizer()
+        sizer.rows = min([stage.first_task_rows(sizer.nbytes) for stage in stages])
+        sizer.most = min([stage.most_task_rows for stage in stages])
+        chain = Chain([stage.step(context) for stage in stages], [stage.label for stage in stages])
+        choice = retained(self.key, TunedParallelism) if parallelism == AUTOTUNE else None
+        factor = max([stage.task_factor for stage in stages])
+        return ChainRunner(context, chain, parallelism, executor, choice, sizer, factor)
+
+    def _done(self, context: Context, runner: ChainRunner, tasks: Tasks, ordered: bool = True) -> Tasks:
+        if not runner.is_parallel:
+            return in_turn(runner, tasks)
+        return _in_parallel(
+            context, runner, tasks, ordered, self.depth, self.releases_gil and not self.executor
+        )
+
+    def stream(self, context: Context, state: State) -> Stream:
+        if type(state) is dict and "unordered" in state and state["unordered"] == self.format_1_tag:
+            state = {"watermark": self.input_id, "input": state["input"], "delivered": state["delivered"]}
+        with self.runner(context) as runner:
+            unordered = runner.is_parallel and not context.replayed and context.may_reorder(self.deterministic)
+            watermark = Watermark(self.input_id) if unordered else None
+            moving = context.changes_thread or runner.is_parallel
+            upstream = context._replace(replayed=context.replayed or unordered, changes_thread=moving)
+            tasks = _tasks(upstream, self.input, state, watermark)
+            with closing(self._done(context, runner, tasks, not unordered)) as done:
                 for task in done:
-                    yield watermark.deliver(task.start, task.block) if tracked else task.block
-            finally:
-                done.close()
-                if parallelism is None:
-                    tasks.close()
+                    yield watermark.deliver(task.start, task.block) if watermark else task.block
 
 
 def parallel_hints(parallelism: int | None, executor: str | None, deterministic: bool | None) -> dict[str, Any]:
@@ -111,37 +128,25 @@ def parallel_hints(parallelism: int | None, executor: str | None, deterministic:
     return {"num_parallel_calls": calls, "executor": executor, "deterministic": deterministic}
 
 
-def _tasks(context: Context, source: Node, watermark: Watermark, tracked: bool) -> Generator[Task, None, None]:
+def _tasks(context: Context, source: Node, state: State, watermark: Watermark | None) -> Tasks:
     start = 0
-    with context.open(source, watermark.input_state, group_rows=context.group_rows) as reader:
-        if tracked:
-            watermark.begin(reader.mark)
+    with context.open(source, state, group_rows=context.group_rows) as reader:
+        if watermark:
+            yield from (Task(part, first) for first, part in watermark.read(reader))
+            return
         for block in reader:
-            if tracked:
-                yield from (Task(part, first) for first, part in watermark.undelivered(block))
-            else:
-                yield Task(block, start)
-                start += len(block)
-
-
-def _in_turn(runner: ChainRunner, tasks: Iterable[Task]) -> Generator[Task, None, None]:
-    for whole in tasks:
-        queue = deque([whole])
-        while queue:
-            task = queue.popleft()
-            queue.extendleft(task.split(runner.task_rows(task.start)))
-            queue.extendleft(reversed(runner.work(task)))
-            yield task
+            yield Task(block, start)
+            start += len(block)
 
 
 def _in_parallel(
     context: Context,
     runner: ChainRunner,
-    tasks: Generator[Task, None, None],
+    tasks: Tasks,
     ordered: bool,
     depth: float,
     releases_gil: bool,
-) -> Generator[Task, None, None]:
+) -> Tasks:
     task_queue = ParallelTaskQueue(
         context,
         tasks,

@@ -14,10 +14,9 @@ from infeed.ops.map.calling import EachRow, arguments_of
 from infeed.ops.map.chain import BlockFunction
 from infeed.ops.map.map import Map
 from infeed.plan.context import Context
-from infeed.plan.node import AutoSeed
+from infeed.plan.retained import AutoSeed
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class RandomMap(Map):
     kind = "random_map"
 

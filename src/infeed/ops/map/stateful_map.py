@@ -1,19 +1,17 @@
 """A user's function that remembers: it sees every row, in order, and a restore shows them to it again."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from infeed.block.positions import State
 from infeed.block.spec import Signature, Spec
-from infeed.ops.map.in_order import results_in_order
+from infeed.ops.map.in_order import InOrder
 from infeed.ops.sources.range import counted
 from infeed.plan.context import Context
-from infeed.plan.node import Node, SpecOf, SpecUnknown, function_name
+from infeed.plan.node import Operator, Properties, SpecOf, SpecUnknown, function_name
 from infeed.plan.stream import Stream
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class StatefulMap(Node):
+class StatefulMap(Operator):
     kind = "map"
     has_outside_state = True
 
@@ -23,22 +21,18 @@ class StatefulMap(Node):
     def arguments(self) -> dict[str, Any]:
         return {"function": function_name(self.function), "stateful": True}
 
-    def cardinality(self) -> int:
-        return self.input.cardinality()
+    def properties(self) -> Properties:
+        return Properties(self.input.cardinality, self.input.batch_size)
 
     def spec(self, of: SpecOf) -> Spec:
         if self.signature is None:
             raise SpecUnknown
         return self.signature.spec
 
-    @property
-    def batch_size(self) -> int | None:
-        return self.input.batch_size
-
     def stream(self, context: Context, state: State) -> Stream:
         delivered, seen = state or 0, 0
         with context._replace(replayed=True, requires_determinism=True).open(self.input) as reader:
-            for _, results in results_in_order(context, reader, self.function, self.signature):
+            for _, results in InOrder(context, self.function, self.signature).results(reader):
                 if seen + len(results) > delivered:
                     yield counted(results, seen).slice(max(delivered - seen, 0), len(results))
                 seen += len(results)

@@ -1,12 +1,11 @@
 """Inputs go into a row, in order, until the next one does not fit or the row is full.
 
 An error row goes out alone, ahead of the row that it would have been in. The state is the input's state
-before the next row's first input, how much of each of that input's fields is gone, and the number of poison
+before the next row's first input, how much of each of that input's fields is gone, and the number of error
 rows that have gone ahead.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -26,12 +25,17 @@ from infeed.ops.batch.expanding import Parts, split_rows
 from infeed.ops.batch.grouping import with_errors
 from infeed.ops.pack import fields
 from infeed.plan.context import Context
-from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node, SpecOf
+from infeed.plan.node import (
+    INFINITE_CARDINALITY,
+    Operator,
+    Properties,
+    SpecOf,
+    zero_or_endless,
+)
 from infeed.plan.stream import Stream
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Pack(Node):
+class Pack(Operator):
     kind = "pack"
 
     length: fields.Length
@@ -42,9 +46,10 @@ class Pack(Node):
         length = self.length if isinstance(self.length, int) else dict(sorted(self.length.items(), key=repr))
         return {"length": length, "split": self.split or None, "drop_remainder": self.drop_remainder or None}
 
-    def cardinality(self) -> int:
-        rows = self.input.cardinality()
-        return rows if rows in (0, INFINITE_CARDINALITY) else UNKNOWN_CARDINALITY
+    def properties(self) -> Properties:
+        rows = self.input.cardinality
+        # As with batches, the parts share out the same input rows in other groups.
+        return Properties(zero_or_endless(rows), None, not self.drop_remainder or rows == INFINITE_CARDINALITY)
 
     def spec(self, of: SpecOf) -> Spec:
         structure, leaves = flatten(of(self.input))
@@ -55,11 +60,6 @@ class Pack(Node):
             counter = TensorSpec((limit,), fields.COUNTER_DTYPE)
             packed += [TensorSpec((limit,), leaf.dtype), counter, counter]
         return fields.packed_structure(structure.keys).build(packed)
-
-    @property
-    def is_shardable(self) -> bool:
-        # As with batches, the parts share out the same input rows in other groups.
-        return not self.drop_remainder or self.input.cardinality() == INFINITE_CARDINALITY
 
     def stream(self, context: Context, state: State) -> Stream:
         return _Packing(self, context).stream(state)
@@ -80,7 +80,7 @@ class _Packing:
 
     def stream(self, state: State) -> Stream:
         input_state, taken, self._already_raised = state or (None, [], 0)
-        with self._context._replace(replayed=True).open(self._node.input, input_state) as reader:
+        with self._context._replace(replayed=True).open(self._node.input, input_state, drops=True) as reader:
             self._start = partial(_start_state, reader.mark, taken)
             for rows, parts, before, _ in split_rows(self._context, reader, self._checked):
                 if parts is not None:

@@ -4,7 +4,6 @@ The state of each is its input's state and the number of input rows before it.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,9 +14,19 @@ from infeed.block.columns import Dense
 from infeed.block.positions import Positions, State
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF, MIXED, tuple_of
-from infeed.ops.sources.range import by_index
+from infeed.ops.sources.range import only_picks_indices
 from infeed.plan.context import Context
-from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, AutoSeed, Fetch, Node, SpecOf
+from infeed.plan.node import (
+    INFINITE_CARDINALITY,
+    UNKNOWN_CARDINALITY,
+    Fetch,
+    Node,
+    Operator,
+    Properties,
+    SpecOf,
+    by_index,
+)
+from infeed.plan.retained import AutoSeed
 from infeed.plan.stream import Stream
 
 
@@ -25,11 +34,16 @@ def _positions(inner: Positions, first: int, count: int) -> Positions:
     return Positions.of(lambda row: [inner.after(row), first + row + 1], count)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class _Counting(Node):
-    @property
-    def indexable(self) -> bool:
-        return self.input.indexable
+class _Counting(Operator):
+    def length(self, rows: int) -> int:
+        """Return the cardinality, given the input's."""
+        return rows
+
+    def properties(self) -> Properties:
+        size = self.input.batch_size if self.ignores_values else None
+        return self.like_input(
+            cardinality=self.length(self.input.cardinality), batch_size=size, is_shardable=False
+        )
 
     def input_row(self, row: Any) -> Any:
         """The number of the input row behind each output row."""
@@ -40,14 +54,13 @@ class _Counting(Node):
         return lambda indices: fetch(self.input_row(indices))
 
     def state_at(self, row: int) -> State:
-        state = self.input.state_at(self.input_row(row))
-        return None if state is None else [state, self.input_row(row)]
+        return [self.input.state_at(self.input_row(row)), self.input_row(row)]
 
     def numbered(
         self, context: Context, state: State, stop: int | None = None
     ) -> Iterator[tuple[Block, Indices]]:
         """The input's rows up to `stop`, and their numbers."""
-        input_state, seen = state or self.state_at(0) or (None, 0)
+        input_state, seen = state or (self.state_at(0) if self.seekable else (None, 0))
         with context.open(self.input, input_state) as reader:
             while stop is None or seen < stop:
                 block = reader.read(None if stop is None else stop - seen)
@@ -60,7 +73,6 @@ class _Counting(Node):
                 seen += len(block)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Take(_Counting):
     kind = "take"
     ignores_values = True
@@ -70,29 +82,26 @@ class Take(_Counting):
     def arguments(self) -> dict[str, Any]:
         return {"count": self.count}
 
-    def cardinality(self) -> int:
-        length = self.input.cardinality()
-        if self.count == 0 or length == INFINITE_CARDINALITY:
+    def length(self, rows: int) -> int:
+        if self.count == 0 or rows == INFINITE_CARDINALITY:
             return self.count
-        return length if length == UNKNOWN_CARDINALITY else min(length, self.count)
+        return rows if rows == UNKNOWN_CARDINALITY else min(rows, self.count)
 
     def stream(self, context: Context, state: State) -> Stream:
         yield from (block for block, _ in self.numbered(context, state, self.count))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Skip(_Counting):
     kind = "skip"
-    ignores_values = True
+    ignores_values = is_mergeable = True
 
     count: int
 
     def arguments(self) -> dict[str, Any]:
         return {"count": self.count}
 
-    def cardinality(self) -> int:
-        length = self.input.cardinality()
-        return length if length < 0 else max(length - self.count, 0)
+    def length(self, rows: int) -> int:
+        return rows if rows < 0 else max(rows - self.count, 0)
 
     def input_row(self, row: Any) -> Any:
         return row + self.count
@@ -102,20 +111,20 @@ class Skip(_Counting):
             yield block if numbers[0] >= self.count else block.select(numbers >= self.count)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Shard(_Counting):
     kind = "shard"
     ignores_values = True
 
     shards: int
     shard: int
+    # Set by `lower`: fetching by index costs nothing for the other shards' rows.
+    fetches: bool = False
 
     def arguments(self) -> dict[str, Any]:
         return {"num_shards": self.shards, "index": self.shard}
 
-    def cardinality(self) -> int:
-        length = self.input.cardinality()
-        return length if length < 0 else len(range(self.shard, length, self.shards))
+    def length(self, rows: int) -> int:
+        return rows if rows < 0 else len(range(self.shard, rows, self.shards))
 
     def input_row(self, row: Any) -> Any:
         return row * self.shards + self.shard
@@ -126,29 +135,30 @@ class Shard(_Counting):
     def index(self, context: Context) -> Fetch:
         return super().index(self._shared(context))
 
+    def lower(self) -> Node:
+        return self.replace(fetches=self.indexable and self.seekable and only_picks_indices(self))
+
     def stream(self, context: Context, state: State) -> Stream:
-        if (
-            self.indexable
-            and all(node.ignores_values or not node.inputs for node in self.walk())
-            and self.state_at(0)
-        ):
-            # This costs nothing for the other shards' rows.
+        if self.fetches:
             first = len(range(self.shard, state[1], self.shards)) if state else 0
-            yield from by_index(self.index(context), first, self.cardinality(), self.state_at)
+            yield from by_index(self.index(context), first, self.cardinality, self.state_at, None)
             return
         for block, numbers in self.numbered(self._shared(context), state):
             yield block.select(numbers % self.shards == self.shard)
 
 
-def unseeded_order(node: Node, values_matter: bool = False) -> Node | None:
-    """An unseeded operator that decides which row is where. Those inside an interleave get fixed seeds."""
-    if isinstance(node.arguments().get("seed"), AutoSeed) and (values_matter or not node.is_pure_map):
-        return node
-    values_matter = values_matter or not (node.is_pure_map or node.ignores_values)
-    return next(filter(None, (unseeded_order(each, values_matter) for each in node.inputs)), None)
+def unseeded_order(plan: Node) -> Node | None:
+    """Return an unseeded operator that decides which row is where. Those in an interleave get fixed seeds."""
+    stack = [(plan, False)]
+    while stack:
+        node, values_matter = stack.pop()
+        if isinstance(node.arguments().get("seed"), AutoSeed) and (values_matter or not node.is_pure_map):
+            return node
+        values_matter = values_matter or not (node.is_pure_map or node.ignores_values)
+        stack += [(each, values_matter) for each in reversed(node.inputs)]
+    return None
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Enumerate(_Counting):
     kind = "enumerate"
 
@@ -156,9 +166,6 @@ class Enumerate(_Counting):
 
     def arguments(self) -> dict[str, Any]:
         return {"start": self.start}
-
-    def cardinality(self) -> int:
-        return self.input.cardinality()
 
     def spec(self, of: SpecOf) -> Spec:
         return TensorSpec((), np.int64), of(self.input)

@@ -1,15 +1,15 @@
 """Dropping error rows. The state is the input's, and the number dropped so far."""
 
 import logging
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from infeed.block.arrays import Indices
 from infeed.block.positions import Positions, State
+from infeed.errors import is_bad_data
 from infeed.plan.context import Context
-from infeed.plan.node import Node
+from infeed.plan.node import Operator, Properties
 from infeed.plan.stream import Stream
 
 _LOGGER = logging.getLogger("infeed")
@@ -19,8 +19,7 @@ def _positions(inner: Positions, before: int, dropped: Indices, count: int) -> P
     return Positions.of(lambda row: [inner.after(row), before + int(dropped[row])], count)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class IgnoreErrors(Node):
+class IgnoreErrors(Operator):
     kind = "ignore_errors"
 
     log_warning: bool
@@ -29,21 +28,18 @@ class IgnoreErrors(Node):
     def hints(self) -> dict[str, Any]:
         return {"max_errors": self.max_errors}
 
-    @property
-    def is_shardable(self) -> bool:
-        return True
-
-    @property
-    def batch_size(self) -> int | None:
-        return self.input.batch_size
+    def properties(self) -> Properties:
+        return Properties(batch_size=self.input.batch_size, is_shardable=True)
 
     def stream(self, context: Context, state: State) -> Stream:
         input_state, skipped = state or (None, 0)
-        with context.open(self.input, input_state) as reader:
+        with context.open(self.input, input_state, drops=True) as reader:
             for block in reader:
                 before, dropped = skipped, np.zeros(len(block), bool)
                 for index, row_error in block.error_map().items():
-                    if context.requires_determinism and row_error.transient:
+                    if not is_bad_data(row_error.error):
+                        row_error.note("not skipped, because it is not caused by bad data")
+                    elif context.requires_determinism and row_error.transient:
                         row_error.note("not skipped, because other workers may have read this row")
                     elif self.max_errors is not None and skipped >= self.max_errors:
                         row_error.note(f"not skipped, because max_errors={self.max_errors} is used up")

@@ -2,7 +2,6 @@
 
 import heapq
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from infeed.block.origins import RECORD
 from infeed.block.positions import State
 from infeed.ops.sources.range import counted
 from infeed.plan.context import Context
-from infeed.plan.node import Node
+from infeed.plan.node import Operator
 from infeed.plan.stream import Stream
 
 _MOST_SWAPS = 200
@@ -51,8 +50,7 @@ def _swap(sizes: Indices, owners: Indices, workers: int) -> bool:
     return True
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class ShardFiles(Node):
+class ShardFiles(Operator):
     """Every worker reads all the names. The state is the number of its own that have gone."""
 
     kind = "shard_files"

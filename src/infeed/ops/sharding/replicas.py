@@ -1,7 +1,6 @@
 """Making a worker's rows of each step into a batch for each of its replicas."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,13 +18,12 @@ from infeed.ops.map.calling import IN_FUNCTIONS
 from infeed.ops.sharding.layout import COUNT, ROWS, Layout
 from infeed.ops.sharding.rows import ShardRows
 from infeed.plan.context import Context
-from infeed.plan.node import Node
+from infeed.plan.node import Node, Operator, Properties
 from infeed.plan.sizing import Sizer
 from infeed.plan.stream import Reader, Stream
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class CollateReplicas(Node):
+class CollateReplicas(Operator):
     """Each row is a step: a tuple with a batch for each replica, which has one row at least.
 
     Without `collate` it only counts steps, and its rows mean nothing.
@@ -36,6 +34,8 @@ class CollateReplicas(Node):
     layout: Layout
     collate: Stack | None
     shown_as: str = "batch"
+    # Set by `lower`: this worker's rows in a full step, if that is one number.
+    usual_rows: int = 0
 
     @property
     def label(self) -> str:
@@ -44,29 +44,23 @@ class CollateReplicas(Node):
     def arguments(self) -> dict[str, Any]:
         return {"replicas": self.layout.replicas, **(self.collate.arguments() if self.collate else {})}
 
-    def cardinality(self) -> int:
-        return self.input.cardinality()
+    def properties(self) -> Properties:
+        return Properties(self.input.cardinality, seekable=self.input.seekable)
 
-    def state_at(self, row: int) -> State:
-        return self.input.state_at(row)
+    def lower(self) -> Node:
+        shard = next((node for node in self.input.walk() if isinstance(node, ShardRows)), None)
+        if shard is None or len(shard.sizes) > 1:
+            return self
+        return self.replace(usual_rows=int(self.layout.sizes(np.array(shard.sizes)).sum()))
 
     def stream(self, context: Context, state: State) -> Stream:
         sizer = context.sizer()
-        with context._replace(replayed=True).open(self.input, state, group_rows=self._usual_rows()) as reader:
+        with context._replace(replayed=True).open(self.input, state, group_rows=self.usual_rows) as reader:
             for rows, ends in _whole_steps(reader, sizer):
                 seconds = IN_FUNCTIONS.seconds
                 steps = self._steps(context, rows, ends)
-                sizer.update(
-                    len(ends),
-                    steps.nbytes,
-                    IN_FUNCTIONS.seconds - seconds,
-                )
+                sizer.update(len(ends), steps.nbytes, IN_FUNCTIONS.seconds - seconds)
                 yield steps
-
-    def _usual_rows(self) -> int:
-        """This worker's rows in a full step, if that is one number."""
-        deal = next((node for node in self.input.walk() if isinstance(node, ShardRows)), None)
-        return int(self.layout.sizes(np.array(deal.sizes)).sum()) if deal and len(deal.sizes) == 1 else 0
 
     def _steps(self, context: Context, rows: Block, ends: Indices) -> Block:
         starts = np.concatenate(([0], ends[:-1]))

@@ -1,6 +1,5 @@
 """Keeping one worker's rows of each step, before the work of making them into batches."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,17 @@ from infeed.block.origins import KEY
 from infeed.block.positions import Positions, State
 from infeed.ops.batch.batch import group_count
 from infeed.ops.batch.expanding import Parts, expanded, split_rows
-from infeed.ops.batch.grouping import Grouping
+from infeed.ops.batch.grouping import GroupingNode
+from infeed.ops.batch.rebatch import may_make_empty_batches
 from infeed.ops.batch.unbatch import unbatched
 from infeed.ops.sharding.layout import COUNT, DIGEST, ROWS, STEP_COLUMNS, Layout
 from infeed.plan.context import Context
-from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node
+from infeed.plan.node import (
+    UNKNOWN_CARDINALITY,
+    Operator,
+    Properties,
+    zero_or_endless,
+)
 from infeed.plan.stream import Stream
 
 _ORIGIN = np.dtype("V32")
@@ -46,14 +51,13 @@ def _own_rows(layout: Layout, rows: Block, counts: Indices, positions: Positions
     return Block(*rows.values, origins, at_rows)
 
 
-def _failed_step(poison: Block) -> Block:
-    origins = _widened(poison.origins)
+def _failed_step(failed: Block) -> Block:
+    origins = _widened(failed.origins)
     origins[:, ROWS] = 1
-    return poison.with_origins(origins)
+    return failed.with_origins(origins)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class ShardRows(Node):
+class ShardRows(GroupingNode):
     """Takes rows, and cuts steps by the cycle `sizes`. Its length and `state_at` count steps, not rows."""
 
     kind = "deal"
@@ -61,32 +65,32 @@ class ShardRows(Node):
 
     layout: Layout
     sizes: tuple[int, ...]
-    drop_remainder: bool = False
 
     def arguments(self) -> dict[str, Any]:
         return {"worker": self.layout.worker, "workers": self.layout.workers, "rows": list(self.sizes)}
 
-    def cardinality(self) -> int:
-        rows = self.input.cardinality()
-        if len(self.sizes) > 1 and rows > 0:
-            return UNKNOWN_CARDINALITY
-        return group_count(rows, self.sizes[0], self.drop_remainder)
+    def properties(self) -> Properties:
+        rows, cycles = self.input.cardinality, len(self.sizes) > 1
+        steps = (
+            UNKNOWN_CARDINALITY
+            if cycles and rows > 0
+            else group_count(rows, self.sizes[0], self.drop_remainder)
+        )
+        return Properties(steps, self.input.batch_size, seekable=self.input.seekable)
 
     def state_at(self, row: int) -> State:
         laps, turn = divmod(row, len(self.sizes))
-        state = self.input.state_at(laps * sum(self.sizes) + sum(self.sizes[:turn]))
-        return None if state is None else [state, turn, 0]
+        return [self.input.state_at(laps * sum(self.sizes) + sum(self.sizes[:turn])), turn, 0]
 
     def stream(self, context: Context, state: State) -> Stream:
         def emit(rows: Block, counts: Indices, positions: Positions) -> Block:
             return _own_rows(self.layout, rows, counts, positions)
 
-        for block in Grouping(context, self.sizes, self.drop_remainder, emit, state).stream(self.input):
+        for block in self.grouped(context, state, self.input, self.sizes, emit):
             yield block if block.row_errors is None else _failed_step(block)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class ShardBatches(Node):
+class ShardBatches(Operator):
     """Takes finished batches, each of which is a step. One with no rows is none."""
 
     kind = "deal"
@@ -96,13 +100,12 @@ class ShardBatches(Node):
     def arguments(self) -> dict[str, Any]:
         return {"worker": self.layout.worker, "workers": self.layout.workers}
 
-    def cardinality(self) -> int:
-        batches = self.input.cardinality()
-        may_be_empty = any(node.makes_empty_batches for node in self.input.walk())
-        return UNKNOWN_CARDINALITY if may_be_empty and batches > 0 else batches
+    def properties(self) -> Properties:
+        batches = self.input.cardinality
+        return Properties(zero_or_endless(batches) if may_make_empty_batches(self.input) else batches)
 
     def stream(self, context: Context, state: State) -> Stream:
-        with context.open(self.input, state) as reader:
+        with context.open(self.input, state, drops=True) as reader:
             for batches, parts, _, _ in split_rows(context, reader, unbatched):
                 if parts is None:
                     yield _failed_step(batches)
@@ -114,17 +117,15 @@ class ShardBatches(Node):
                     yield _own_rows(self.layout, rows, counts[filled], batches.positions.take(filled))
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class RebatchForWorker(Node):
+class RebatchForWorker(Operator):
     """For a worker that reads batches of its own: serves each over as many steps as there are workers."""
 
     kind = "portion"
 
     layout: Layout
 
-    def cardinality(self) -> int:
-        batches = self.input.cardinality()
-        return batches if batches in (0, INFINITE_CARDINALITY) else UNKNOWN_CARDINALITY
+    def properties(self) -> Properties:
+        return Properties(zero_or_endless(self.input.cardinality))
 
     def stream(self, context: Context, state: State) -> Stream:
         return expanded(context, self.input, state, self._portions)

@@ -13,7 +13,7 @@ _FEISTEL_ROUNDS = 6
 
 
 @inline
-def _hash(key: Any, counter: Any) -> Any:
+def hash_counter(key: Any, counter: Any) -> Any:
     """`hashing.hash_counters` for one counter."""
     x = np.uint64(counter) * _GOLDEN + np.uint64(key)
     x = (x ^ (x >> np.uint64(30))) * _MIX_1
@@ -31,7 +31,7 @@ def slide(key: int, step: int, numbers: Indices, oldest: int, slots: Indices, re
     size = len(numbers)
     until_update = size - step % size
     for index in range(len(slots)):
-        bits = _hash(key, step + index)
+        bits = hash_counter(key, step + index)
         if size < 1 << 24:
             slot = np.int64(((bits >> np.uint64(24)) * np.uint64(size)) >> np.uint64(40))
         else:
@@ -55,7 +55,7 @@ def permute(key: int, length: int, indices: Indices, out: Indices) -> None:
     high_mask = (np.uint64(1) << np.uint64(bits - bits // 2)) - np.uint64(1)
     keys = np.empty(_FEISTEL_ROUNDS, np.uint64)
     for turn in range(_FEISTEL_ROUNDS):
-        keys[turn] = _hash(key, turn)
+        keys[turn] = hash_counter(key, turn)
     # Whole passes rather than a loop for each index: independent iterations overlap in the CPU.
     pending = np.arange(len(indices))
     out[:] = indices
@@ -65,8 +65,8 @@ def permute(key: int, length: int, indices: Indices, out: Indices) -> None:
         for index in pending[:count]:
             high, low = np.uint64(out[index]) >> low_bits, np.uint64(out[index]) & low_mask
             for turn in range(0, _FEISTEL_ROUNDS, 2):
-                high ^= _hash(keys[turn], low) & high_mask
-                low ^= _hash(keys[turn + 1], high) & low_mask
+                high ^= hash_counter(keys[turn], low) & high_mask
+                low ^= hash_counter(keys[turn + 1], high) & low_mask
             out[index] = np.int64((high << low_bits) | low)
             pending[kept] = index
             kept += out[index] >= length

@@ -1,9 +1,6 @@
 """Shuffling: a permutation of an indexable input, or a sliding buffer over any other."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -12,16 +9,21 @@ from infeed.block.arrays import Indices
 from infeed.block.hashing import hash_ints, hash_text
 from infeed.block.origins import RECORD
 from infeed.block.positions import State
+from infeed.ops.combine.concatenate import Concatenate
 from infeed.ops.shuffle.sliding import SlidingShuffle, random_order
-from infeed.ops.sources.range import Range, counted
-from infeed.plan import sizing
-from infeed.plan.context import Context
-from infeed.plan.node import AutoSeed, Fetch, Node
+from infeed.ops.sources.range import Range, only_picks_indices
+from infeed.options import AUTOTUNE
+from infeed.plan.context import Context, Scope
+from infeed.plan.node import Fetch, Node, Operator, Properties, by_index
+from infeed.plan.retained import AutoSeed
 from infeed.plan.stream import Stream
+from infeed.runtime.budget import default_cpu_budget
 
 # A Feistel network over fewer rows than this is visibly not uniform.
 _SMALLEST_FEISTEL = 1 << 12
 _LONGEST_KEPT_ORDER = 1 << 28
+# A fetch ends with its slowest call, so each call gets several rows.
+_ROWS_PER_CALL = 16
 
 
 def permutation(key: int, length: int) -> Callable[[Indices], Indices]:
@@ -38,39 +40,40 @@ def permutation(key: int, length: int) -> Callable[[Indices], Indices]:
     return permuted
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Shuffle(Node):
+class Shuffle(Operator):
     kind = "shuffle"
     ignores_values = True
 
     buffer_size: int | None
     seed: int | AutoSeed
     reshuffle: bool = True
+    # Whether it is a permutation of the indices, rather than a sliding buffer.
+    permutes: bool = False
+    # Set by `lower`: how many parallel calls a fetch must keep busy, or 0 if it does no work at all.
+    calls: int = 0
 
     def arguments(self) -> dict[str, Any]:
         reshuffle = None if self.reshuffle else False
         return {"buffer_size": self.buffer_size, "seed": self.seed, "reshuffle_each_iteration": reshuffle}
 
-    def cardinality(self) -> int:
-        return self.input.cardinality()
+    def choices(self) -> dict[str, Any]:
+        source = self.input
+        if self.buffer_size is None or not source.indexable or source.cardinality > self.buffer_size:
+            return {"permutes": self.buffer_size is None}
+        # A buffer that holds the whole input permutes it too. Seeded orders depend on this very condition.
+        return {"permutes": all(node.seekable and not isinstance(node, Concatenate) for node in source.walk())}
 
-    @property
-    def is_shardable(self) -> bool:
-        # A permutation needs to know its input's length.
-        return not self.permutes
-
-    @property
-    def indexable(self) -> bool:
+    def properties(self) -> Properties:
+        source, permutes = self.input, self.permutes
         # By index, a sliding shuffle keeps its whole order in memory.
-        return self.permutes or (self.input.indexable and self.cardinality() <= _LONGEST_KEPT_ORDER)
+        indexable = permutes or (source.indexable and source.cardinality <= _LONGEST_KEPT_ORDER)
+        return self.like_input(is_shardable=not permutes, indexable=indexable, seekable=permutes)
 
-    @cached_property
-    def permutes(self) -> bool:
-        """A buffer that holds the whole input is a permutation too, where going by index costs nothing."""
-        if self.buffer_size is None:
-            return True
-        by_index = all(node.is_pure_map or node.state_at(0) is not None for node in self.input.walk())
-        return by_index and self.input.indexable and self.cardinality() <= self.buffer_size
+    def lower(self) -> Node:
+        if not self.permutes or only_picks_indices(self):
+            return self
+        wanted = [getattr(node, "parallelism", None) or 1 for node in self.input.walk()]
+        return self.replace(calls=max(default_cpu_budget() if each == AUTOTUNE else each for each in wanted))
 
     def _key(self, context: Context) -> int:
         if self.reshuffle:
@@ -78,7 +81,7 @@ class Shuffle(Node):
         return hash_ints(context.seed(self.seed), hash_text(self.kind))
 
     def index(self, context: Context) -> Fetch:
-        fetch, length = self.input.index(context), self.cardinality()
+        fetch, length = self.input.index(context), self.cardinality
         if self.permutes:
             permuted = permutation(self._key(context), length)
             return lambda indices: fetch(permuted(indices))
@@ -87,7 +90,7 @@ class Shuffle(Node):
         return lambda indices: fetch(order[indices])
 
     def state_at(self, row: int) -> State:
-        return row if self.permutes else None
+        return row
 
     def _sliding(self, context: Context, source: Node, state: State) -> Stream:
         assert self.buffer_size is not None
@@ -97,12 +100,9 @@ class Shuffle(Node):
         if not self.permutes:
             yield from self._sliding(context, self.input, state)
             return
-        fetch, start, length, sizer = self.index(context), state or 0, self.cardinality(), context.sizer()
-        if all(node.ignores_values or isinstance(node, Range) for node in self.walk()):
-            sizer.rows = sizing.BLOCK_ROWS
-        while start < length:
-            began = perf_counter()
-            block = fetch(np.arange(start, min(start + sizer.rows, length)))
-            sizer.update(len(block), block.nbytes, (perf_counter() - began) / 4)
-            yield counted(block, start)
-            start += len(block)
+        sizer = context.sizer() if self.calls else None
+        if sizer and self.calls > 1:
+            sizer.rows, sizer.least = self.calls, _ROWS_PER_CALL * self.calls
+        with Scope() as scope:
+            fetch = self.index(context._replace(scope=scope))
+            yield from by_index(fetch, state or 0, self.cardinality, int, sizer)

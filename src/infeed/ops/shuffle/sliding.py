@@ -35,7 +35,7 @@ class SlidingShuffle:
         saved: list[Any] = state or [None, 0, 0, 0]
         self._input_state, self._oldest, self._step, self._drained = saved
         self._history = PositionHistory(self._oldest, fixed(self._input_state))
-        self._store = RowStore()
+        self._store = RowStore(size)
         self._numbers: Indices = np.empty(0, np.int64)
         self._row_bytes = 0
 
@@ -91,11 +91,12 @@ class SlidingShuffle:
         return rows.at(positions)
 
     def _drain(self, block_bytes: int) -> Stream:
-        order = random_order(self._key, len(self._numbers))
+        rows_left, self._numbers = len(self._numbers), self._numbers[:0].copy()
+        order = random_order(self._key, rows_left)
         history, oldest, step = self._history, self._oldest, self._step
         count = max(1, min(sizing.BLOCK_ROWS, block_bytes // max(self._row_bytes, 1)))
         for start in range(self._drained, len(order), count):
-            rows = self._store.rows_at(self._store.places[order[start : start + count]])
+            rows = self._store.take(order[start : start + count])
             yield rows.at(
                 Positions.of(lambda n: [history.state_before(oldest), oldest, step, n], len(rows), start + 1)
             )

@@ -1,7 +1,6 @@
 """Rows from a Python iterator. It cannot seek, so a restore replays it, unless it saves its own state."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import islice
 from time import perf_counter
 from typing import Any
@@ -15,15 +14,14 @@ from infeed.block.values import fields_as_tuple, with_own_objects
 from infeed.ops.sources import foreign_state
 from infeed.plan import sizing
 from infeed.plan.context import Context
-from infeed.plan.node import Node, SpecOf, SpecUnknown, function_name
+from infeed.plan.node import Source, SpecOf, SpecUnknown, function_name
 from infeed.plan.stream import Cancelled, Stream
 from infeed.runtime.threads.thread_affinity import on_one_thread
 
 _FAILED = "failed"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class GeneratorSource(Node):
+class GeneratorSource(Source):
     """The state is the number of rows, and how many of them came after the iterator's own saved state."""
 
     kind = "from_generator"

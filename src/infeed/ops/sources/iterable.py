@@ -2,15 +2,16 @@
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 from infeed.block.values import capture, fields_as_tuple
+from infeed.errors import never_skipped
 from infeed.ops.sources import foreign_state
 from infeed.ops.sources.generator import GeneratorSource
 from infeed.plan.context import Context
-from infeed.plan.node import Node
+from infeed.plan.retained import Key, retained
 
 
 def _has_state(candidate: object) -> bool:
@@ -34,35 +35,52 @@ def _drops_rows_on_load(stage: Any) -> bool:
     return "BufferShuffled" in type(stage).__name__ or any(map(_drops_rows_on_load, filter(None, inputs)))
 
 
-class Source:
-    """`start` is the object's own state before this epoch's first pass, for positions that say "the start"."""
+@dataclass
+class _Reading:
+    """`start` is the iterable's state before this epoch's first pass, for positions that say "the start"."""
 
-    def __init__(self, iterable: Any) -> None:
-        self.iterable = iterable
-        self.start: Any = None
-        # Such a dataset keeps a loaded state for every later pass, so each pass reads a copy of it.
-        self._by_copy = _is_hugging_face(iterable)
-        self._stateful = _has_state(iterable) and not _drops_rows_on_load(
-            getattr(iterable, "_ex_iterable", None)
-        )
-        self._once = isinstance(iterable, Iterator) and not self._stateful
-        self._used = False
-        self._seen: list[Any] = []
+    start: Any = None
+    used: bool = False
+    probed: list[Any] = field(default_factory=list)
+
+
+class IterableSource(GeneratorSource):
+    """`make` is the iterable."""
+
+    kind = "from_iterable"
+    has_outside_state = True
+
+    make: Any
+    key: Key = field(default_factory=Key)
+
+    def arguments(self) -> dict[str, Any]:
+        return {}
+
+    @property
+    def reading(self) -> _Reading:
+        return retained(self.key, _Reading)
+
+    @property
+    def _stateful(self) -> bool:
+        return _has_state(self.make) and not _drops_rows_on_load(getattr(self.make, "_ex_iterable", None))
 
     def snapshot(self) -> Any:
-        return foreign_state.snapshot(self.iterable) if self._stateful and not self._by_copy else None
+        """Return the iterable's own state, if a restore must rewind it."""
+        return foreign_state.snapshot(self.make) if self._stateful and not _is_hugging_face(self.make) else None
 
     def load(self, saved: Any) -> None:
         if saved is not None:
-            self.iterable.load_state_dict(foreign_state.decode(saved))
+            self.make.load_state_dict(foreign_state.decode(saved))
 
-    def begin(self, saved: Any, probing: bool) -> tuple[Iterator[Any], Any]:
-        if self._once:
-            return self._once_only(probing), None
-        target = _twin(self.iterable) if self._by_copy else self.iterable
-        if probing:
+    def begin(self, context: Context, saved: Any) -> tuple[Iterator[Any], Any]:
+        if isinstance(self.make, Iterator) and not self._stateful:
+            return self._once_only(context.probing), None
+        # Hugging Face's datasets keep a loaded state for every later pass, so each pass reads a copy.
+        target = _twin(self.make) if _is_hugging_face(self.make) else self.make
+        if context.probing:
             return self._probe(target), None
-        self.start = self.snapshot() if self.start is None else self.start
+        if self.reading.start is None:
+            self.reading.start = self.snapshot()
         if saved is not None:
             target.load_state_dict(foreign_state.decode(saved))
         # `chain` has no `close`: the iterator may be an open file that is the user's to close.
@@ -77,33 +95,17 @@ class Source:
 
     def _once_only(self, probing: bool) -> Iterator[Any]:
         """The rows that a probe has seen are kept for the real reading."""
-        if self._used:
-            raise ValueError(
-                "from_iterable was given an iterator, which has been read already: for another epoch, pass "
-                "something that can be iterated again, or use from_generator"
+        reading = self.reading
+        if reading.used:
+            raise never_skipped(
+                ValueError(
+                    "from_iterable was given an iterator, which has been read already: for another epoch, pass "
+                    "something that can be iterated again, or use from_generator"
+                )
             )
-        self._used = not probing
-        yield from [capture(value) for value in self._seen]
-        for value in self.iterable:
+        reading.used = not probing
+        yield from [capture(value) for value in reading.probed]
+        for value in self.make:
             if probing:
-                self._seen.append(capture(fields_as_tuple(value)))
+                reading.probed.append(capture(fields_as_tuple(value)))
             yield value
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class IterableSource(GeneratorSource):
-    kind = "from_iterable"
-    has_outside_state = True
-
-    make: Any
-
-    def arguments(self) -> dict[str, Any]:
-        return {}
-
-    def begin(self, context: Context, saved: Any) -> tuple[Iterator[Any], Any]:
-        source: Source = self.make
-        return source.begin(saved, context.probing)
-
-
-def sources_of(plan: Node) -> list[Source]:
-    return [node.make for node in plan.walk() if isinstance(node, IterableSource)]

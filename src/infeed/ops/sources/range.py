@@ -1,6 +1,5 @@
 """Counting. It is also the source under every indexable dataset, whose rows are looked up late."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,17 +8,15 @@ from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.columns import Dense
 from infeed.block.origins import new_origins
-from infeed.block.positions import Positions, State, StateAfter
+from infeed.block.positions import Positions, State
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF
-from infeed.plan import sizing
 from infeed.plan.context import Context
-from infeed.plan.node import Fetch, Node, SpecOf
+from infeed.plan.node import Fetch, Node, Properties, Source, SpecOf, by_index
 from infeed.plan.stream import Stream
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Range(Node):
+class Range(Source):
     kind = "range"
 
     values: range
@@ -36,15 +33,11 @@ class Range(Node):
             "output_type": None if dtype == "int64" else dtype,
         }
 
-    def cardinality(self) -> int:
-        return len(self.values)
+    def properties(self) -> Properties:
+        return Properties(len(self.values), None, False, True, True)
 
     def spec(self, of: SpecOf) -> Spec:
         return TensorSpec((), self.dtype)
-
-    @property
-    def indexable(self) -> bool:
-        return True
 
     def index(self, context: Context) -> Fetch:
         label, start, step = context.label(self.source), self.values.start, self.values.step
@@ -55,20 +48,15 @@ class Range(Node):
 
         return fetch
 
-    def state_at(self, row: int) -> State:
-        return row
-
     def stream(self, context: Context, state: State) -> Stream:
-        return by_index(self.index(context), state or 0, len(self.values), int)
-
-
-def by_index(fetch: Fetch, first: int, end: int, state_before: StateAfter) -> Stream:
-    """The rows `first:end` of a plan whose rows cost nothing to fetch."""
-    for start in range(first, end, sizing.BLOCK_ROWS):
-        block = fetch(np.arange(start, min(start + sizing.BLOCK_ROWS, end)))
-        yield block.at(Positions.of(state_before, len(block), start + 1))
+        return by_index(self.index(context), state or 0, len(self.values), int, None)
 
 
 def counted(block: Block, start: int) -> Block:
     """The block, with the number of rows so far as the state."""
     return block.at(Positions.of(int, len(block), start + 1))
+
+
+def only_picks_indices(plan: Node) -> bool:
+    """Whether the plan does nothing but pick, repeat and reorder the numbers of a range."""
+    return all(node.ignores_values or isinstance(node, Range) for node in plan.walk())

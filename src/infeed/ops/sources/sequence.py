@@ -12,7 +12,6 @@ from infeed.ops.map.map import Map
 from infeed.plan.context import Context
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class SequenceSource(Map):
     """`function` is the sequence."""
 
@@ -20,10 +19,6 @@ class SequenceSource(Map):
 
     def arguments(self) -> dict[str, Any]:
         return {}
-
-    @property
-    def batch_size(self) -> None:
-        return None
 
     def step(self, context: Context) -> BlockFunction:
         return _GetItems(

@@ -1,7 +1,6 @@
 """Data in memory, or mapped into it: a stage that turns indices into rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,12 +15,11 @@ from infeed.ops.map.node import MapNode
 from infeed.ops.sources.range import Range
 from infeed.plan import sizing
 from infeed.plan.context import Context
-from infeed.plan.node import File, SpecOf, SpecUnknown
+from infeed.plan.node import File, Node, SpecOf, SpecUnknown
 
 _BYTE = np.dtype(np.uint8)
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class TensorSlices(MapNode):
     kind = "from_tensor_slices"
     releases_gil = True
@@ -38,10 +36,6 @@ class TensorSlices(MapNode):
         row_bytes = sum(column.nbytes for column in self.columns) // max(len(self.columns[0]), 1)
         return max(1, min(block_bytes // max(row_bytes, 1), sizing.BLOCK_ROWS))
 
-    @property
-    def batch_size(self) -> None:
-        return None
-
     def spec(self, of: SpecOf) -> Spec:
         if self.structure == MIXED:
             raise SpecUnknown
@@ -57,12 +51,10 @@ class TensorSlices(MapNode):
         return look_up
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Constant(TensorSlices):
     kind = "from_tensors"
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class FileList(TensorSlices):
     kind = "list_files"
 
@@ -195,3 +187,12 @@ def _column_spec(column: Column) -> TensorSpec:
     if len(column) == 1:
         return leaf_spec(column.array[0])
     raise SpecUnknown
+
+
+def listed_paths(plan: Node) -> Sequence[str]:
+    """Return the plan's first column of text, such as the paths of `list_files`, or nothing."""
+    for node in plan.walk():
+        for column in node.columns if isinstance(node, TensorSlices) else ():
+            if isinstance(column, Objects) and column.text:
+                return column.rows()
+    return ()

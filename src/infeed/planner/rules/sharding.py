@@ -18,7 +18,8 @@ from infeed.ops.sharding.layout import Layout
 from infeed.ops.sharding.replicas import CollateReplicas
 from infeed.ops.sharding.rows import RebatchForWorker, ShardBatches, ShardRows
 from infeed.options import AutoShardPolicy
-from infeed.plan.node import INFINITE_CARDINALITY, Node
+from infeed.plan.node import INFINITE_CARDINALITY, Node, function_name
+from infeed.planner.traversal import run_of, stacked
 
 # AUTO takes FILE if the fullest worker has at most this much more than the mean.
 _IMBALANCE = 0.05
@@ -43,6 +44,7 @@ class _NotByFile(Exception):
 def shard(
     plan: Node, policy: AutoShardPolicy, layout: Layout, has_group: bool, read_names: ReadNames
 ) -> Sharded:
+    """Return the plan of one worker's steps, under the given policy or the one that AUTO picks."""
     size, replicas = plan.batch_size, layout.workers * layout.replicas
     layout = replace(layout, width=-(-(size or 0) // replicas))
 
@@ -74,12 +76,13 @@ def shard(
 
 def _at_batch(node: Node, change: Callable[[Batch], Node]) -> Node | None:
     """Replace the batching, if all that comes after it leaves the batches as they are."""
-    if isinstance(node, Batch):
-        return change(node)
-    if not (node.ignores_values or node.is_passthrough or isinstance(node, Concatenate)):
+    source, above = run_of(node, lambda each: each.ignores_values or each.is_passthrough)
+    if isinstance(source, Batch):
+        return stacked(change(source), above)
+    if not isinstance(source, Concatenate):
         return None
-    inputs = [changed for each in node.inputs if (changed := _at_batch(each, change))]
-    return node.over(*inputs) if len(inputs) == len(node.inputs) else None
+    inputs = [changed for each in source.inputs if (changed := _at_batch(each, change))]
+    return stacked(source.over(*inputs), above) if len(inputs) == len(source.inputs) else None
 
 
 def _dealt(batch: Batch, layout: Layout, sizes: tuple[int, ...]) -> Node:
@@ -112,16 +115,22 @@ def _lists_files(plan: Node) -> bool:
 
 def _divide_files(node: Node, layout: Layout, names: bool = False) -> Node:
     """Put a `ShardFiles` on the names that the lowest interleave reads, below any repeat of them."""
+    if not names:
+        source, run = run_of(
+            node, lambda each: each.is_mergeable and each.is_shardable and len(each.inputs) == 1
+        )
+        if run:
+            return stacked(_divide_files(source, layout), run)
     repeated = any(isinstance(each, Repeat) for each in node.walk())
     if names and not (repeated and node.is_shardable):
-        if node.cardinality() == INFINITE_CARDINALITY or any(each.thread_bound for each in node.walk()):
+        if node.cardinality == INFINITE_CARDINALITY or any(each.thread_bound for each in node.walk()):
             raise _NotByFile(f"the file names come from {node.label}, and may never end")
         return ShardFiles(inputs=(node,), workers=layout.workers, worker=layout.worker, size_of=size_of)
     if not node.inputs:
         raise _NotByFile(f"{node.label} reads " + ("a single file" if node.files else "no list of files"))
     if not node.is_shardable:
-        drops = " with drop_remainder (tail='drop' does that over all workers)" * bool(
-            node.arguments().get("drop_remainder")
+        drops = " with drop_remainder (tail='drop' does that over all workers)" * getattr(
+            node, "drop_remainder", False
         )
         raise _NotByFile(f"{node.label}{drops} would give other rows if each worker ran it on its own files")
     names = names or (isinstance(node, Interleave) and _lists_files(node.input))
@@ -163,23 +172,13 @@ def counting_only(plan: Node) -> Node:
     """The same steps and states, without making the batches."""
     if not isinstance(plan, CollateReplicas):
         return plan.over(*map(counting_only, plan.inputs))
-    source = plan.input
-    while source.is_pure_map:
-        source = source.input
-    return replace(plan, inputs=(source,), collate=None)
+    return plan.replace(inputs=(run_of(plan.input, lambda node: node.is_pure_map)[0],), collate=None)
 
 
 def run_on_every_row(plan: Node) -> list[str]:
-    """The users' functions that every worker calls on all the rows, under DATA."""
-    found = []
-    for deal in plan.walk():
-        if isinstance(deal, ShardRows | ShardBatches):
-            stages = [stage for node in deal.input.walk() for stage in (*getattr(node, "fused", ()), node)]
-            for stage in stages:
-                names = [
-                    value
-                    for key, value in stage.arguments().items()
-                    if key in ("function", "predicate", "collate_fn")
-                ]
-                found += [f"{stage.label}({name})" for name in names]
-    return found
+    """Return the users' functions that every worker calls on all the rows, under DATA."""
+    below = [
+        node for each in plan.walk() if isinstance(each, ShardRows | ShardBatches) for node in each.input.walk()
+    ]
+    stages = [stage for node in below for stage in (*getattr(node, "fused", ()), node)]
+    return [f"{stage.label}({function_name(stage.user_function)})" for stage in stages if stage.user_function]
