@@ -5,11 +5,11 @@ import random
 
 import numpy as np
 import pytest
-from infeed.extend.testing import Case, Contract
 from helpers import assert_resumes_everywhere, block_sizes, message, outcomes, plain
 
 import infeed
 from infeed import CsvDataset, DataLossError, TensorSpec
+from infeed.extend.testing import Case, Contract
 from infeed.formats.common import decoding, table
 
 CLEAN = "id,name,price\n1,Zoë,1.5\n2,b c,2\n3,d,-7.25\n"

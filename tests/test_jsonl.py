@@ -4,11 +4,11 @@ import random
 
 import numpy as np
 import pytest
-from infeed.extend.testing import Case, Contract
 from helpers import block_sizes, outcomes, plain
 
 import infeed
 from infeed import DataLossError, JsonlDataset
+from infeed.extend.testing import Case, Contract
 from infeed.formats.common import decoding, table
 from infeed.formats.jsonl.reader import JsonlFile
 

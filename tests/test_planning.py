@@ -30,7 +30,8 @@ def test_a_copying_map_changes_nothing_under_repeat():
         lambda w, rng: {"word": w, "die": rng.integers(4)}, seed=11
     )
     plain, copied = (
-        list(each.filter(lambda row: row["die"] == 0).repeat(80)) for each in (tossed, tossed.map(dict))
+        list(each.filter(lambda row: row["die"] == 0).repeat(80).iterator(epoch=0))
+        for each in (tossed, tossed.map(dict))
     )
     assert len(plain) > 20
     assert copied == plain

@@ -261,7 +261,6 @@ CONCATENATES = {
     "left": lambda: left(parts(4)),
     "right": lambda: right(parts(4)),
     "balanced": lambda: left([left(parts(2)), left(parts(3))]),
-    "named last": lambda: left(parts(2)).concatenate(R(5), name="all"),
     "map between": lambda: left(parts(2)).map(double).concatenate(R(5)),
     "options between": lambda: left(parts(2)).with_options(infeed.Options()).concatenate(R(5)),
     "with empty parts": lambda: left([R(0), R(5), R(0), R(5), R(0)]),
@@ -270,6 +269,7 @@ CONCATENATES = {
 }
 # In the release, a name or a prefetch between concatenates changed the draws.
 HINTED_CONCATENATES = {
+    "named last": lambda: left(parts(2)).concatenate(R(5), name="all"),
     "named": lambda: R(5).concatenate(R(100, 105), name="web").concatenate(R(200, 205)),
     "prefetched": lambda: left(parts(2)).prefetch(2).concatenate(R(200, 205)),
     "named on the right": lambda: R(200, 205).concatenate(R(5).concatenate(R(100, 105), name="web")),

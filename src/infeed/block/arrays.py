@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Indices = NDArray[np.int64]
-# Not worth loading a kernel for.
-_FEW = 4096
 
 
 def address_of(array: Array) -> int:
@@ -39,17 +37,6 @@ def inverse(permutation: Indices) -> Indices:
     result = np.empty_like(permutation)
     result[permutation] = np.arange(len(permutation))
     return result
-
-
-def places_in_groups(groups: Array, sizes: Indices) -> Indices:
-    """The indices that take rows, which lie group after group, into the order that `groups` gives."""
-    if len(groups) < _FEW:
-        return inverse(groups.argsort(kind="stable"))
-    from infeed.block import kernels
-
-    places = np.empty(len(groups), np.int64)
-    kernels.places_in_groups(groups.astype(np.int32, copy=False), starts_of(sizes), places)
-    return places
 
 
 def object_array(values: Sequence[Any]) -> Array:

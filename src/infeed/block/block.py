@@ -9,13 +9,15 @@ import numpy as np
 
 from infeed.block import columns as storage
 from infeed.block import detaching
-from infeed.block.arrays import Array, Indices, inverse
+from infeed.block.arrays import Array, Indices, inverse, starts_of
 from infeed.block.columns import Column, Objects
 from infeed.block.positions import NO_POSITIONS, Positions
 from infeed.block.row_errors import RowError
 from infeed.block.structure import LEAF, MIXED, Structure
 from infeed.block.values import columns_of
 
+# Not worth loading a kernel for.
+_FEW = 4096
 _NO_ROWS = np.empty(0, np.int64)
 
 
@@ -210,3 +212,14 @@ def rows_by_owner(owners: Array, indices: Indices, fetch: Callable[[int, Indices
     groups = np.split(order, np.flatnonzero(np.diff(owners[order])) + 1)
     parts = [fetch(int(owners[group[0]]), indices[group]) for group in groups]
     return parts[0] if len(parts) == 1 else Block.join(parts).take(inverse(order))
+
+
+def places_in_groups(groups: Array, sizes: Indices) -> Indices:
+    """The indices that take rows, which lie group after group, into the order that `groups` gives."""
+    if len(groups) < _FEW:
+        return inverse(groups.argsort(kind="stable"))
+    from infeed.block import kernels
+
+    places = np.empty(len(groups), np.int64)
+    kernels.places_in_groups(groups.astype(np.int32, copy=False), starts_of(sizes), places)
+    return places

@@ -1,11 +1,15 @@
 """The kernels that move payload, and their index arithmetic. `pad` relies on the checks in `measure`."""
 
+from typing import Any
+
 import numpy as np
 
 from infeed.block.arrays import Array, Indices
+from infeed.block.hashing import GOLDEN, MIX_1, MIX_2
 from infeed.block.jit import brief_kernel, inline, kernel, memcpy, memset, prefetch_row
 
 _ROWS_AHEAD = 6
+_GOLDEN, _MIX_1, _MIX_2 = np.uint64(GOLDEN), np.uint64(MIX_1), np.uint64(MIX_2)
 
 
 @kernel
@@ -134,3 +138,12 @@ def places_in_groups(groups: Array, starts: Indices, out: Indices) -> None:
     for index in range(len(groups)):
         out[index] = starts[groups[index]]
         starts[groups[index]] += 1
+
+
+@inline
+def hash_counter(key: Any, counter: Any) -> Any:
+    """`hashing.hash_counters` for one counter."""
+    x = np.uint64(counter) * _GOLDEN + np.uint64(key)
+    x = (x ^ (x >> np.uint64(30))) * _MIX_1
+    x = (x ^ (x >> np.uint64(27))) * _MIX_2
+    return x ^ (x >> np.uint64(31))

@@ -90,7 +90,7 @@ class RowStore:
 
     def _tidy(self) -> None:
         """Copy the newest chunk's live rows out of whatever they were part of, and merge."""
-        parts, rows = [], 0
+        parts, rows = list[tuple[Block, Array]](), 0
         while self._chunks and (not parts or len(self._chunks[-1].block) <= 2 * rows):
             self._end, rows = self._chunks[-1].start, rows + len(self._chunks[-1].block)
             parts.append(self._live(self._chunks.pop()))

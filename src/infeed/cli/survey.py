@@ -20,7 +20,6 @@ from infeed.execution.execution import Execution
 from infeed.io.paths import shown
 from infeed.plan.context import Context
 from infeed.plan.node import STATE_VERSION
-from infeed.planner.analysis import analyse
 from infeed.planner.physical import for_iterator
 
 _SAMPLE_RECORDS, _SAMPLE_BYTES = 2000, 64 << 20
@@ -50,7 +49,7 @@ class _Scan:
         self._file, self._done_bytes, self._file_bytes = "", 0, 0
 
         def blocks(context: Context) -> Generator[tuple[Block, dict[int, str]], None, None]:
-            with context.open(for_iterator(analyse(dataset.plan))) as reader:
+            with context.open(for_iterator(dataset.pipeline.analysis())) as reader:
                 yield from ((block, context.run.labels) for block in reader)
 
         total, rows = sum(self.sizes.values()), 0

@@ -54,7 +54,6 @@ from infeed.ops.sources.tensor_slices import listed_paths
 from infeed.options import AUTOTUNE, Options
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node
 from infeed.plan.specs import static_spec
-from infeed.planner.analysis import analyse
 from infeed.planner.describe import before_and_after
 from infeed.planner.physical import for_iterator
 from infeed.runtime.executors.idle_workers import IdleWorkers
@@ -114,7 +113,7 @@ class Dataset:
 
     def explain(self) -> str:
         """The plan as it was written, and as it runs after rewriting."""
-        return before_and_after((analysis := analyse(self.plan)).plan, for_iterator(analysis))
+        return before_and_after((analysis := self.pipeline.analysis()).plan, for_iterator(analysis))
 
     def options(self) -> Options:
         """The merged options, read-only."""

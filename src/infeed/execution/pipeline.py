@@ -5,8 +5,9 @@ from typing import NamedTuple
 from infeed.block.hashing import hash_ints
 from infeed.ops.sources.iterable import IterableSource
 from infeed.options import Options
-from infeed.plan.node import Node
+from infeed.plan.node import STATE_VERSION, Node
 from infeed.plan.retained import AutoSeed
+from infeed.planner.analysis import Analysis, analyse
 from infeed.runtime.executors.idle_workers import IdleWorkers
 
 
@@ -17,10 +18,12 @@ class EpochCounter:
     it, so that two shuffles of one source count their own epochs.
     """
 
-    __slots__ = ("_shards", "next", "provisional")
+    __slots__ = ("_shards", "next", "provisional", "version")
 
     def __init__(self, provisional: bool) -> None:
         self.next, self.provisional = 0, provisional
+        # The state format whose rules its epochs follow. A loaded state brings its own.
+        self.version = STATE_VERSION
         self._shards: dict[tuple[int, int], EpochCounter] = {}
 
     def of_shard(self, shards: int, index: int) -> "EpochCounter":
@@ -48,6 +51,9 @@ class Pipeline(NamedTuple):
         """An iteration is about to begin from wherever the users' iterables are now."""
         for source in self.iterables():
             source.reading.start = None
+
+    def analysis(self) -> Analysis:
+        return analyse(self.plan, min(counter.version for counter in self.counters))
 
     def iterables(self) -> list[IterableSource]:
         return [node for node in self.plan.walk() if isinstance(node, IterableSource)]

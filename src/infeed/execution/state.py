@@ -34,8 +34,7 @@ class StateSerializer:
 
     def __init__(self, pipeline: Pipeline, kind: str) -> None:
         self._pipeline, self._kind = pipeline, kind
-        # A state of an older format brings that format's rules with it.
-        self.analysis = analyse(pipeline.plan)
+        self.analysis = pipeline.analysis()
 
     @cached_property
     def _names(self) -> list[tuple[str, int]]:
@@ -87,6 +86,8 @@ class StateSerializer:
         for source, start in zip(self._pipeline.iterables(), body.get("starts", ()), strict=False):
             source.load(start)
         self.analysis = analysis
+        for counter in self._pipeline.counters:
+            counter.version = analysis.version
         self._pipeline.adopt(body["seeds"])
         return body
 

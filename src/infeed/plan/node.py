@@ -237,6 +237,11 @@ def by_index(fetch: Fetch, start: int, end: int, state_before: StateAfter, sizer
         start += len(block)
 
 
+def counted(block: Block, start: int) -> Block:
+    """Return the block, with the number of rows so far as the state."""
+    return block.at(Positions.of(int, len(block), start + 1))
+
+
 def checked_depth(depth: int) -> int:
     if depth > MAX_DEPTH:
         raise ValueError(

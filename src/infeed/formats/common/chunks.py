@@ -7,7 +7,6 @@ of records to pass over from there. Offsets count UTF-8 bytes, so a file in anot
 import codecs
 import io
 from collections.abc import Callable, Generator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 

@@ -39,6 +39,7 @@ class ParseExample(MapNode):
     features: Mapping[str, Feature]
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for key, feature in self.features.items():
             if isinstance(feature, FixedLenSequenceFeature) and not feature.allow_missing:
                 raise ValueError(f"feature {key!r} needs allow_missing=True, since it is not a feature list")

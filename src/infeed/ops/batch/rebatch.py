@@ -18,9 +18,8 @@ from infeed.ops.batch.collate import Stack
 from infeed.ops.batch.expanding import Parts, expanded
 from infeed.ops.batch.grouping import GroupingNode
 from infeed.ops.batch.unbatch import Unbatch, unbatched_cardinality
-from infeed.ops.sources.range import counted
 from infeed.plan.context import Context
-from infeed.plan.node import Node, Operator, Properties, SpecOf
+from infeed.plan.node import Node, Operator, Properties, SpecOf, counted
 from infeed.plan.specs import static_spec
 from infeed.plan.stream import Stream
 

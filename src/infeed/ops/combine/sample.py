@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from infeed.block.arrays import Array, Indices, starts_of
-from infeed.block.block import Block
+from infeed.block.block import Block, places_in_groups
 from infeed.block.hashing import hash_ints, hash_text
-from infeed.block.kernels import places_in_groups
 from infeed.block.origins import rekeyed
 from infeed.block.positions import LazyState, Positions, State, StateAfter
 from infeed.block.spec import Spec, common_spec

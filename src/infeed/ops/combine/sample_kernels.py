@@ -4,7 +4,7 @@ import numpy as np
 
 from infeed.block.arrays import Array, Indices
 from infeed.block.jit import brief_kernel, inline
-from infeed.ops.shuffle.kernels import hash_counter
+from infeed.block.kernels import hash_counter
 
 
 @inline

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from infeed.block.arrays import Indices, places_in_groups
-from infeed.block.block import Block
+from infeed.block.arrays import Indices
+from infeed.block.block import Block, places_in_groups
 from infeed.block.positions import LazyState, Positions, State, fixed
 from infeed.block.row_errors import RowError
 from infeed.ops.interleave.inner import Input, OpenInner

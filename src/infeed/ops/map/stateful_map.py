@@ -5,9 +5,8 @@ from typing import Any
 from infeed.block.positions import State
 from infeed.block.spec import Signature, Spec
 from infeed.ops.map.in_order import InOrder
-from infeed.ops.sources.range import counted
 from infeed.plan.context import Context
-from infeed.plan.node import Operator, Properties, SpecOf, SpecUnknown, function_name
+from infeed.plan.node import Operator, Properties, SpecOf, SpecUnknown, counted, function_name
 from infeed.plan.stream import Stream
 
 

@@ -11,9 +11,8 @@ from infeed.block.block import Block
 from infeed.block.hashing import hash_counters
 from infeed.block.origins import RECORD
 from infeed.block.positions import State
-from infeed.ops.sources.range import counted
 from infeed.plan.context import Context
-from infeed.plan.node import Operator
+from infeed.plan.node import Operator, counted
 from infeed.plan.stream import Stream
 
 _MOST_SWAPS = 200

@@ -1,24 +1,12 @@
 """The index arithmetic of shuffles. Saved states depend on these values, so they never change."""
 
-from typing import Any
-
 import numpy as np
 
 from infeed.block.arrays import Indices
-from infeed.block.hashing import GOLDEN, MIX_1, MIX_2
-from infeed.block.jit import brief_kernel, inline, kernel
+from infeed.block.jit import brief_kernel, kernel
+from infeed.block.kernels import hash_counter
 
-_GOLDEN, _MIX_1, _MIX_2 = np.uint64(GOLDEN), np.uint64(MIX_1), np.uint64(MIX_2)
 _FEISTEL_ROUNDS = 6
-
-
-@inline
-def hash_counter(key: Any, counter: Any) -> Any:
-    """`hashing.hash_counters` for one counter."""
-    x = np.uint64(counter) * _GOLDEN + np.uint64(key)
-    x = (x ^ (x >> np.uint64(30))) * _MIX_1
-    x = (x ^ (x >> np.uint64(27))) * _MIX_2
-    return x ^ (x >> np.uint64(31))
 
 
 @brief_kernel

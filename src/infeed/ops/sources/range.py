@@ -8,7 +8,7 @@ from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.columns import Dense
 from infeed.block.origins import new_origins
-from infeed.block.positions import Positions, State
+from infeed.block.positions import State
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF
 from infeed.plan.context import Context
@@ -50,11 +50,6 @@ class Range(Source):
 
     def stream(self, context: Context, state: State) -> Stream:
         return by_index(self.index(context), state or 0, len(self.values), int, None)
-
-
-def counted(block: Block, start: int) -> Block:
-    """The block, with the number of rows so far as the state."""
-    return block.at(Positions.of(int, len(block), start + 1))
 
 
 def only_picks_indices(plan: Node) -> bool:
