@@ -40,6 +40,7 @@ class TestBucket(Contract):
                 len, *arguments, pad_to_bucket_boundary=to_boundary, drop_remainder=drop
             ),
             lambda numbers: reference(map(sequence, numbers), *arguments, to_boundary, drop),
+            has_length=False,
         )
 
 

@@ -1,5 +1,7 @@
 """The contract, for the core sources and operators. A new one is one more line."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import reference
@@ -126,9 +128,20 @@ CASES = {
         lambda rows: [{"n": n, "v": np.ones(n % 3, np.float32)} for n in rows],
     ),
 }
+UNKNOWN_LENGTH = {
+    "from_generator",
+    "from_iterable",
+    "filter",
+    "take_while",
+    "ignore_errors",
+    "flat_map",
+    "repeat",
+}
+UNKNOWN_LENGTH |= {"interleave", "parallel interleave", "TFRecordDataset", "TextLineDataset"}
 
 
 class TestContract(Contract):
     @pytest.fixture(params=[*CASES, "list_files", "TFRecordDataset", "TextLineDataset"])
     def case(self, request, tmp_path):
-        return CASES.get(request.param) or on_files(tmp_path)[request.param]
+        case = CASES.get(request.param) or on_files(tmp_path)[request.param]
+        return replace(case, has_length=request.param not in UNKNOWN_LENGTH)

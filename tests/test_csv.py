@@ -53,7 +53,7 @@ class TestContract(Contract):
         paths = [saved(CLEAN.replace("b c", '"b c"'))]
         if request.param == "two files":
             paths.append(saved("\ufeff" + CLEAN.replace("\n", "\r\n"), "b.CSV.GZ"))
-        return Case(lambda _: CsvDataset(paths), lambda _: ROWS * len(paths), is_source=True)
+        return Case(lambda _: CsvDataset(paths), lambda _: ROWS * len(paths), is_source=True, has_length=False)
 
 
 AS_SAVED = {

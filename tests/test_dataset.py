@@ -115,7 +115,7 @@ def test_output_signature_casts_without_loss_or_raises():
 def test_lengths():
     assert len(Dataset.range(10).map(str).batch(4).repeat(2)) == 6
     assert Dataset.range(1).repeat().cardinality() == infeed.INFINITE_CARDINALITY
-    assert list(Dataset.range(3).filter(lambda _: False).repeat()) == []
+    assert list(Dataset.range(0).repeat()) == []
     with pytest.raises(TypeError, match="unknown"):
         len(Dataset.range(3).filter(bool))
 

@@ -40,7 +40,9 @@ class TestContract(Contract):
             {"n": np.int64(n), "text": f"é{n}", "tokens": np.arange(n), "meta": {"x": np.float64(n / 2)}}
             for n in range(4)
         ]
-        return Case(lambda _: JsonlDataset(paths), lambda _: rows * len(paths), is_source=True)
+        return Case(
+            lambda _: JsonlDataset(paths), lambda _: rows * len(paths), is_source=True, has_length=False
+        )
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,7 @@ class TestPack(Contract):
         return Case(
             lambda numbers: numbers.map(pair).pack(limits, split=split, drop_remainder=drop),
             lambda numbers: reference(map(pair, numbers), limits, split, drop),
+            has_length=False,
         )
 
 

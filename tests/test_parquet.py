@@ -34,7 +34,12 @@ class TestContract(Contract):
         for index, count in enumerate(request.param):
             pq.write_table(table.slice(start, count), tmp_path / f"{index}.parquet", row_group_size=3)
             start += count
-        return Case(lambda _: ParquetDataset(tmp_path / "*"), lambda _: map(row, range(7)), is_source=True)
+        return Case(
+            lambda _: ParquetDataset(tmp_path / "*"),
+            lambda _: map(row, range(7)),
+            is_source=True,
+            has_length=False,
+        )
 
 
 TYPES = [

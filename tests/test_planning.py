@@ -1,5 +1,6 @@
 """Rewrites, names and execution choices never show in the rows, and plans scale."""
 
+import errno
 import itertools
 import os
 import resource
@@ -14,6 +15,11 @@ import pytest
 
 import infeed
 from infeed import Dataset
+from infeed.extend.testing import block_sizes, restored
+from infeed.ops.combine import repeat
+from infeed.ops.combine.concatenate import Concatenate
+from infeed.plan import starvation
+from infeed.planner.rules import optimize
 
 WORDS = [f"w{n:02}" for n in range(60)]
 
@@ -39,8 +45,7 @@ def test_a_copying_map_changes_nothing_under_repeat():
 
 def test_an_endless_repeat_of_a_rare_random_filter_goes_on():
     rare = Dataset.range(2).random_map(lambda _, rng: rng.random(), seed=3).filter(lambda x: x < 0.1)
-    with suppress(ValueError, RuntimeError):
-        assert len(list(rare.repeat().take(100))) == 100
+    assert len(list(rare.repeat().take(100))) == 100
 
 
 @pytest.mark.parametrize("join", ["enumerate", "zip", "concatenate"])
@@ -108,16 +113,13 @@ def test_a_plan_of_a_thousand_stages(stage):
     assert list(dataset) == [0, 1, 2, 3, 4]
 
 
-def test_appending_takes_linear_time():
-
-    def seconds(count):
-        start, dataset = time.process_time(), Dataset.from_tensor_slices(["first"])
-        for number in range(count):
-            dataset = dataset.concatenate(Dataset.from_tensor_slices([str(number)]))
-        assert len(list(dataset)) == count + 1
-        return time.process_time() - start
-
-    assert seconds(1000) < 20 * min(seconds(125), seconds(125))
+def test_appending_does_a_constant_amount_of_work(monkeypatch):
+    visits, properties = [], Concatenate.properties
+    monkeypatch.setattr(Concatenate, "properties", lambda node: visits.extend(node.inputs) or properties(node))
+    dataset = Dataset.from_tensor_slices(["first"])
+    for number in range(1000):
+        dataset = dataset.concatenate(Dataset.from_tensor_slices([str(number)]))
+    assert len(list(dataset)) == 1001 and len(visits) < 20_000
 
 
 def test_skip_seeks_through_concatenate():
@@ -154,8 +156,8 @@ def test_an_endless_repeat_of_failing_rows_ends():
         return row["lable"]
 
     labels = Dataset.from_tensor_slices({"label": np.arange(5)}).map(label)
-    with suppress(KeyError, ValueError, RuntimeError):
-        assert not list(labels.repeat().ignore_errors(log_warning=False).batch(2))
+    with pytest.raises(ValueError, match="endless repeat"):
+        list(labels.repeat().ignore_errors(log_warning=False).batch(2))
 
 
 @pytest.mark.parametrize("reader", [infeed.CsvDataset, infeed.JsonlDataset])
@@ -173,7 +175,7 @@ def test_ignore_errors_does_not_hide_a_missing_extra(tmp_path, monkeypatch):
     )
     for module in ("backports.zstd", "compression.zstd"):
         monkeypatch.setitem(sys.modules, module, None)
-    with suppress(ImportError):
+    with pytest.raises(ImportError):
         assert list(infeed.TextLineDataset(tmp_path / "a.txt.zst").ignore_errors(log_warning=False)) == [
             "one",
             "two",
@@ -196,3 +198,118 @@ def test_ignore_errors_does_not_hide_too_many_open_files(tmp_path):
             assert sum(1 for _ in lines) == 100_000
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def as_run(dataset):
+    lines = dataset.explain().partition("As run:\n")[2].splitlines()
+    return [" + ".join(stage.partition("(")[0] for stage in line.strip().split(" + ")) for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("rule", "dataset", "expected"),
+    [
+        (
+            optimize.run_maps_late,
+            Dataset.range(9).map(abs).shuffle(3).take(2).filter(bool).map(abs).batch(2).skip(1),
+            ["range", "shuffle", "take", "map", "filter", "map", "batch", "skip"],
+        ),
+        (
+            optimize.fuse_maps,
+            Dataset.range(9).map(abs).map(abs).map(abs, 2).random_map(max, 0, 2).take(1).map(abs),
+            ["range", "map + map", "map + random_map", "take", "map"],
+        ),
+        (
+            optimize.fuse_into_remote_interleave,
+            Dataset.range(9)
+            .interleave(Dataset.range, executor="processes")
+            .map(abs, executor="processes")
+            .map(abs),
+            ["range", "interleave + map", "map"],
+        ),
+    ],
+)
+def test_each_rule_makes_the_expected_plan(rule, dataset, expected, monkeypatch):
+    monkeypatch.setattr(optimize, "RULES", [rule])
+    assert as_run(dataset) == expected
+
+
+@pytest.mark.parametrize("stages", ["map filter", "map skip", "filter", "append", "append prefetch", "prepend"])
+def test_long_chains_run_resume_and_distribute(stages):
+    one = Dataset.range(1, 2)
+    steps = {
+        "map": (lambda d: d.map(abs), lambda rows: rows),
+        "filter": (lambda d: d.filter(lambda n: n != 700), lambda rows: [n for n in rows if n != 700]),
+        "skip": (lambda d: d.skip(1), lambda rows: rows[1:]),
+        "append": (lambda d: d.concatenate(one), lambda rows: [*rows, 1]),
+        "prepend": (one.concatenate, lambda rows: [1, *rows]),
+        "prefetch": (lambda d: d.prefetch(1), lambda rows: rows),
+    }
+    dataset, rows = Dataset.range(710), list(range(710))
+    for stage in stages.split() * 600:
+        dataset, rows = steps[stage][0](dataset), steps[stage][1](rows)
+    with iter(dataset) as running:
+        assert [next(running) for _ in range(9)] + list(restored(dataset, running.state_dict())) == rows
+    assert dataset.element_spec == infeed.TensorSpec((), "int64") and dataset.explain()
+    steps = infeed.distribute(dataset.batch(64), tail="ragged")
+    assert [n for step in steps for n in step.batch.tolist()] == rows
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        lambda d: d.take(9),
+        lambda d: d.shuffle(2, 0),
+        lambda d: d.batch(2).rebatch(3).unbatch(),
+        lambda d: d.flat_map(Dataset.from_tensors),
+        lambda d: d.skip(0).filter(np.isfinite),
+        lambda d: d.cache(),
+    ],
+)
+def test_other_plans_run_up_to_the_limit_and_are_then_refused(stage):
+    datasets = [Dataset.range(3)]
+    with pytest.raises(ValueError, match="more than 128 stages deep"):
+        for _ in range(200):
+            datasets.append(stage(datasets[-1]))
+            datasets[-1].explain()
+    deepest = datasets[-2]
+    with iter(deepest) as running:
+        assert sorted([next(running), *restored(deepest, running.state_dict())]) == [0, 1, 2]
+
+
+def test_a_plan_that_doubles_is_refused():
+    dataset = Dataset.range(1)
+    with pytest.raises(ValueError, match="counting each use"):
+        for _ in range(40):
+            dataset = dataset.concatenate(dataset)
+
+
+@pytest.mark.parametrize(
+    "starved",
+    [
+        lambda d: d.filter(lambda _: False).repeat(),
+        lambda d: d.repeat().filter(lambda _: False),
+        lambda d: d.batch(5).map(lambda batch: batch[:0]).repeat().unbatch(),
+        lambda d: d.repeat().flat_map(lambda _: Dataset.range(0)),
+        lambda d: d.map(lambda _: 1 // 0).repeat().ignore_errors(False),
+    ],
+)
+def test_an_endless_repeat_without_rows_is_an_error(starved, monkeypatch):
+    monkeypatch.setattr(starvation, "MOST_DROPPED_ROWS", 100)
+    monkeypatch.setattr(repeat, "_MOST_EMPTY_PASSES", 100)
+    with block_sizes(20), pytest.raises(ValueError, match="endless repeat"):
+        next(iter(starved(Dataset.range(5))))
+
+
+def test_a_long_pass_may_begin_with_any_number_of_dropped_rows(monkeypatch):
+    monkeypatch.setattr(starvation, "MOST_DROPPED_ROWS", 100)
+    with block_sizes(20):
+        assert list(Dataset.range(2000).repeat().filter(lambda n: n == 1999).take(2)) == [1999] * 2
+
+
+@pytest.mark.parametrize("error", [ImportError(), MemoryError(), NameError(), OSError(errno.ENOSPC, "full")])
+def test_ignore_errors_raises_what_is_not_bad_data(error):
+    def fail(_):
+        raise error
+
+    with pytest.raises(type(error)):
+        list(Dataset.range(3).map(fail).ignore_errors(False))

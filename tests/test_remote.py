@@ -68,7 +68,12 @@ class TestRemoteText(Contract):
         server.ranges = request.param == "ranges"
         name, pack = ("txt", bytes) if server.ranges else ("txt.gz", gzip.compress)
         urls = [server.put(f"{part}.{name}", pack(f"{part}1\n{part}2\n".encode())) for part in "ab"]
-        return Case(lambda _: infeed.TextLineDataset(urls), lambda _: ["a1", "a2", "b1", "b2"], is_source=True)
+        return Case(
+            lambda _: infeed.TextLineDataset(urls),
+            lambda _: ["a1", "a2", "b1", "b2"],
+            is_source=True,
+            has_length=False,
+        )
 
 
 @pytest.mark.parametrize("ranges", [True, False])

@@ -18,6 +18,7 @@ class TestSample(Contract):
             lambda numbers: sample([numbers, Dataset.range(20, 24), Dataset.range(30, 32)], weights, seed=1),
             lambda numbers: [*numbers, *np.arange(20, 24), *np.arange(30, 32)],
             any_order=True,
+            has_length=request.param == "list",
         )
 
 

@@ -92,7 +92,7 @@ def test_a_state_that_does_not_fit_says_why(folder):
         (tokens(folder).take(3), state, r"nothing where this one has take\(count=3\)"),
         (tokens(folder), {"infeed": text[:-9]}, "damaged"),
         (tokens(folder), {"infeed": text.replace('"epoch":0', '"epoch":1')}, "checksum"),
-        (tokens(folder), {"infeed": text.replace('"version":1', '"version":2')}, "version 2.*upgrade"),
+        (tokens(folder), {"infeed": text.replace('"version":2', '"version":3')}, "version 3.*upgrade"),
         (tokens(folder), {"model": 1}, "not an infeed state"),
         (tokens(folder), infeed.distribute(tokens(folder)).state_dict(), "saved by a distributed loader"),
     ]

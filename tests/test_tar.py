@@ -47,7 +47,9 @@ class TestContract(Contract):
     @pytest.fixture(params=[["a.tar"], ["a.TGZ", "b.tar"]], ids=["one", "several"])
     def case(self, request, tmp_path):
         paths = [saved(tmp_path, archive(members_of(SAMPLES[:4]), mtime=0.5), name) for name in request.param]
-        return Case(lambda _: TarDataset(paths), lambda _: SAMPLES[:4] * len(paths), is_source=True)
+        return Case(
+            lambda _: TarDataset(paths), lambda _: SAMPLES[:4] * len(paths), is_source=True, has_length=False
+        )
 
 
 def test_keys_and_extensions(tmp_path):

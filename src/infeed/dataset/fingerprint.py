@@ -103,6 +103,8 @@ class _Digests:
             return ascii(value).encode()
         if type(value) is bytes:
             return hashlib.sha256(value).digest()
+        if isinstance(value, Node) and value.is_passthrough:
+            return self.of(value.input)
         if id(value) not in self._known:
             self._known[id(value)] = value, b"cycle"
             digest = hashlib.sha256(type(value).__name__.encode())

@@ -38,6 +38,7 @@ class ParseTfds(MapNode):
     fields: dict[str, Any]
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for field in flatten(self.fields)[1]:
             several = None in field.shape and (field.is_ragged or field.spec.shape.count(None) > 1)
             if several and not field.encoding:
