@@ -6,6 +6,7 @@ import os
 import random
 import socket
 import time
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -77,18 +78,24 @@ def survives_losses(cluster, doomed, folder):
         with contextlib.suppress(FileNotFoundError):
             request_to_exit.unlink()
             os._exit(1)
-        return x, node_id(), random.random()
+        return x, node_id(), os.getpid(), random.random()
 
     def read_until(condition):
+        deadline = time.monotonic() + EVENT_SECONDS
         while not condition():
+            assert time.monotonic() < deadline, actors_by_node()
             rows.append(next(iterator))
 
     def nodes_since(start):
-        return {node for _, node, _ in rows[start:]}
+        return {node for _, node, *_ in rows[start:]}
+
+    def actors_by_node():
+        return Counter(node for node, _ in {row[1:3] for row in rows})
 
     request_to_exit, rows = Path(folder, "exit"), []
     with iter(Dataset.range(10**6).map(where, executor="ray")) as iterator:
-        read_until(lambda: len(nodes_since(0)) == 2)
+        read_until(lambda: actors_by_node().total() == 3)
+        assert actors_by_node() == {cluster.head_node.node_id: 1, doomed.node_id: 2}
         assert workers_of(iterator) == 3
         request_to_exit.touch()
         read_until(lambda: not request_to_exit.exists())
@@ -98,7 +105,7 @@ def survives_losses(cluster, doomed, folder):
         cluster.remove_node(doomed, allow_graceful=False)
         start = len(rows) + 600
         read_until(lambda: len(rows) > start and nodes_since(-300) == {cluster.head_node.node_id})
-    numbers, _, draws = zip(*rows, strict=True)
+    numbers, _, _, draws = zip(*rows, strict=True)
     assert list(numbers) == list(range(len(rows))) and len(set(draws)) == len(rows)
 
 
@@ -114,7 +121,7 @@ def needs_no_free_cpu(folder):
     with iter(Dataset.range(1000).map(large, 2, executor="ray")) as iterator:
         assert [int(next(iterator)[-1]) for _ in range(5)] == list(range(5))
         time.sleep(0.5)
-        # Two tasks for each of the workers' four seats, and a row in the prefetch buffer.
+        # Two tasks for each of the workers' four slots, and a row in the prefetch buffer.
         assert len(list(Path(folder).glob("made *"))) <= 5 + 8 + 1
 
 
@@ -136,7 +143,9 @@ def main(folder):
     # The number of workers must not depend on the machine's speed.
     pool._DRAIN_SECONDS, tuning._WINDOW_SECONDS = EVENT_SECONDS, math.inf
     small = {"object_store_memory": 200 << 20, "node_ip_address": "127.0.0.1", "include_dashboard": False}
-    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, **small})
+    # A killed node refuses each check at once, and is soon found dead. A slow one has the whole timeout.
+    checks = {"health_check_period_ms": 200, "health_check_timeout_ms": EVENT_SECONDS * 1000}
+    cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "_system_config": checks, **small})
     try:
         doomed = cluster.add_node(num_cpus=2, **small)
         ray.init(cluster.address, log_to_driver=False)

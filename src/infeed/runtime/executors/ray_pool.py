@@ -29,6 +29,8 @@ from infeed.runtime.executors.ray_actor import Actor, packed, unpacked
 ray = import_extra("ray", "ray")
 
 _TRIES = 4
+# Later tries leave the node to Ray, which also knows the nodes that are being drained.
+_PINNED_TRIES = 2
 _POLL_SECONDS = 0.2
 # Each worker takes two of the trainer's threads, and more would be fed no faster.
 _MOST_AUTOTUNE_CORES = 128
@@ -126,10 +128,10 @@ class RayPool(Pool[RayWorker]):
             raise WorkerError(f"the Ray workers of {self.stage} have been shut down")
 
     def _request(self, worker: RayWorker, argument: Any) -> Any:
-        for _ in range(_TRIES):
+        for attempt in range(_TRIES):
             with worker.lock:
                 self._check(worker)
-                actor = worker.actor = worker.actor or self._start_actor(worker)
+                actor = worker.actor = worker.actor or self._start_actor(worker, attempt < _PINNED_TRIES)
                 # In a list, the function is passed by reference, and fetched only by an actor that lacks it.
                 reply = actor.call.remote([self._function], argument).future()
             while not wait([reply], _POLL_SECONDS).done:
@@ -140,7 +142,7 @@ class RayPool(Pool[RayWorker]):
         self._check(worker)
         raise WorkerError(f"a Ray worker of {self.stage} was lost {_TRIES} times in a row: {loss}")
 
-    def _start_actor(self, worker: RayWorker) -> Any:
+    def _start_actor(self, worker: RayWorker, pinned: bool) -> Any:
         cores = {node["NodeID"]: node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]}
         with self._placing:
             taken = Counter(each.node for each in list(self._workers) if each is not worker)
@@ -152,5 +154,6 @@ class RayPool(Pool[RayWorker]):
 
             has_cores = [node for node in cores if cores[node]]
             worker.node = min(has_cores or cores, key=crowding)
-        near = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(worker.node, soft=True)
-        return _actor_class().options(scheduling_strategy=near).remote()
+        # Ray puts an actor that reserves nothing on a random node, unless its affinity is hard.
+        strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(worker.node, soft=not pinned)
+        return _actor_class().options(scheduling_strategy=strategy).remote()
