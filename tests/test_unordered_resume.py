@@ -12,6 +12,7 @@ from helpers import EVENT_SECONDS, restored
 import infeed
 from infeed import Dataset, MultiDeviceIterator
 from infeed.plan.order_log import OrderLog
+from infeed.planner.rules import optimize
 
 INPUTS, ROWS = 4, 30
 ALL = list(range(INPUTS * ROWS))
@@ -165,3 +166,43 @@ def test_a_failed_batch_of_unordered_rows_covers_the_same_rows_after_a_restore()
         next(first)
     rest = [row for batch in restored(build(-1), first.state_dict()) for row in flat(batch)]
     assert sorted([*caught.value.args, *rest]) == list(range(24))
+
+
+def holding_one_row(gate, calls=None, prefetch=0, name=None):
+    """Row 2 waits for the gate, so a state that is saved before then has a gap."""
+
+    def late(number):
+        return number if number != 2 or gate.wait(EVENT_SECONDS) else None
+
+    numbers = Dataset.range(60).map(abs, calls, name=name).prefetch(prefetch).map(int)
+    return numbers.filter(lambda number: number % 2 == 0).map(late, 3, False, executor="threads")
+
+
+# The hints, and whether the rules run.
+ENGINES = {
+    "plain": ({}, True),
+    "parallel": ({"calls": 2}, True),
+    "named and prefetched": ({"prefetch": 2, "name": "first"}, True),
+    "no rules": ({}, False),
+}
+
+
+@pytest.mark.parametrize(("saver", "loader"), list(itertools.permutations(ENGINES, 2)))
+@pytest.mark.parametrize("after", ["nothing", "map, take", "repeat, batch"])
+def test_a_state_with_a_gap_loads_under_other_hints_and_rules(saver, loader, after, monkeypatch):
+    gate, all_rules = threading.Event(), list(optimize.RULES)
+
+    def build(engine):
+        hints, has_rules = ENGINES[engine]
+        monkeypatch.setattr(optimize, "RULES", all_rules if has_rules else [])
+        rows = holding_one_row(gate, **hints)
+        return {"nothing": rows, "map, take": rows.map(abs).take(99), "repeat, batch": rows.repeat(1).batch(2)}[
+            after
+        ]
+
+    with iter(build(saver)) as running:
+        seen, state = list(itertools.islice(running, 4)), running.state_dict()
+        gate.set()
+    assert 2 not in flat(seen)
+    seen += restored(build(loader), state)
+    assert sorted(flat(seen)) == list(range(0, 60, 2))
