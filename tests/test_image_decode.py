@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import simplejpeg
 from pictures import encoded, gap, photo, upright
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, PngImagePlugin
 
 from infeed import CenterCrop, DataLossError, RandomResizedCrop
 from infeed.formats.images import jpeg, scan
@@ -251,7 +251,7 @@ def test_a_cut_image_is_an_error_whatever_pillow_is_told(kind, monkeypatch):
     [
         JPEG[:3000] + b"\xff\xd9",
         JPEG[:2000] + JPEG[4000:],
-        JPEG[:2000] + JPEG[1000:],
+        KINDS["jpeg progressive"].replace(b"\xff\xc4", bytes(range(99)) + b"\xff\xc4"),
         JPEG[:3000] + b"\xff\xd3" + JPEG[3002:],
         patched(JPEG, b"\xff\xc4", 5, b"\xfe" * 16),
         patched(JPEG, b"\xff\xc0", 5, bytes(2)),
@@ -283,7 +283,7 @@ def test_altered_bytes_give_pixels_or_a_clear_error(kind):
     [
         JPEG + b"a video, or other trailing data",
         JPEG[:-2] + bytes(500) + b"\xff\xd9",
-        JPEG[:-2] + b"spare bytes!" + b"\xff\xd9",
+        JPEG[:-2] + b"spare bytes!" * 99 + b"\xff\xd9",
         JPEG.replace(b"\xff\xdb", b"stray\xff\xff\xdb", 1),
         patched(JPEG, b"JFIF", 5, b"\x07"),
         patched(JPEG, b"\xff\xda", 11, bytes(3)),
@@ -295,6 +295,25 @@ def test_altered_bytes_give_pixels_or_a_clear_error(kind):
 def test_harmless_quirks_are_read(data):
     assert gap(decode(data), upright(JPEG)).max() == 0
     assert gap(decode(data, crop=CenterCrop(0.5)), upright(JPEG).crop((30, 50, 90, 150))).max() == 0
+
+
+@pytest.mark.parametrize("kind", ["BMP", "GIF", "TIFF", "PPM", "TGA", "JPEG2000", "ICO", "QOI", "AVIF"])
+def test_other_formats_give_pillows_pixels(kind):
+    Image.init()
+    if kind not in Image.SAVE:
+        pytest.skip(f"this Pillow cannot write {kind}")
+    data = encoded(photo(), kind, orientation=6)
+    assert gap(decode(data), upright(data)).max() == 0
+    with pytest.raises((DataLossError, ValueError), match="image"):
+        decode(data[: len(data) * 3 // 4])
+
+
+def test_large_png_metadata_is_passed_over():
+    text = PngImagePlugin.PngInfo()
+    text.add_itxt("XML:com.adobe.xmp", " " * 1_200_000, zip=True)
+    for options in ({"pnginfo": text}, {"icc_profile": bytes(1_200_000)}):
+        data = encoded(photo(), "PNG", orientation=3, **options)
+        assert gap(decode(data), photo().rotate(180)).max() == 0
 
 
 def test_a_rare_layout_of_the_colour_planes():
@@ -322,7 +341,8 @@ def test_pillows_own_limit_does_not_apply_to_png_and_jpeg(monkeypatch):
     ("call", "error", "text"),
     [
         (lambda: decode(b""), ValueError, "is empty"),
-        (lambda: decode(b"<html>"), ValueError, "not a JPEG, PNG or WebP image: it begins with b'<html>'"),
+        (lambda: decode(b"<html>"), ValueError, "not an image that Pillow can open: it begins with b'<html>'"),
+        (lambda: decode(encoded(photo(), "EPS")), ValueError, "not an image that Pillow can open"),
         (lambda: decode("cat.jpg"), TypeError, "must be bytes, not a str"),
         (lambda: decode(patched(JPEG, b"\xff\xc0", 4, b"\x0c")), ValueError, "12 bits"),
         (lambda: decode(JPEG, size=0), ValueError, "at least 1"),

@@ -830,7 +830,7 @@ class Dataset:
         executor: str | None = None,
         name: str | None = None,
     ) -> "Dataset":
-        """Decode JPEG, PNG or WebP bytes to upright RGB `uint8` (height, width, 3), on a thread for each core.
+        """Decode an image file's bytes to upright RGB `uint8` (height, width, 3), on a thread for each core.
 
         `key` names the field: a dict's key, a tuple's index, or a tuple of them for a nested field. None means
         the element itself. The `crop` is resized to `size`, which is one side or (height, width), and `flip`

@@ -30,7 +30,7 @@ class TableFile(FileSource):
         return {"columns": self.columns and list(self.columns), "fill_nulls": dict(self.fills) or None}
 
     def refusal(self, problem: str) -> ValueError:
-        return ValueError(f"{shown(self.file.path)}: {problem}")
+        return never_skipped(ValueError(f"{shown(self.file.path)}: {problem}"))
 
     def require(self, argument: str, wanted: Iterable[str], names: Sequence[str], hint: str = "") -> None:
         known = set(names)
@@ -39,7 +39,7 @@ class TableFile(FileSource):
                 found = ", ".join(repr(each[:80]) for each in names[:_MOST_NAMES_SHOWN]) or "none"
                 more = ", ..." * (len(names) > _MOST_NAMES_SHOWN)
                 problem = f"{argument} names {name!r}, but the columns are {found}{more}{hint}"
-                raise never_skipped(self.refusal(problem))
+                raise self.refusal(problem)
 
 
 class Table(Key):
@@ -76,7 +76,10 @@ class UntypedFile(TableFile):
         table = self._table(context)
         locks = _LOCKS.setdefault(context.run, WeakKeyDictionary()) if context else WeakKeyDictionary()
         with locks.setdefault(table, threading.Lock()):
-            return retained(table, lambda: self.infer(list(self.sample(table.paths or [self.file.path]))))
+            return retained(table, lambda: self.table_types(table.paths or [self.file.path]))
+
+    def table_types(self, paths: Sequence[str]) -> Any:
+        return self.infer(list(self.sample(paths)))
 
     def _table(self, context: Context | None) -> Table:
         listed = getattr(context, "listed", ())
@@ -88,19 +91,24 @@ class UntypedFile(TableFile):
                 return table
         return self.table if self.file.path in self.table.members else Table()
 
-    def sample(self, paths: Sequence[str]) -> Iterator[Any]:
-        rows = nbytes = 0
-        for path in paths[:SAMPLE_FILES]:
+    def pieces(self, paths: Sequence[str]) -> Iterator[tuple[Any, Sequence[int]]]:
+        """What `samples` gives, for one file after another."""
+        for path in paths:
             try:
-                source = self if path == self.file.path else self.replace(file=find_files(path)[0])
-                for piece, sizes in source.samples():
-                    for count, size in enumerate(sizes, 1):
-                        rows, nbytes = rows + 1, nbytes + size
-                        if rows >= SAMPLE_ROWS or nbytes >= SAMPLE_BYTES:
-                            yield piece[:count]
-                            return
-                    yield piece
+                yield from (
+                    self if path == self.file.path else self.replace(file=find_files(path)[0])
+                ).samples()
             except (DataLossError, OSError, ValueError) as error:
                 # A file's own errors are reported when its turn comes.
                 if RowError(error).transient:
                     raise
+
+    def sample(self, paths: Sequence[str]) -> Iterator[Any]:
+        rows = nbytes = 0
+        for piece, sizes in self.pieces(paths[:SAMPLE_FILES]):
+            for count, size in enumerate(sizes, 1):
+                rows, nbytes = rows + 1, nbytes + size
+                if rows >= SAMPLE_ROWS or nbytes >= SAMPLE_BYTES:
+                    yield piece[:count]
+                    return
+            yield piece

@@ -1,1 +1,1 @@
-"""Decoding JPEG, PNG and WebP images, and cropping and resizing them on the way."""
+"""Decoding images, and cropping and resizing them on the way."""

@@ -16,10 +16,11 @@ from infeed.formats.images.scan import cut
 _END = b"\xff\xd9"
 # libjpeg reports only its first complaint, and fills in whatever it could not decode.
 _DAMAGE = ("Corrupt JPEG data", "Premature end")
-_UNREAD = re.compile(r"(\d+) extraneous bytes before marker 0x(?!d[0-7])")
+_UNREAD = re.compile(r"(\d+) extraneous bytes before marker 0x(?!d[0-7])(..)")
 # Headers that the binding refuses, though libjpeg reads them for Pillow.
 _RARE_HEADER = re.compile("subsampling|JFIF revision|Adobe color transform")
-# Some encoders leave a few bytes after the last block. More than that means that the decoder lost its place.
+# Encoders leave any number of bytes before the end marker, but only a few between scans. More than that means
+# that the decoder lost its place.
 _SPARE_BYTES = 16
 
 
@@ -51,8 +52,7 @@ class Jpeg:
             if _RARE_HEADER.search(complaint):
                 return PillowPicture("JPEG", bytes(self._data)).pixels(wanted, reduction)
             if unread := _UNREAD.search(complaint):
-                count = int(unread[1])
-                if count <= _SPARE_BYTES or bytes(file).endswith(bytes(count) + _END):
+                if unread[2] == _END[1:].hex() or int(unread[1]) <= _SPARE_BYTES:
                     complaint = ""
             elif not complaint.startswith(_DAMAGE):
                 # Either fatal, or a harmless quirk of the scan's header.

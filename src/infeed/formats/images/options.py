@@ -9,7 +9,7 @@ from infeed.block.arrays import Array
 from infeed.formats.images.geometry import Box, CenterCrop, Crop, RandomResizedCrop, Size, Turn
 from infeed.formats.images.header import START
 from infeed.formats.images.jpeg import Jpeg
-from infeed.formats.images.pictures import Picture, PillowPicture
+from infeed.formats.images.pictures import OTHER, Picture, PillowPicture
 
 # In the order of the kernel's filter numbers.
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
@@ -19,7 +19,7 @@ _BYTES = (bytes, bytearray, memoryview)
 
 
 def open_picture(data: Any) -> Picture:
-    """Open an encoded JPEG, PNG or WebP image."""
+    """Open an encoded image, in any format that Pillow reads."""
     is_array = isinstance(data, np.ndarray)
     if not (data.dtype == np.uint8 and data.ndim == 1 if is_array else isinstance(data, _BYTES)):
         hint = ": decode before you batch" if is_array and data.dtype == object else ""
@@ -33,8 +33,7 @@ def open_picture(data: Any) -> Picture:
         return PillowPicture("PNG", data)
     if data.startswith(b"RIFF") and data.startswith(b"WEBP", 8):
         return PillowPicture("WebP", data)
-    found = f"begins with {data[:12]!r}" if data else "is empty"
-    raise ValueError(f"the data is not a JPEG, PNG or WebP image: it {found}")
+    return PillowPicture(OTHER, data)
 
 
 @dataclass(frozen=True)

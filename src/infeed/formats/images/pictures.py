@@ -15,6 +15,12 @@ from infeed.formats.images.geometry import Box, Size, Turn
 MAX_PIXELS = 1 << 28
 _ORIENTATION = 0x0112
 _PILLOW_FORMATS = {"JPEG": "Jpeg", "PNG": "Png", "WebP": "WebP"}
+# Pillow hands EPS to Ghostscript, which runs it as a program, and an IPTC file may hold one.
+_NEVER_OPENED = ("EPS", "IPTC")
+# The kind of an image whose format Pillow is left to find.
+OTHER = "encoded"
+_PNG_SIGNATURE = 8
+_PNG_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
 
 
 class Picture(Protocol):
@@ -53,10 +59,40 @@ def _reading(kind: str) -> Iterator[None]:
 
 
 def opened(kind: str, data: bytes) -> Any:
-    """Pillow's image, not yet decoded. `Image.open` would apply Pillow's lower pixel limit to all kinds."""
-    name = _PILLOW_FORMATS[kind]
-    with _reading(kind):
-        return getattr(import_extra(f"PIL.{name}ImagePlugin", "images"), f"{name}ImageFile")(io.BytesIO(data))
+    """Pillow's image, not yet decoded. The usual kinds avoid `Image.open`, which has a lower pixel limit."""
+    pillow = import_extra("PIL.Image", "images")
+    with _reading(kind), contextlib.suppress(pillow.UnidentifiedImageError):
+        if name := _PILLOW_FORMATS.get(kind):
+            plugin = import_extra(f"PIL.{name}ImagePlugin", "images")
+            return getattr(plugin, f"{name}ImageFile")(io.BytesIO(data))
+        pillow.init()
+        return pillow.open(io.BytesIO(data), formats=[each for each in pillow.ID if each not in _NEVER_OPENED])
+    found = f"begins with {data[:12]!r}" if data else "is empty"
+    raise ValueError(f"the data is not an image that Pillow can open: it {found}")
+
+
+def _loaded(kind: str, data: bytes) -> Any:
+    image = opened(kind, data)
+    checked_size(image.height, image.width)
+    if kind == "PNG":
+        # Decoding alone does not check the checksums.
+        with _reading(kind):
+            image.verify()
+        image = opened(kind, data)
+    with _reading(image.format if kind == OTHER else kind):
+        image.load()
+    return image
+
+
+def _without_metadata(png: bytes) -> bytes:
+    kept, start = [png[:_PNG_SIGNATURE]], _PNG_SIGNATURE
+    while start < len(png):
+        # A chunk is its length, its type, its data and its checksum.
+        stop = start + 12 + int.from_bytes(png[start : start + 4])
+        if png[start + 4 : start + 8] not in _PNG_METADATA:
+            kept.append(png[start:stop])
+        start = stop
+    return b"".join(kept)
 
 
 def turn_of(image: Callable[[], Any]) -> Turn:
@@ -71,21 +107,20 @@ class PillowPicture:
     """An image that Pillow decodes whole at once, because a PNG's orientation may follow its pixels."""
 
     def __init__(self, kind: str, data: bytes) -> None:
-        image = opened(kind, data)
-        self.size = checked_size(image.height, image.width)
-        if kind == "PNG":
-            # Decoding alone does not check the checksums.
-            with _reading(kind):
-                image.verify()
-            image = opened(kind, data)
-        with _reading(kind):
-            image.load()
-        self.turn, self._image = turn_of(lambda: image), image
+        try:
+            image = _loaded(kind, data)
+        except DataLossError as error:
+            # Pillow limits the size of a PNG's colour profile and text, which only a global setting can change.
+            if "MAX_TEXT" not in str(error):
+                raise
+            image = _loaded(kind, _without_metadata(data))
+        self.size, self.turn, self._image = (image.height, image.width), turn_of(lambda: image), image
 
     def pixels(self, box: Box, reduction: int) -> tuple[Array, Box, int]:
         image = self._image
         if image.mode.startswith("I"):
             # Pillow would clip 16-bit grey instead of scaling it.
-            return (np.asarray(image)[..., None] >> 8).astype(np.uint8).repeat(3, axis=2), box, 1
+            grey = (np.asarray(image) >> 8).clip(0, 255).astype(np.uint8)
+            return grey[..., None].repeat(3, axis=2), box, 1
         image.info.pop("transparency", None)
         return np.asarray(image if image.mode == "RGB" else image.convert("RGB")), box, 1

@@ -94,6 +94,26 @@ class JsonlFile(ChunkedFile):
         wanted = [(name, type_of([each.get(name) for each in objects], 1)) for name in self.columns]
         return whole, pa.struct(wanted)
 
+    def _require_columns(self, sampled: Any, paths: Sequence[str]) -> None:
+        """Refuse a name in `columns` that no line has, searching beyond the sample until each is found."""
+        found = dict.fromkeys(field.name for field in sampled)
+        pieces = self.pieces(paths)
+        while absent := [name for name in self.columns or () if name not in found]:
+            if (piece := next(pieces, None)) is None:
+                self.require("columns", absent if found else (), list(found))
+                break
+            # Only a line that spells out the name, or has an escape, is worth parsing.
+            words = [json.dumps(name, ensure_ascii=False).encode(errors="ignore") for name in absent]
+            words += [b"\\"] * any(not name.isascii() or "/" in name for name in absent)
+            lines = [line for line in piece[0] if any(word in line for word in words)]
+            for value in map(self._object, lines):
+                found |= dict.fromkeys(value if isinstance(value, dict) else ())
+
+    def table_types(self, paths: Sequence[str]) -> Any:
+        whole, wanted = super().table_types(paths)
+        self._require_columns(whole if types.is_struct(whole) else [], paths)
+        return whole, wanted
+
     def spec(self, of: SpecOf | None = None) -> Spec:
         wanted = self.types()[1]
         if not wanted.num_fields:
