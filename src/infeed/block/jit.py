@@ -11,17 +11,17 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from infeed.block.kernel_cache import KernelCache
+
 Kernel = Callable[..., Any]
 _BYTE_POINTER = ir.IntType(8).as_pointer()
 
 
 def kernel(function: Kernel, nogil: bool = True) -> Kernel:
     """Compile on first call, release the GIL, and keep the machine code on disk."""
-    compiled: Kernel
-    try:
-        compiled = numba.njit(function, nogil=nogil, cache=True, error_model="numpy")
-    except RuntimeError:  # Numba found no writable folder for its cache.
-        compiled = numba.njit(function, nogil=nogil, error_model="numpy")
+    dispatcher = numba.njit(function, nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)
+    dispatcher._cache = KernelCache(dispatcher)
+    compiled: Kernel = dispatcher
     return compiled
 
 
@@ -44,7 +44,7 @@ def native(definition: Kernel) -> Kernel:
 
 
 def cpu_has(context: Any, feature: str) -> bool:
-    """Whether the CPU that a kernel is being compiled for has a feature. Numba's cache is keyed by CPU."""
+    """Whether the CPU that a kernel is being compiled for has a feature. The cache is keyed by CPU."""
     return f"+{feature}" in context.codegen().magic_tuple()[2].split(",")
 
 
