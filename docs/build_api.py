@@ -8,7 +8,9 @@ from functools import cached_property
 from pathlib import Path
 
 import infeed
+from infeed import extend
 from infeed.execution.iterator import DatasetIterator
+from infeed.extend import testing
 from infeed.runtime.metrics.stats import Stats
 from infeed.runtime.metrics.stats_table import StageStats
 
@@ -19,6 +21,23 @@ INTRODUCTION = """# API
 # Users get these from other calls, so the package does not export them.
 RETURNED = [DatasetIterator, Stats, StageStats]
 MADE_BY_INFEED = [infeed.Dataset, infeed.Loader, infeed.Step, *RETURNED]
+# Of `infeed.extend`, the members that a third party may rely on. Its other names are constants and aliases.
+PROTOCOL = {
+    extend.Source: "arguments properties spec stream index block",
+    extend.Operator: "arguments properties spec stream like_input",
+    extend.MapNode: "step",
+    extend.Properties: "",
+    extend.SpecUnknown: "",
+    extend.Block: "rows select slice at",
+    extend.Positions: "of after",
+    extend.RowError: "",
+    extend.Context: "open random_key",
+    extend.Reader: "read",
+    extend.dataset: "",
+    extend.with_rows: "",
+    testing.Contract: "",
+    testing.Case: "",
+}
 
 
 def signature(name, function):
@@ -33,7 +52,7 @@ def signature(name, function):
 
 
 def prose(value):
-    text, prompt, example = inspect.cleandoc(value.__doc__).partition(">>>")
+    text, prompt, example = inspect.getdoc(value).partition(">>>")
     return [text.strip(), *([f"```pycon\n{prompt}{example}\n```"] if prompt else [])]
 
 
@@ -54,7 +73,7 @@ def has_constructor(owner):
 def entry(name, value, level=2):
     """The paragraphs for a module, a class, a function or a property."""
     yield f"{'#' * level} {name}"
-    if inspect.isfunction(value) or (inspect.isclass(value) and has_constructor(value)):
+    if inspect.isroutine(value) or (inspect.isclass(value) and has_constructor(value)):
         yield signature(name, value)
     yield from prose(value)
     if inspect.ismodule(value):
@@ -75,11 +94,24 @@ def entries(values, prefix="", level=2):
             yield from entry(prefix + name, value, level)
 
 
+def protocol():
+    """The paragraphs for `infeed.extend`."""
+    yield from ["## extend", *prose(extend), "[Extending](extending.md) shows how to use them."]
+    for value, names in PROTOCOL.items():
+        name = f"extend.{'testing.' * (value.__module__ == testing.__name__)}{value.__name__}"
+        yield f"### {name}"
+        if inspect.isfunction(value) or value in (extend.Properties, extend.RowError, testing.Case):
+            yield signature(name, value)
+        yield from prose(value)
+        yield from entries({key: getattr(value, key) for key in names.split()}, f"{value.__name__}.", 4)
+
+
 def page():
     values = {name: getattr(infeed, name) for name in sorted(infeed.__all__, key=str.lower)}
     values = {"Dataset": infeed.Dataset} | values | {kind.__name__: kind for kind in RETURNED}
     links = [f"[{name}](#{name.lower()})" for name, value in values.items() if not isinstance(value, int)]
-    return "\n\n".join([INTRODUCTION, textwrap.fill(", ".join(links), 112), *entries(values)]) + "\n"
+    contents = textwrap.fill(", ".join([*links, "[extend](#extend)"]), 112)
+    return "\n\n".join([INTRODUCTION, contents, *entries(values), *protocol()]) + "\n"
 
 
 if __name__ == "__main__":

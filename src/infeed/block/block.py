@@ -26,7 +26,7 @@ def _is_good(row_errors: list[Any]) -> Array:
 
 
 class Block:
-    """Never changed once made.
+    """Many rows, stored by column, with their `origins` and `positions`. It never changes once it is made.
 
     `row_errors` is None, or a list with a `RowError` at each error row and None elsewhere. It is no array,
     since the garbage collector must see the cycles that tracebacks make. An error row's columns hold a filler.
@@ -163,7 +163,7 @@ class Block:
         )
 
     def select(self, wanted: Array) -> "Block":
-        """The rows that the boolean array marks, and every sticky fault."""
+        """The rows that the boolean array marks, and every error row that stands for lost rows."""
         for index, row_error in self.error_map().items():
             wanted[index] |= row_error.marks_lost_rows
         indices = wanted.nonzero()[0]
@@ -172,6 +172,7 @@ class Block:
         return self.take(indices)
 
     def at(self, positions: Positions) -> "Block":
+        """Return the same rows with other positions."""
         return Block(self.structure, self.columns, self.origins, positions, self.row_errors, self._nbytes)
 
     def with_origins(self, origins: Indices) -> "Block":

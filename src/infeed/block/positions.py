@@ -20,6 +20,8 @@ def fixed(state: State) -> LazyState:
 
 
 class Positions:
+    """Gives the state after each row of a block."""
+
     __slots__ = ("_parts",)
 
     def __init__(self, parts: Sequence[tuple[StateAfter, range]]) -> None:
@@ -43,6 +45,7 @@ class Positions:
         raise IndexError("these rows have no position")
 
     def after(self, row: int) -> State:
+        """Return the state from which a stream goes on after `row`."""
         return self.mark(row)()
 
     def slice(self, start: int, stop: int) -> "Positions":

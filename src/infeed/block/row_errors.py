@@ -9,7 +9,7 @@ from infeed.block.origins import describe
 class RowError:
     """Why a row failed. The row keeps its place, and the error is raised when it is delivered.
 
-    A `marks_lost_rows` fault stands for rows that are missing, such as the rest of a damaged file, so operators
+    A `marks_lost_rows` error stands for rows that are missing, such as the rest of a damaged file, so operators
     that select rows pass it on even when they do not select it. `internal` marks infeed's own messages,
     which get the row's origin in their text; a user's exception gets a note.
     """

@@ -1,26 +1,39 @@
 """What a package needs in order to add a source or an operator. The built-in ones use the same classes."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from infeed.block.block import Block
 from infeed.block.origins import RECORD
 from infeed.block.positions import Positions, State
 from infeed.block.row_errors import RowError
+from infeed.block.values import capture
+from infeed.dataset import checks
 from infeed.dataset.dataset import Dataset, derived
 from infeed.ops.map.node import MapNode
 from infeed.plan.context import Context
-from infeed.plan.node import Operator, Properties, Source
+from infeed.plan.node import Operator, Properties, Source, SpecUnknown
 from infeed.plan.stream import Reader, Stream
 
 __all__ = [
     "RECORD", "Block", "Context", "MapNode", "Operator", "Positions", "Properties", "Reader", "RowError",
-    "Source", "State", "Stream", "dataset",
+    "Source", "SpecUnknown", "State", "Stream", "dataset", "with_rows",
 ]  # fmt: skip
 
 
 def dataset(node: type[Source | Operator], *inputs: Dataset, **fields: Any) -> Dataset:
     """Return the dataset that a source or an operator with these fields makes of its `inputs`.
 
-    A node with a field named `seed` is random, so its dataset counts epochs.
+    A node that is given a `seed` is random, so its dataset counts epochs. For `seed=None`, a seed is drawn.
     """
-    return derived(node(inputs=tuple(each.plan for each in inputs), **fields), inputs, random="seed" in fields)
+    if random := "seed" in fields:
+        fields["seed"] = checks.seed(fields["seed"])
+    return derived(node(inputs=tuple(each.plan for each in inputs), **fields), inputs, random=random)
+
+
+def with_rows(block: Block, rows: Iterable[Any]) -> Block:
+    """Return a block in which these Python values, or `RowError`s, replace the rows of `block`, one for one."""
+    values = [capture(row) for row in rows]
+    if len(values) != len(block):
+        raise ValueError(f"a block of {len(block)} rows cannot be replaced by {len(values)}")
+    return Block.of_rows(values, block.origins, block.positions)

@@ -23,9 +23,10 @@ LENGTH = 11
 
 @dataclass
 class Case:
-    """`apply` gets a dataset of the integers below `LENGTH`, or of none; a source ignores it.
+    """One use of a source or an operator, and the rows that it should give.
 
-    `expected` gets those integers as a list. With `any_order`, only the rows are compared.
+    `apply` gets a dataset of the integers below `LENGTH`, or an empty one; a source ignores it. `expected` gets
+    those integers as a list. With `any_order`, the order of the rows is not compared.
     """
 
     apply: Callable[[Dataset], Dataset]
@@ -103,6 +104,8 @@ def _fail_on_one(value: int) -> int:
 
 
 class Contract:
+    """The tests of a source or an operator. Inherit them, and add a fixture `case` that gives a `Case`."""
+
     def check_rows(self, case: Case, length: int) -> list[Any]:
         found = outcomes(iter(case.build(length)))
         expected = [plain(row) for row in case.expected(list(np.arange(length)))]

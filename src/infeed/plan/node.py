@@ -201,10 +201,13 @@ class Source(Node):
     """A node without inputs. It provides `stream`, or else `index` and a known cardinality."""
 
     def block(self, context: Context, rows: Sequence[Any], records: Indices | range) -> Block:
-        """Make a block of Python values with these record numbers. A row's state is its number plus one."""
+        """Return a block of Python values or `RowError`s. The state after a row is its record number plus 1."""
         origins = new_origins(context.label(self.label), records, context.pass_key)
         positions = Positions.of(lambda row: int(records[row]) + 1, len(rows))
-        return Block.of_rows([capture(row) for row in rows], origins, positions)
+        block = Block.of_rows([capture(row) for row in rows], origins, positions)
+        for index, row_error in block.error_map().items():
+            row_error.locate(origins[index], context.run.labels)
+        return block
 
     def state_at(self, row: int) -> State:
         return row
