@@ -73,7 +73,7 @@ def has_constructor(owner):
 def entry(name, value, level=2):
     """The paragraphs for a module, a class, a function or a property."""
     yield f"{'#' * level} {name}"
-    if inspect.isroutine(value) or (inspect.isclass(value) and has_constructor(value)):
+    if callable(value) and (not inspect.isclass(value) or has_constructor(value)):
         yield signature(name, value)
     yield from prose(value)
     if inspect.ismodule(value):
