@@ -62,20 +62,20 @@ class Metrics:
     processes: int = 0
     executor: str = ""
     inputs: dict[object, "Metrics"] = field(default_factory=dict)
-    # Of the training loop's meter: a copy from when the first item came.
+    # Of the training loop's metrics: a copy from when the first item came.
     at_first_item: "Metrics | None" = None
     # Of a drained copy: where and when it was made.
     origin: tuple[str, float] = ("", 0.0)
 
     def input(self, key: object, name: str) -> "Metrics":
-        """The meter of a stage that feeds this one."""
+        """Return the metrics of one of this stage's inputs."""
         return self.inputs.get(key) or self.inputs.setdefault(key, Metrics(name))
 
     def copy(self) -> "Metrics":
         return replace(self, inputs={key: metrics.copy() for key, metrics in self.inputs.copy().items()})
 
     def add(self, other: "Metrics", sign: int = 1) -> None:
-        """Add the counts of another meter and of its inputs, or take them away."""
+        """Add the counts of another stage and of its inputs, or take them away."""
         for counter in _COUNTERS:
             setattr(self, counter, getattr(self, counter) + sign * getattr(other, counter))
         for key, theirs in other.inputs.items():

@@ -9,7 +9,7 @@ from infeed.block.positions import LazyState, Positions, State, fixed
 class PositionHistory:
     """Numbers an input's rows from `start`, and knows the state before each.
 
-    It only grows. `since` gives a shorter one and leaves this one whole, so a position may keep a trail.
+    It only grows. `since` gives a shorter one and leaves this one whole, so a position may keep it.
     """
 
     def __init__(self, start: int, before: LazyState) -> None:
@@ -27,7 +27,7 @@ class PositionHistory:
         return self._positions[index].after(row - 1 - self._starts[index])
 
     def since(self, row: int) -> "PositionHistory":
-        """A trail to go on with when no state before `row` will be wanted again."""
+        """Return a history to go on with when no state before `row` will be wanted again."""
         index = bisect_right(self._starts, row - 1) - 1
         if 2 * index < len(self._starts):
             return self

@@ -17,7 +17,7 @@ Stream = Generator[Block, None, None]
 
 
 class Cancelled(BaseException):
-    """Unwinds a thread whose iterator was closed. It is no Exception, so no stage takes it for a fault."""
+    """Unwinds a thread whose iterator was closed. It is no Exception, so no stage takes it for an error."""
 
 
 class Closable(Protocol):

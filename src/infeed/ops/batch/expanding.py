@@ -22,7 +22,7 @@ from infeed.plan.node import Node
 from infeed.plan.stream import Reader, Stream
 
 Parts = tuple[Structure, Sequence[Column], Indices]
-# Gets fault-free rows and the first one's number. Returns all their parts, and how many each row has.
+# Gets good rows and the first one's number. Returns all their parts, and how many each row has.
 Split = Callable[[Block, int], Parts]
 
 

@@ -22,7 +22,7 @@ from infeed.plan.context import Context
 from infeed.plan.node import Node, Operator
 from infeed.plan.stream import Reader, Stream
 
-# Gets fault-free rows, the sizes of their groups, and the position after each group. May raise `BadRow`.
+# Gets good rows, the sizes of their groups, and the position after each group. May raise `BadRow`.
 Emit = Callable[[Block, Indices, Positions], Block]
 
 

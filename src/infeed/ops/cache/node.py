@@ -76,7 +76,7 @@ class Cache(Operator):
         def source() -> Fetch:
             contents = self._found(context)
             if contents is None and not context.probing:
-                # In order, the input runs in parallel. A fault means that there will be no cache.
+                # In order, the input runs in parallel. A failed row means that there will be no cache.
                 with closing(self._from_input(context, None)) as blocks:
                     for block in blocks:
                         if block.row_errors is not None:
@@ -97,7 +97,7 @@ class Cache(Operator):
                 yield _with_pass_key(block, context.pass_key)
 
     def _from_input(self, context: Context, state: State) -> Stream:
-        """The input's rows. Read from the start, to the end and without a fault, they become the cache."""
+        """The input's rows. Read from the start, to the end and without an error, they become the cache."""
         done, input_state, passed = state or (0, None, 0)
         length = self.input.cardinality
         with ExitStack() as stack:

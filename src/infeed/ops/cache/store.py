@@ -33,7 +33,7 @@ class Contents(Protocol):
 
 class Writer(Protocol):
     def append(self, chunk: Block, before: State) -> None:
-        """Take over fault-free rows, and the input's state before them."""
+        """Take over rows that have no errors, and the input's state before them."""
 
     def commit(self, labels: Mapping[int, str]) -> None: ...
 

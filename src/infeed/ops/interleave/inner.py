@@ -31,7 +31,7 @@ _FAILED = "failed"
 
 
 class Input(NamedTuple):
-    """An outer row: its function's arguments, or its fault."""
+    """An outer row: its function's arguments, or its error."""
 
     number: int
     arguments: tuple[Any, ...] | RowError

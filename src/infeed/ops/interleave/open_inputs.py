@@ -22,7 +22,7 @@ from infeed.runtime.threads.prefetcher import StreamBuffer, StreamPrefetcher
 
 
 class Snapshot(NamedTuple):
-    """What a position needs of a feed, as it was before a block."""
+    """What a position needs of an open input, as it was before a block."""
 
     number: int
     before: LazyState
@@ -38,7 +38,7 @@ class OpenInput:
         "available",
         "before",
         "block_rows",
-        "buffered",
+        "buffer",
         "claimed",
         "given",
         "mark",
@@ -46,8 +46,8 @@ class OpenInput:
         "row_bytes",
     )
 
-    def __init__(self, number: int, before: LazyState, buffered: StreamBuffer, state: State) -> None:
-        self.number, self.before, self.buffered = number, before, buffered
+    def __init__(self, number: int, before: LazyState, buffer: StreamBuffer, state: State) -> None:
+        self.number, self.before, self.buffer = number, before, buffer
         self.mark = fixed(state)
         self._blocks: list[Block] = []
         self.available = self.claimed = self.given = self.block_rows = self.row_bytes = 0
@@ -106,7 +106,7 @@ class OpenInputs:
         self._rows: deque[tuple[Input, LazyState]] = deque()
         self._opened: deque[OpenInput] = deque()
         self.restored: dict[int, OpenInput] = {}
-        # The number of the feed that `open` gives next.
+        # The number of the input that `open` gives next.
         self.next = state["next"] if state else 0
         wanted = dict(state["open"]) if state else {}
         while self._count < self.next:
@@ -118,7 +118,7 @@ class OpenInputs:
             }
             self._rows.clear()
         for open_input in self.restored.values():
-            prefetcher.hurry(open_input.buffered)
+            prefetcher.hurry(open_input.buffer)
         self.input = prefetcher.add(_owning(reader))
         prefetcher.hurry(self.input)
 
@@ -152,21 +152,21 @@ class OpenInputs:
         open_input = self._opened.popleft()
         self.next += 1
         if self._ahead:
-            self.prefetcher.hurry(open_input.buffered)
+            self.prefetcher.hurry(open_input.buffer)
             while len(self._opened) < self._ahead and (self._rows or self.input.blocks) and self._open_one():
                 pass
         return open_input
 
     def refill(self, open_input: OpenInput) -> bool:
-        """Wait for more of a feed's rows; False at its end."""
-        block = self.prefetcher.take(open_input.buffered)
+        """Wait for more of an input's rows; False at its end."""
+        block = self.prefetcher.take(open_input.buffer)
         if block:
             open_input.add(block)
         return block is not None
 
 
 class Merged:
-    """The claimed rows of some feeds. Row i comes from `feeds[owners[i]]`; None means feed after feed."""
+    """The claimed rows of some inputs. Row i comes from `open_inputs[owners[i]]`; with None, in order."""
 
     def __init__(self, open_inputs: Sequence[OpenInput], owners: Indices | None) -> None:
         self._sizes = np.array([open_input.claimed for open_input in open_inputs])
@@ -185,12 +185,12 @@ class Merged:
         return block.at(Positions.of(state_after, len(block)))
 
     def owner(self, row: int) -> int:
-        """The number of the feed that `row` came from."""
+        """The number of the input that `row` came from."""
         place = self._sizes.cumsum().searchsorted(row, "right") if self._owners is None else self._owners[row]
         return list(self._places)[place]
 
     def given(self, row: int) -> dict[int, int]:
-        """How many rows each feed has given, up to and including `row`."""
+        """How many rows each input has given, up to and including `row`."""
         if self._owners is None:
             counts = (row + 1 - self._sizes.cumsum() + self._sizes).clip(0, self._sizes)
         else:
@@ -198,7 +198,7 @@ class Merged:
         return dict(zip(self._places, counts.tolist(), strict=True))
 
     def state(self, given: dict[int, int], snapshots: Iterable[Snapshot], following: int) -> dict[str, Any]:
-        """The part of the state that does not depend on how the feeds are merged."""
+        """The part of the state that does not depend on how the inputs are merged."""
         starts = (self._sizes.cumsum() - self._sizes).tolist()
         opened = sorted(snapshots, key=lambda snapshot: snapshot.number)
         states = []

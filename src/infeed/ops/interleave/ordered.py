@@ -1,7 +1,7 @@
 """tf.data's order: a ring of slots, each visited for up to `block_length` rows.
 
-A visit to an empty slot opens the next input. Finding a feed finished empties its slot and ends the visit.
-Laps in which no feed runs out are planned at once, so Python runs for each block and not for each row.
+A visit to an empty slot opens the next input. Finding an input finished empties its slot and ends the visit.
+Laps in which no input runs out are planned at once, so Python runs for each block and not for each row.
 """
 
 from time import perf_counter
@@ -83,7 +83,7 @@ class _Round:
             ring = {slot: snapshot for slot, snapshot in dict(past).items() if snapshot}
             given, owner = merged.given(row), merged.owner(row)
             slot = next(slot for slot, snapshot in ring.items() if snapshot.number == owner)
-            # A feed gives whole blocks until it ends, so its count tells how far the visit has got.
+            # An input gives whole blocks until it ends, so its count tells how far the visit has got.
             used = (ring[slot].given + given[owner]) % block_length
             return {
                 **merged.state(given, ring.values(), following),
@@ -142,7 +142,7 @@ class _Ring:
 
     def _may_stall(self, open_input: OpenInput | None, plan: _Round) -> bool:
         """Whether to deliver the rows at hand rather than go on to get more."""
-        ready = self._open_inputs.ready if open_input is None else open_input.buffered.ready
+        ready = self._open_inputs.ready if open_input is None else open_input.buffer.ready
         return plan.overdue or not (ready or self._open_inputs.prefetcher.quick)
 
     def _fill_slot(self, plan: _Round) -> None:

@@ -1,8 +1,8 @@
 """Rows from whichever open inner datasets have some ready.
 
 A later stage, such as a shuffle, may resume by reading these rows again, and must then meet them in the
-same order. So a state also holds the script of the choices made after it, and a restore follows that first.
-The tape has that script for the states from before this stream.
+same order. So a state also holds the order of the reads made after it, and a restore follows that first.
+The order log has that order for the states from before this stream.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,7 @@ _FIXED_SHARE = 32
 
 
 class _Choice:
-    """One block: for each feed, its number and the span of turns that it takes. Linked to the next block."""
+    """One block: for each input, its number and the span of turns that it takes. Linked to the next block."""
 
     __slots__ = ("next", "shares")
 
@@ -32,24 +32,24 @@ class _Choice:
         self.next: _Choice | None = None
 
 
-def _script_after(choice: _Choice) -> ReadOrder:
-    script, later = [], choice.next
+def _order_after(choice: _Choice) -> ReadOrder:
+    order, later = [], choice.next
     while later:
-        script.append(later.shares)
+        order.append(later.shares)
         later = later.next
-    return script
+    return order
 
 
 def _first_choice(context: Context, state: State) -> _Choice:
     """An empty choice, followed by those that a saved state dictates."""
     first = _Choice([])
 
-    def begin(script: ReadOrder | None) -> Callable[[], ReadOrder]:
+    def begin(order: ReadOrder | None) -> Callable[[], ReadOrder]:
         last = first
-        for shares in script or (state["script"] if state else ()):
+        for shares in order or (state["script"] if state else ()):
             last.next = _Choice(shares)
             last = last.next
-        return partial(_script_after, first)
+        return partial(_order_after, first)
 
     if context.order_log and context.replayed:
         context.order_log.record(context.pass_key, begin)
@@ -67,13 +67,9 @@ def merge_as_ready(
     waits = context.requires_determinism or (context.replayed and not context.order_log)
     input_ended = False
     while True:
-        for open_input in list(opened.values()):
-            if (
-                not open_input.available
-                and (waits or open_input.buffered.ready)
-                and not open_inputs.refill(open_input)
-            ):
-                del opened[open_input.number]
+        for each in list(opened.values()):
+            if not each.available and (waits or each.buffer.ready) and not open_inputs.refill(each):
+                del opened[each.number]
         if last.next:
             _wait_for(last.next, open_inputs, opened)
         else:
@@ -84,14 +80,13 @@ def merge_as_ready(
             if waits and (shares := _fixed_shares(open_inputs, opened)):
                 last.next = _Choice(shares)
                 continue
-            ready = [open_input for open_input in opened.values() if open_input.available]
+            ready = [each for each in opened.values() if each.available]
             if not ready:
                 wants_input = not input_ended and len(opened) < cycle_length
                 if not opened and not wants_input:
                     return
-                open_inputs.prefetcher.wait_for_any(
-                    [open_input.buffered for open_input in opened.values()] + [open_inputs.input] * wants_input
-                )
+                buffers = [each.buffer for each in opened.values()]
+                open_inputs.prefetcher.wait_for_any(buffers + [open_inputs.input] * wants_input)
                 continue
             last.next = _Choice(_equal_shares(ready, block_length, open_inputs.block_bytes))
         last = last.next
@@ -99,21 +94,18 @@ def merge_as_ready(
 
 
 def _equal_shares(ready: list[OpenInput], block_length: int, block_bytes: int) -> list[list[int]]:
-    by_bytes = block_bytes // max(sum(open_input.row_bytes for open_input in ready), 1)
-    share = min(min(open_input.available for open_input in ready), sizing.BLOCK_ROWS // len(ready), by_bytes)
+    by_bytes = block_bytes // max(sum(each.row_bytes for each in ready), 1)
+    share = min(min(each.available for each in ready), sizing.BLOCK_ROWS // len(ready), by_bytes)
     share = max(share - share % block_length, min(block_length, sizing.BLOCK_ROWS))
-    return [[open_input.number, 0, min(share, open_input.available)] for open_input in ready]
+    return [[each.number, 0, min(share, each.available)] for each in ready]
 
 
 def _fixed_shares(open_inputs: OpenInputs, opened: dict[int, OpenInput]) -> list[list[int]]:
     for open_input in opened.values():
         while open_input.available < _FIXED_SHARE and open_inputs.refill(open_input):
             pass
-    return [
-        [number, 0, min(_FIXED_SHARE, open_input.available)]
-        for number, open_input in sorted(opened.items())
-        if open_input.available
-    ]
+    counts = [(number, min(_FIXED_SHARE, each.available)) for number, each in sorted(opened.items())]
+    return [[number, 0, count] for number, count in counts if count]
 
 
 def _wait_for(choice: _Choice, open_inputs: OpenInputs, opened: dict[int, OpenInput]) -> None:
@@ -126,7 +118,7 @@ def _wait_for(choice: _Choice, open_inputs: OpenInputs, opened: dict[int, OpenIn
 
 
 def _block(choice: _Choice, opened: dict[int, OpenInput], following: int, block_length: int) -> Block:
-    snapshots = [open_input.snapshot() for open_input in opened.values()]
+    snapshots = [each.snapshot() for each in opened.values()]
     for number, start, stop in choice.shares:
         opened[number].claim(stop - start)
     owners = None
@@ -140,7 +132,7 @@ def _block(choice: _Choice, opened: dict[int, OpenInput], following: int, block_
     def state_after(row: int) -> State:
         given = merged.given(row)
         rest = [[n, start + given[n], stop] for n, start, stop in choice.shares if start + given[n] < stop]
-        script = ([rest] if rest else []) + _script_after(choice)
-        return {**merged.state(given, snapshots, following), "script": script}
+        order = ([rest] if rest else []) + _order_after(choice)
+        return {**merged.state(given, snapshots, following), "script": order}
 
     return merged.block(state_after)
