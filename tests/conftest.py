@@ -22,3 +22,10 @@ def end_open_iterators():
     """Their threads would show in a later test's traces and counts."""
     yield
     resources._close_open_runs()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def indexes_outside_the_users_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("INFEED_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield

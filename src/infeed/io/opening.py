@@ -41,20 +41,47 @@ def compression_of(path: str, given: str | None = None) -> str:
     return given.upper()
 
 
-def open_raw(file: File) -> io.RawIOBase:
-    """The file's own bytes, seekable."""
+def has_ranges(file: File) -> bool:
+    """Whether a part of the file can be read without all that comes before it."""
+    if is_url(file.path):
+        from infeed.io.remote.listing import find, last_seen
+
+        return not (last_seen(file.path) or find([file.path])[0][0]).serial
+    return os.path.isfile(file.path)
+
+
+def open_raw(file: File, stop: int | None = None) -> io.RawIOBase:
+    """The file's own bytes, seekable. With `stop`, it seems to end there."""
     if is_url(file.path):
         from infeed.io.remote.reading import open_remote
 
-        return open_remote(file)
-    return io.FileIO(file.path)
+        return open_remote(file, stop)
+    return io.FileIO(file.path) if stop is None else _FileStart(file.path, stop)
 
 
-def open_file(file: File, compression: str, offset: int = 0) -> io.RawIOBase:
-    """The file's contents from `offset` on. A compressed file gives all that it can before it raises."""
+class _FileStart(io.FileIO):
+    """The bytes of a local file before `stop`."""
+
+    def __init__(self, path: str, stop: int) -> None:
+        super().__init__(path)
+        self._stop = stop
+
+    def readinto(self, buffer: Any) -> Any:
+        return super().readinto(memoryview(buffer).cast("B")[: max(self._stop - self.tell(), 0)])
+
+    def read(self, size: int | None = -1) -> bytes:
+        left = max(self._stop - self.tell(), 0)
+        return super().read(left if size is None or size < 0 else min(size, left))
+
+
+def open_file(file: File, compression: str, offset: int = 0, stop: int | None = None) -> io.RawIOBase:
+    """The file's contents from `offset` on, and up to `stop` if it is not compressed.
+
+    A compressed file gives all that it can before it raises.
+    """
     if compression:
         return PieceReader(_inflated(file, compression, offset))
-    raw = open_raw(file)
+    raw = open_raw(file, stop)
     if offset:
         raw.seek(offset)
     return raw

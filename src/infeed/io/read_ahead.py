@@ -73,10 +73,11 @@ def _share() -> int:
 
 
 class ReadAhead(io.RawIOBase):
-    """A file of `size` bytes that prefetches from `ranges`. A read is short only at the end of the file."""
+    """A file of `size` bytes that prefetches from `ranges`. A read is short only at its end, or at `stop`."""
 
-    def __init__(self, ranges: Ranges, size: int) -> None:
-        self._ranges, self._size, self._run = ranges, size, OWNER.run
+    def __init__(self, ranges: Ranges, size: int, stop: int | None = None) -> None:
+        self._ranges, self._size, self._run = ranges, size if stop is None else stop, OWNER.run
+        self._is_fetched_whole = size <= FIRST_RANGE and stop is None
         # The one read last is at the end.
         self._reads: list[_SequentialRead] = []
         self._position = 0
@@ -118,7 +119,7 @@ class ReadAhead(io.RawIOBase):
             position += len(piece)
             if position == stop:
                 read.window += stop - first
-            if self._size > FIRST_RANGE:
+            if not self._is_fetched_whole:
                 read.drop_before(position)
         self._position = position
         return position - first
@@ -133,7 +134,7 @@ class ReadAhead(io.RawIOBase):
         if read:
             reads.remove(read)
         else:
-            read = _SequentialRead(position if self._size > FIRST_RANGE else 0, 0 if reads else FIRST_WINDOW)
+            read = _SequentialRead(0 if self._is_fetched_whole else position, 0 if reads else FIRST_WINDOW)
             while len(reads) >= _MOST_READS or self._held() > _share() // 2:
                 self._forget(1)
         reads.append(read)
@@ -145,7 +146,7 @@ class ReadAhead(io.RawIOBase):
         # What lies beyond the origin of another sequential read has been read already.
         bound = min([each.origin for each in self._reads if each.origin >= stop], default=self._size)
         wanted = min(stop + read.window, bound)
-        if self._size <= FIRST_RANGE and not read.parts:
+        if self._is_fetched_whole and not read.parts:
             read.extend(self._ranges, self._size)
         while read.end < wanted:
             length = max(wanted - read.end, read.window, SMALLEST_RANGE)

@@ -96,10 +96,13 @@ class ChunkedFile(UntypedFile):
     def undecodable(self) -> str:
         return f"is not {self.encoding} text: pass encoding=, or compression_type= if the file is compressed"
 
-    def _open(self, offset: int) -> io.RawIOBase:
+    def state_from(self, record: int, offset: int) -> State:
+        return [record, offset, 1, 0]
+
+    def _open(self, offset: int, stop: int | None) -> io.RawIOBase:
         compression = compression_of(self.file.path, self.compression)
         if self.encoding in ("utf-8", "utf-8-sig"):
-            return open_file(self.file, compression, offset)
+            return open_file(self.file, compression, offset, stop)
         return PieceReader(self._recoded(compression, offset))
 
     def _recoded(self, compression: str, skip: int) -> Generator[memoryview, None, None]:
@@ -120,9 +123,10 @@ class ChunkedFile(UntypedFile):
         line: int = 1,
         first_read: int = _FIRST_READ,
         most_read: int | None = None,
+        end: int | None = None,
     ) -> Generator[tuple[Chunk, _Found], None, None]:
-        """Give the file's chunks from `offset` on, each with what `cut` found out about it."""
-        with self._open(offset) as source:
+        """Give the file's chunks from `offset` to `end`, each with what `cut` found out about it."""
+        with self._open(offset, end) as source:
             reader = ReadBuffer(source, offset, first_read, most_read or sizing.READ_BYTES)
             while (kept := len(reader.left)) <= decoding.LONGEST_LINE + 1:
                 buffer = pa.allocate_buffer(min(kept + max(reader.read_size, kept), decoding.LONGEST_LINE + 2))
@@ -149,9 +153,9 @@ class ChunkedFile(UntypedFile):
         record, offset, line, passed = state
         # Each chunk costs the threads a dozen turns at the GIL. Its values may be several times its size.
         most = min((4 if context.siblings <= 4 else 1) * sizing.READ_BYTES, context.block_bytes // 3 + 1)
-        is_long = self.file.size > sizing.READ_BYTES // 4
+        is_long = self.nbytes > sizing.READ_BYTES // 4
         at_hand = is_long and not (context.probing or is_url(self.file.path))
-        chunks = self.chunks(cut, offset, line, most if at_hand else _FIRST_READ, most)
+        chunks = self.chunks(cut, offset, line, most if at_hand else _FIRST_READ, most, self.stop)
 
         def task(chunk: Chunk, found: _Found) -> tuple[Chunk, Rows]:
             return chunk, parse(chunk, found)

@@ -1,5 +1,8 @@
 """The plan node that every file format builds on."""
 
+from contextlib import closing
+from typing import ClassVar
+
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.origins import RECORD, new_origins
@@ -23,12 +26,37 @@ class FileSource(Source):
 
     file: File
 
+    # Set by `bounded`: a piece's first record, its offset, and the offset after the last. None is the end.
+    first_record: ClassVar[int] = 0
+    start: ClassVar[int] = 0
+    stop: ClassVar[int | None] = None
+
     @property
     def files(self) -> tuple[File, ...]:
         return (self.file,)
 
     def records(self, context: Context, state: State) -> Stream:
         raise NotImplementedError
+
+    def pieces(self, count: int) -> list["FileSource"]:
+        """Cut the file into at most `count` nodes of about equal size, which together give its rows in order.
+
+        Only the file decides the cuts. A piece may be empty, and no two of the file's rows share a KEY.
+        """
+        return [self]
+
+    def bounded(self) -> "FileSource":
+        """Return the node that reads. A piece looks up where its records begin and end."""
+        return self
+
+    def state_from(self, record: int, offset: int) -> State:
+        """Return the state before the record that has this number and begins at this offset."""
+        return [record, offset]
+
+    @property
+    def nbytes(self) -> int:
+        """An estimate of the work of reading it."""
+        return self.file.size
 
     def origins(self, context: Context, first: int, count: int) -> Indices:
         return new_origins(context.label(shown(self.file.path)), range(first, first + count), context.pass_key)
@@ -44,15 +72,19 @@ class FileSource(Source):
     def stream(self, context: Context, state: State) -> Stream:
         if state == _FAILED:
             return
-        following = 0
-        records = self.records(context, state)
+        source, following = self, 0
         try:
-            for block in filter(None, records):
-                following = int(block.origins[-1, RECORD]) + 1
-                yield block
+            source = self.bounded()
+            if source.start == source.stop:
+                return
+            if state is None and source.start:
+                state = source.state_from(source.first_record, source.start)
+            following = source.first_record
+            with closing(source.records(context, state)) as records:
+                for block in filter(None, records):
+                    following = int(block.origins[-1, RECORD]) + 1
+                    yield block
         except Exception as error:
             row_error = RowError(error, f"{self.label} of {shown(self.file.path)}", marks_lost_rows=True)
-            origins, positions = self.origins(context, following, 1), Positions.of(lambda _: _FAILED, 1)
+            origins, positions = source.origins(context, following, 1), Positions.of(lambda _: _FAILED, 1)
             yield Block.of_rows([row_error.locate(None, {})], origins, positions)
-        finally:
-            records.close()

@@ -27,7 +27,8 @@ class TableFile(FileSource):
     fills: Mapping[str, Any] = field(default_factory=dict)
 
     def arguments(self) -> dict[str, Any]:
-        return {"columns": self.columns and list(self.columns), "fill_nulls": dict(self.fills) or None}
+        own = {"columns": self.columns and list(self.columns), "fill_nulls": dict(self.fills) or None}
+        return {**own, **super().arguments()}
 
     def refusal(self, problem: str) -> ValueError:
         return never_skipped(ValueError(f"{shown(self.file.path)}: {problem}"))
@@ -85,13 +86,13 @@ class UntypedFile(TableFile):
         listed = getattr(context, "listed", ())
         if context and len(self.table.paths) <= 1 < len(listed):
             tables = _LISTED.setdefault(context.run, {})
-            key = id(listed), repr((self.kind, self.compression, self.arguments()))
+            key = id(listed), repr((self.kind, self.compression, self.replace(span=None).arguments()))
             table = tables.get(key) or tables.setdefault(key, Table(listed))
             if self.file.path in table.members:
                 return table
         return self.table if self.file.path in self.table.members else Table()
 
-    def pieces(self, paths: Sequence[str]) -> Iterator[tuple[Any, Sequence[int]]]:
+    def samples_of(self, paths: Sequence[str]) -> Iterator[tuple[Any, Sequence[int]]]:
         """What `samples` gives, for one file after another."""
         for path in paths:
             try:
@@ -105,7 +106,7 @@ class UntypedFile(TableFile):
 
     def sample(self, paths: Sequence[str]) -> Iterator[Any]:
         rows = nbytes = 0
-        for piece, sizes in self.pieces(paths[:SAMPLE_FILES]):
+        for piece, sizes in self.samples_of(paths[:SAMPLE_FILES]):
             for count, size in enumerate(sizes, 1):
                 rows, nbytes = rows + 1, nbytes + size
                 if rows >= SAMPLE_ROWS or nbytes >= SAMPLE_BYTES:

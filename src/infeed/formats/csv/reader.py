@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from infeed.block.arrays import Array
+from infeed.block.arrays import Array, Indices
 from infeed.block.columns import Column
 from infeed.block.positions import State
 from infeed.block.spec import Spec
@@ -22,6 +22,7 @@ from infeed.errors import DataLossError
 from infeed.formats.common.arrow_columns import spec_of
 from infeed.formats.common.chunks import Chunk, ChunkedFile, Rows, bytes_of, line_ends
 from infeed.formats.common.line_kernels import after_last_line, find
+from infeed.formats.common.pieces import SeekableFile
 from infeed.formats.csv import cells as csv_cells
 from infeed.formats.csv.cells import Kind, Notation
 from infeed.formats.csv.kernels import BROKEN, CELLS, QUOTE, START, survey, survey_quoted
@@ -72,7 +73,7 @@ def _cut(plan: _Plan, integers: Array, chunk: Chunk, ended: bool) -> tuple[int, 
     return records.used, _Found(records, survey(data, delimiter)[1] if padded is None else padded)
 
 
-class CsvFile(ChunkedFile):
+class CsvFile(ChunkedFile, SeekableFile):
     """The rows of one CSV file.
 
     `dtypes` has a NumPy dtype, `str` or `bytes` for some columns; the key None stands for all the others.
@@ -202,6 +203,32 @@ class CsvFile(ChunkedFile):
             # The table's first rows lack some of this file's columns.
             kinds = self.infer(list(self.sample([self.file.path]))) | kinds
         return {name: kinds[name] for name in plan.wanted}
+
+    @property
+    def is_plain(self) -> bool:
+        return super().is_plain and self.encoding in ("utf-8", "utf-8-sig")
+
+    @property
+    def index_key(self) -> str:
+        return repr((self.kind, self.delimiter, self.quoted, self.skip_rows, self.names))
+
+    def scan(self) -> Iterator[Indices]:
+        # A quoted cell may hold line ends, so only reading from the start tells where records begin.
+        end = 0
+        try:
+            if plan := self._plan():
+                cut = partial(_cut, plan, np.zeros(0, bool))
+                for chunk, found in self.chunks(cut, plan.offset, plan.line):
+                    records = found.records or plan.syntax.records(chunk.buffer, plan.width, True)
+                    yield chunk.offset + records.table[:, START]
+                    end = chunk.offset + chunk.buffer.size
+        except DataLossError:
+            pass  # The last piece reads on from `end`, and meets it again.
+        yield np.array([end])
+
+    def damage(self, problem: object, record: int, offset: int | None = None) -> DataLossError:
+        error = super().damage(problem, record, offset)
+        return DataLossError(f"{error}, counting lines from byte offset {self.start}") if self.start else error
 
     def records(self, context: Context, state: State) -> Stream:
         try:

@@ -18,6 +18,7 @@ from infeed.block.values import columns_of
 from infeed.formats.common.arrow_columns import filler, joined, spec_of, values_of
 from infeed.formats.common.chunks import Chunk, ChunkedFile, Rows, as_cell, bytes_of, is_utf8, read_options
 from infeed.formats.common.line_kernels import after_last_line, count_objects, has_minus_zero
+from infeed.formats.common.pieces import LineFile
 from infeed.formats.jsonl.values import ANY, DEEPEST, Shape, is_too_deep, parts_of, type_of
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf, SpecUnknown
@@ -54,7 +55,7 @@ def _has_doubtful_floats(array: Any, buffer: Any) -> bool:
     return not np.abs(values).max(initial=0) < 2**53
 
 
-class JsonlFile(ChunkedFile):
+class JsonlFile(ChunkedFile, LineFile):
     """The objects of one JSON Lines file."""
 
     kind = "JsonlDataset"
@@ -97,7 +98,7 @@ class JsonlFile(ChunkedFile):
     def _require_columns(self, sampled: Any, paths: Sequence[str]) -> None:
         """Refuse a name in `columns` that no line has, searching beyond the sample until each is found."""
         found = dict.fromkeys(field.name for field in sampled)
-        pieces = self.pieces(paths)
+        pieces = self.samples_of(paths)
         while absent := [name for name in self.columns or () if name not in found]:
             if (piece := next(pieces, None)) is None:
                 self.require("columns", absent if found else (), list(found))

@@ -4,8 +4,10 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from itertools import pairwise
+from typing import Any, ClassVar
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -15,8 +17,9 @@ from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec
 from infeed.errors import DataLossError
 from infeed.formats.common.arrow_columns import filled, spec_of, values_of
+from infeed.formats.common.source import FileSource
 from infeed.formats.common.table import TableFile
-from infeed.io.opening import compression_of, open_file, open_raw
+from infeed.io.opening import compression_of, has_ranges, open_file, open_raw
 from infeed.io.paths import is_url
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf, SpecUnknown
@@ -33,6 +36,37 @@ class ParquetFile(TableFile):
     """The rows of one Parquet file. Damage loses only the rest of its row group."""
 
     kind = "ParquetDataset"
+
+    # A piece's row groups, and their share of the file's bytes.
+    groups: ClassVar[range | None] = None
+    share: ClassVar[float] = 1.0
+
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), **({"row_groups": self.groups} if self.groups else {})}
+
+    @property
+    def nbytes(self) -> int:
+        return round(self.share * self.file.size)
+
+    def pieces(self, count: int) -> list[FileSource]:
+        if count < 2 or compression_of(self.file.path) or not has_ranges(self.file):
+            return [self]
+        try:
+            with self._opened() as (reader, _):
+                groups = self.groups or range(reader.num_row_groups)
+                sizes = np.array([max(reader.metadata.row_group(each).num_rows, 0) + 1 for each in groups])
+        except DataLossError:
+            return [self]
+        if len(sizes) < 2:
+            return [self]
+        shares = sizes / sizes.sum()
+        # A row group goes to the piece in which its middle lies.
+        owners = ((shares.cumsum() - shares / 2) * count).astype(int)
+        edges = [0, *(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(sizes)]
+        return [
+            self.replace(groups=groups[a:b], share=self.share * float(shares[a:b].sum()))
+            for a, b in pairwise(edges)
+        ]
 
     def spec(self, of: SpecOf | None = None) -> Spec:
         try:
@@ -86,7 +120,7 @@ class ParquetFile(TableFile):
             for index in range(reader.num_row_groups):
                 group = reader.metadata.row_group(index)
                 row, end = end, end + group.num_rows
-                if end <= max(row, state or 0):
+                if end <= max(row, state or 0) or (self.groups and index not in self.groups):
                     continue
                 batches = reader.iter_batches(_batch_rows(group), [index], self.columns, threads)
                 try:

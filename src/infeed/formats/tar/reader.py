@@ -2,6 +2,7 @@
 
 import io
 import re
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from infeed.block.spec import Spec
 from infeed.block.structure import dict_of
 from infeed.errors import DataLossError
 from infeed.formats.common.buffering import ReadBuffer
-from infeed.formats.common.source import FileSource
+from infeed.formats.common.pieces import SeekableFile
 from infeed.io.opening import compression_of, fill, open_file
 from infeed.plan import sizing
 from infeed.plan.context import Context
@@ -64,7 +65,7 @@ def _members(found: Indices, names: Array) -> _Members:
     return _Members(*[column[wanted] for column in columns])
 
 
-class TarFile(FileSource):
+class TarFile(SeekableFile):
     """The samples of one WebDataset archive."""
 
     kind = "TarDataset"
@@ -74,6 +75,11 @@ class TarFile(FileSource):
     def spec(self, of: SpecOf) -> Spec:
         raise SpecUnknown
 
+    def scan(self) -> Iterator[Indices]:
+        yield np.zeros(1, np.int64)
+        for block in self.scanned_blocks():
+            yield np.array([block.positions.after(row)[1] for row in range(len(block))])
+
     def records(self, context: Context, state: State) -> Stream:
         from infeed.formats.tar import kernels
 
@@ -81,7 +87,7 @@ class TarFile(FileSource):
         compression = compression_of(self.file.path, self.compression)
         # Samples are mostly large, and the last of each read is copied to the next.
         largest_read, needed = 4 * sizing.READ_BYTES, 0
-        with open_file(self.file, compression, offset) as source:
+        with open_file(self.file, compression, offset, self.stop) as source:
             reader = ReadBuffer(source, offset, _FIRST_READ, largest_read)
             while True:
                 length = len(reader.left) + max(reader.read_size, len(reader.left))
@@ -91,7 +97,7 @@ class TarFile(FileSource):
                 found, names = np.empty((len(data) // _BLOCK, 3), np.int64), np.empty(len(data), np.uint8)
                 count, used, reason, unfinished, reach = kernels.scan(data, found, names)
                 members = _members(found[:count], names[:used])
-                bounds, finished = members.bounds(), reason == kernels.END
+                bounds, finished = members.bounds(), reason == kernels.END or offset + unfinished == self.stop
                 if finished:
                     finished, error = _only_zeros(data[unfinished:], source, error)
                 # A sample is known to be whole once another key, or the archive's end, has followed it.

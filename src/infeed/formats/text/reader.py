@@ -11,7 +11,7 @@ from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF
 from infeed.formats.common.decoding import LONGEST_LINE, UNDECODABLE, marking_decoder
-from infeed.formats.common.source import FileSource
+from infeed.formats.common.pieces import LineFile
 from infeed.io.opening import compression_of, fill, open_file
 from infeed.plan import sizing
 from infeed.plan.context import Context
@@ -22,7 +22,7 @@ _FIRST_READ = 1 << 14
 _LONG_LINE = 256
 
 
-class TextFile(FileSource):
+class TextFile(LineFile):
     """The lines of one text file.
 
     A line ends at LF, CRLF or CR. A place is a byte offset, the decoder's flags, and lines to pass over.
@@ -34,7 +34,10 @@ class TextFile(FileSource):
     compression: str | None = None
 
     def arguments(self) -> dict[str, Any]:
-        return {"encoding": self.encoding}
+        return {"encoding": self.encoding, **super().arguments()}
+
+    def state_from(self, record: int, offset: int) -> State:
+        return [record, offset, 0, 0]
 
     def spec(self, of: SpecOf) -> Spec:
         return TensorSpec((), str)
@@ -47,7 +50,8 @@ class TextFile(FileSource):
             decoder.setstate((b"", flags))
         partial, length, data = list[str](), 0, bytearray()
         read_size = min(_FIRST_READ, sizing.READ_BYTES)
-        with open_file(self.file, compression_of(self.file.path, self.compression), offset) as source:
+        compression = compression_of(self.file.path, self.compression)
+        with open_file(self.file, compression, offset, self.stop) as source:
             while True:
                 pending, flags = decoder.getstate()
                 # A line counts in the chunk where it ends: from there on, its tail is a line to pass over.

@@ -6,10 +6,14 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
+from infeed.block.arrays import Indices
 from infeed.block.positions import State
 from infeed.errors import DataLossError
+from infeed.formats.common.offset_index import indexes_of
+from infeed.formats.common.pieces import even_ranges
+from infeed.formats.common.source import FileSource
 from infeed.formats.tfds.features import fields_of
 from infeed.formats.tfds.splits import selected
 from infeed.formats.tfrecord.reader import TFRecordFile
@@ -47,6 +51,38 @@ class PieceRecords(TFRecordFile):
 
     rows: range
     length: int
+
+    # It is a part of a `Piece`, and seeks to its rows. `is_first` says whether it is the first part.
+    seeks: ClassVar[bool] = False
+    is_first: ClassVar[bool] = True
+
+    @property
+    def nbytes(self) -> int:
+        return Piece(self.file, self.rows, self.length).nbytes
+
+    def pieces(self, count: int) -> list[FileSource]:
+        if len(parts := even_ranges(self.rows, count)) < 2 or not self.has_index:
+            return [self]
+        first, *others = [self.replace(rows=rows, seeks=True, is_first=False) for rows in parts]
+        return [first.replace(is_first=self.is_first), *others]
+
+    def bounded(self) -> FileSource:
+        if not self.seeks:
+            return self
+        (index,) = indexes_of([self])
+        # If the file ends early, only the part in which it does so reports that.
+        if self.rows.start > index.records and not self.is_first:
+            return self.replace(stop=0)
+        first, is_inside = min(self.rows.start, index.records), self.rows.stop < min(index.records, self.length)
+        stop = int(index.offsets[self.rows.stop]) if is_inside else None
+        return self.replace(first_record=first, start=int(index.offsets[first]), stop=stop)
+
+    @property
+    def index_key(self) -> str:
+        return TFRecordFile.kind
+
+    def scan(self) -> Iterator[Indices]:
+        return TFRecordFile(file=self.file, compression=self.compression).scan()
 
     def records(self, context: Context, state: State) -> Stream:
         read, stop = state[0] if state else 0, self.rows.stop

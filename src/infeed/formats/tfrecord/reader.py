@@ -3,6 +3,7 @@
 import os
 import struct
 import zlib
+from collections.abc import Iterator
 from typing import IO, Any, Self
 
 import numpy as np
@@ -15,7 +16,7 @@ from infeed.block.positions import Positions, State
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF
 from infeed.formats.common.buffering import ReadBuffer
-from infeed.formats.common.source import FileSource
+from infeed.formats.common.pieces import SeekableFile
 from infeed.io.opening import WINDOW_BITS, compression_of, open_file
 from infeed.io.paths import PathLike, is_url
 from infeed.plan import sizing
@@ -29,7 +30,7 @@ _FIRST_READ = 1 << 18
 _HEADER, _FOOTER, _FRAME = 12, 4, 16
 
 
-class TFRecordFile(FileSource):
+class TFRecordFile(SeekableFile):
     """The records of one TFRecord file, as bytes, with their checksums verified."""
 
     kind = "TFRecordDataset"
@@ -40,6 +41,13 @@ class TFRecordFile(FileSource):
     def spec(self, of: SpecOf) -> Spec:
         return TensorSpec((), bytes)
 
+    def scan(self) -> Iterator[Indices]:
+        yield (ends := np.zeros(1, np.int64))
+        for block in self.scanned_blocks():
+            (column,) = block.columns
+            assert isinstance(column, Ragged)
+            yield (ends := ends[-1] + (column.items + _FRAME).cumsum())
+
     def records(self, context: Context, state: State) -> Stream:
         from infeed.formats.tfrecord import kernels
 
@@ -47,11 +55,11 @@ class TFRecordFile(FileSource):
         compression = compression_of(self.file.path, self.compression)
         largest_read = max(sizing.READ_BYTES, self.buffer_size or 0)
         # Little is read of a file that is opened ahead, unless one read takes it all, or its bytes come anyway.
-        rest = self.file.size - offset
+        rest = (self.stop or self.file.size) - offset
         first_read = rest + 1 if 0 < rest < largest_read and not compression else _FIRST_READ
         first_read = largest_read if is_url(self.file.path) else first_read
         found, needed = np.empty((2, 0), np.int64), 0
-        with open_file(self.file, compression, offset) as source:
+        with open_file(self.file, compression, offset, self.stop) as source:
             reader = ReadBuffer(source, offset, first_read, largest_read)
             while True:
                 # After a large record comes just the next header, so that little is carried over.

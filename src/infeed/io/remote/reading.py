@@ -15,9 +15,9 @@ from infeed.io.remote.store import Listed, Pieces
 from infeed.plan.node import File
 
 
-def open_remote(file: File) -> io.RawIOBase:
-    """Open a remote object as a seekable file."""
-    return ReadAhead(_Object(file), file.size)
+def open_remote(file: File, stop: int | None = None) -> io.RawIOBase:
+    """Open a remote object as a seekable file, which ends at `stop` if that is given."""
+    return ReadAhead(_Object(file), file.size, stop)
 
 
 class _Object:
