@@ -30,7 +30,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files, self.redirects, self.faults, self.requests = {}, {}, deque(), []
         self.ranges = self.lengths = self.tags = True
-        self.signature = None
+        self.signature = self.authorization = None
         self.released = threading.Event()
         self._thread = threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True)
         self._thread.start()
@@ -91,6 +91,8 @@ class _Handler(BaseHTTPRequestHandler):
         data = server.files.get(unquote(path))
         if path in server.redirects:
             return self._answer(302, [("Location", server.redirects[path])])
+        if server.authorization not in (None, self.headers.get("Authorization")):
+            return self._answer(401)
         if isinstance(fault, int) or server.signature not in (None, query) or data is None:
             return self._answer(fault if isinstance(fault, int) else 404 if data is None else 403)
         headers = [("ETag", f'"{zlib.crc32(data[:4096])}"')] * server.tags

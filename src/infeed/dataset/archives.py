@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 from infeed.block.columns import Objects
 from infeed.block.spec import TensorSpec
@@ -15,6 +17,7 @@ from infeed.formats.tfds.reader import Piece, PieceRecords, ReadPieces, prepared
 from infeed.io.paths import PathLike
 from infeed.ops.sources.tensor_slices import file_list
 from infeed.options import AUTOTUNE
+from infeed.plan.storage import checked_storage
 
 _NUMBER_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _MOST_PATHS = 1_000_000
@@ -46,6 +49,7 @@ class TarDataset(Dataset):
         *,
         compression_type: str | None = None,
         num_parallel_reads: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> None:
         if not isinstance(paths, Dataset):
@@ -53,7 +57,7 @@ class TarDataset(Dataset):
             paths = [path for each in given for path in _numbered(each)]
         compression = checks.compression(compression_type)
         make = partial(TarFile, compression=compression, name=name)
-        super().__init__(read_files(paths, make, num_parallel_reads))
+        super().__init__(read_files(paths, make, num_parallel_reads, storage_options=storage_options))
 
 
 def _records(piece: Piece, name: str | None) -> Dataset:
@@ -76,12 +80,13 @@ class TfdsDataset(Dataset):
         seed: int | None = None,
         *,
         num_parallel_reads: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> None:
         if not isinstance(split, str):
             raise TypeError(f"split must be a str such as 'train[:95%]', not {split!r}")
         cycle = checks.files_at_once(num_parallel_reads)
-        fields, pieces = prepared(os.fsdecode(directory), split)
+        fields, pieces = prepared(os.fsdecode(directory), split, checked_storage(storage_options))
         listed = file_list([piece.file for piece in pieces]).replace(columns=[Objects(pieces)])
         names = derived(listed)
         records = (names.shuffle(seed=seed) if shuffle_files else names)._then(

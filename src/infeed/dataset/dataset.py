@@ -54,6 +54,7 @@ from infeed.ops.sources.tensor_slices import listed_paths
 from infeed.options import AUTOTUNE, Options
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node
 from infeed.plan.specs import static_spec
+from infeed.plan.storage import checked_storage
 from infeed.planner.describe import before_and_after
 from infeed.planner.physical import for_iterator
 from infeed.runtime.executors.idle_workers import IdleWorkers
@@ -225,12 +226,16 @@ class Dataset:
         shuffle: bool | None = True,
         seed: int | None = None,
         name: str | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> "Dataset":
         """The paths or URLs that match, as `str`: sorted, each once, and then shuffled anew for each epoch.
 
-        A pattern that matches nothing is an error.
+        A pattern that matches nothing is an error. `storage_options` goes to fsspec, and on to the readers
+        that `interleave` or `flat_map` opens on these URLs.
         """
-        files = derived(tensor_slices.file_list(sorted(set(find_files(file_pattern))), name))
+        found = find_files(file_pattern, checked_storage(storage_options))
+        files = derived(tensor_slices.file_list(sorted(set(found)), name))
         return files.shuffle(seed=seed) if shuffle or shuffle is None else files
 
     @staticmethod

@@ -1,7 +1,7 @@
 """The datasets that read files."""
 
 import codecs
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,6 +18,7 @@ from infeed.ops.interleave.node import Interleave
 from infeed.ops.sources.tensor_slices import file_list
 from infeed.options import AUTOTUNE
 from infeed.plan.node import File
+from infeed.plan.storage import StorageOptions, checked_storage, for_every_url
 
 Paths = PathLike | Iterable[PathLike] | Dataset
 # Opening a URL is mostly waiting.
@@ -38,8 +39,8 @@ class _Opener:
         return Dataset(read_files(path, self.make))
 
 
-def _files(paths: Any) -> list[File]:
-    return paths if isinstance(paths, list) and paths and type(paths[0]) is File else find_files(paths)
+def _files(paths: Any, storage: StorageOptions | None) -> list[File]:
+    return paths if isinstance(paths, list) and paths and type(paths[0]) is File else find_files(paths, storage)
 
 
 def read_files(
@@ -47,10 +48,12 @@ def read_files(
     make: Callable[..., FileSource],
     num_parallel_reads: int | None = None,
     spec: Callable[[], Spec] | None = None,
+    *,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Pipeline:
     """Read `make(file=...)` for each path: one after another, or a row in turn from `num_parallel_reads`."""
-    cycle = checks.files_at_once(num_parallel_reads)
-    files = [] if isinstance(paths, Dataset) else _files(paths)
+    cycle, storage = checks.files_at_once(num_parallel_reads), checked_storage(storage_options)
+    files = [] if isinstance(paths, Dataset) else _files(paths, storage)
     sample = make(file=files[0] if files else File("", 0))
     if len(files) == 1:
         return derived(sample).pipeline
@@ -62,6 +65,7 @@ def read_files(
         parallelism=AUTOTUNE,
         least_ahead=_URLS_AHEAD if files and is_url(files[0].path) else 0,
         inner_spec=spec,
+        storage=for_every_url(storage),
         name=sample.name,
     )
     return derived(merged, [names]).pipeline
@@ -84,7 +88,7 @@ class TFRecordDataset(Dataset):
 
     `filenames` is a path, a URL, a glob, a list of them or a dataset of them. `compression_type` is "GZIP",
     "ZLIB", "BZ2", "XZ", "ZSTD" or ""; None goes by the extension.
-    A damaged file gives its good records, then `DataLossError`.
+    A damaged file gives its good records, then `DataLossError`. `storage_options` goes to fsspec.
     """
 
     def __init__(
@@ -94,11 +98,21 @@ class TFRecordDataset(Dataset):
         buffer_size: int | None = None,
         num_parallel_reads: int | None = None,
         name: str | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         compression = checks.compression(compression_type)
         size = None if buffer_size is None else checks.integer("buffer_size", buffer_size, 0)
         make = partial(TFRecordFile, compression=compression, buffer_size=size, name=name)
-        super().__init__(read_files(filenames, make, num_parallel_reads, partial(TensorSpec, (), bytes)))
+        super().__init__(
+            read_files(
+                filenames,
+                make,
+                num_parallel_reads,
+                partial(TensorSpec, (), bytes),
+                storage_options=storage_options,
+            )
+        )
 
 
 class TextLineDataset(Dataset):
@@ -114,7 +128,16 @@ class TextLineDataset(Dataset):
         *,
         compression_type: str | None = None,
         num_parallel_reads: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> None:
         make = partial(TextFile, **text_fields(encoding, compression_type), name=name)
-        super().__init__(read_files(filenames, make, num_parallel_reads, partial(TensorSpec, (), str)))
+        super().__init__(
+            read_files(
+                filenames,
+                make,
+                num_parallel_reads,
+                partial(TensorSpec, (), str),
+                storage_options=storage_options,
+            )
+        )

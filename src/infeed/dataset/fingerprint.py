@@ -35,7 +35,7 @@ from infeed.runtime.executors.module_state import names_in, nested_code
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, type(...)})
 _NOT_ABOUT_ROWS = frozenset(
     {"name", "inputs", "parallelism", "executor", "deterministic", "key", "filename", "location", "first_seeds"}
-)
+) | {"storage"}
 _LOADS = frozenset({"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"})
 _HASHED_BYTES = 1 << 24
 

@@ -16,6 +16,7 @@ from infeed.formats.common.table import Table
 from infeed.io.paths import find_files
 from infeed.ops.sources.tensor_slices import listed_paths
 from infeed.plan.node import File
+from infeed.plan.storage import checked_storage
 
 _TIME_UNITS = ("D", "s", "ms", "us", "ns")
 
@@ -59,19 +60,39 @@ def _character(argument: str, value: Any, allowed: Iterable[str]) -> Any:
     return value
 
 
-def _read(paths: Paths | list[File], make: Callable[..., Any], num_parallel_reads: int | None) -> Pipeline:
+def _read(
+    paths: Paths | list[File],
+    make: Callable[..., Any],
+    num_parallel_reads: int | None,
+    storage_options: Mapping[str, Any] | None,
+) -> Pipeline:
     def spec() -> Spec:
         return make(file=next(file for node in pipeline.plan.walk() for file in node.files)).spec()
 
-    pipeline = read_files(paths, make, num_parallel_reads, None if isinstance(paths, Dataset) else spec)
+    pipeline = read_files(
+        paths,
+        make,
+        num_parallel_reads,
+        None if isinstance(paths, Dataset) else spec,
+        storage_options=storage_options,
+    )
     return pipeline
 
 
-def _read_as_one(paths: Paths, make: Callable[..., Any], num_parallel_reads: int | None) -> Pipeline:
+def _read_as_one(
+    paths: Paths,
+    make: Callable[..., Any],
+    num_parallel_reads: int | None,
+    storage_options: Mapping[str, Any] | None,
+) -> Pipeline:
     if isinstance(paths, Dataset):
-        return _read(paths, partial(make, table=Table(listed_paths(paths.plan))), num_parallel_reads)
-    files = find_files(paths)
-    return _read(files, partial(make, table=Table([file.path for file in files])), num_parallel_reads)
+        return _read(
+            paths, partial(make, table=Table(listed_paths(paths.plan))), num_parallel_reads, storage_options
+        )
+    files = find_files(paths, checked_storage(storage_options))
+    return _read(
+        files, partial(make, table=Table([file.path for file in files])), num_parallel_reads, storage_options
+    )
 
 
 class ParquetDataset(Dataset):
@@ -88,12 +109,13 @@ class ParquetDataset(Dataset):
         *,
         fill_nulls: Mapping[str, Any] | None = None,
         num_parallel_reads: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> None:
         common = _common(columns, fill_nulls, name)
         from infeed.formats.parquet.reader import ParquetFile
 
-        super().__init__(_read(paths, partial(ParquetFile, **common), num_parallel_reads))
+        super().__init__(_read(paths, partial(ParquetFile, **common), num_parallel_reads, storage_options))
 
 
 class CsvDataset(Dataset):
@@ -121,6 +143,7 @@ class CsvDataset(Dataset):
         encoding: str = "utf-8",
         compression_type: str | None = None,
         num_parallel_reads: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> None:
         common = _common(columns, fill_nulls, name)
@@ -145,7 +168,7 @@ class CsvDataset(Dataset):
             **common,
             **text_fields(encoding, compression_type),
         )
-        super().__init__(_read_as_one(paths, make, num_parallel_reads))
+        super().__init__(_read_as_one(paths, make, num_parallel_reads, storage_options))
 
 
 class JsonlDataset(Dataset):
@@ -165,10 +188,11 @@ class JsonlDataset(Dataset):
         encoding: str = "utf-8",
         compression_type: str | None = None,
         num_parallel_reads: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> None:
         common = _common(columns, fill_nulls, name)
         from infeed.formats.jsonl.reader import JsonlFile
 
         make = partial(JsonlFile, **common, **text_fields(encoding, compression_type))
-        super().__init__(_read_as_one(paths, make, num_parallel_reads))
+        super().__init__(_read_as_one(paths, make, num_parallel_reads, storage_options))

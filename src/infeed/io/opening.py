@@ -44,9 +44,9 @@ def compression_of(path: str, given: str | None = None) -> str:
 def has_ranges(file: File) -> bool:
     """Whether a part of the file can be read without all that comes before it."""
     if is_url(file.path):
-        from infeed.io.remote.listing import find, last_seen
+        from infeed.io.remote.listing import listing_of
 
-        return not (last_seen(file.path) or find([file.path])[0][0]).serial
+        return not listing_of(file).serial
     return os.path.isfile(file.path)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from infeed.io.urls import is_url, shown
 from infeed.plan.node import File
+from infeed.plan.storage import StorageOptions, inherited_by
 
 __all__ = ["PathLike", "find_files", "is_url", "shown", "size_of"]
 
@@ -34,19 +35,19 @@ def _local_matches(pattern: str) -> list[File]:
     return [file for path in paths if (file := _local_file(path))]
 
 
-def _remote_matches(patterns: list[str]) -> list[list[File]]:
+def _remote_matches(patterns: list[str], storage: StorageOptions | None) -> list[list[File]]:
     if not patterns:
         return []
     from infeed.io.remote.listing import find
 
-    return [[File(each.url, each.size) for each in found] for found in find(patterns)]
+    return find([(pattern, storage or inherited_by(pattern)) for pattern in patterns])
 
 
-def find_files(patterns: PathLike | Iterable[PathLike]) -> list[File]:
+def find_files(patterns: PathLike | Iterable[PathLike], storage: StorageOptions | None = None) -> list[File]:
     """Each pattern's matches, sorted, in the order of the patterns. A pattern with no match is an error."""
     given = [patterns] if isinstance(patterns, str | bytes | os.PathLike) else patterns
     names = [os.fsdecode(each) for each in given]
-    remote = iter(_remote_matches([name for name in names if is_url(name)]))
+    remote = iter(_remote_matches([name for name in names if is_url(name)], storage))
     files = []
     for pattern in names:
         matches = next(remote) if is_url(pattern) else _local_matches(pattern)
@@ -67,7 +68,7 @@ def size_of(name: Any) -> int | None:
     if is_url(path := os.fsdecode(name)):
         from infeed.io.remote.listing import last_seen
 
-        if listed := last_seen(path):
+        if listed := last_seen(path, inherited_by(path)):
             return listed.size
     try:
         return sum(file.size for file in find_files(path))

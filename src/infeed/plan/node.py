@@ -21,6 +21,7 @@ from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.retained import AutoSeed
 from infeed.plan.sizing import Sizer
+from infeed.plan.storage import StorageOptions
 from infeed.plan.stream import Stream
 
 INFINITE_CARDINALITY = -1
@@ -44,6 +45,7 @@ class File(NamedTuple):
 
     path: str
     size: int
+    storage: StorageOptions | None = None
 
 
 class Properties(NamedTuple):

@@ -97,7 +97,9 @@ class UntypedFile(TableFile):
         for path in paths:
             try:
                 yield from (
-                    self if path == self.file.path else self.replace(file=find_files(path)[0])
+                    self
+                    if path == self.file.path
+                    else self.replace(file=find_files(path, self.file.storage)[0])
                 ).samples()
             except (DataLossError, OSError, ValueError) as error:
                 # A file's own errors are reported when its turn comes.

@@ -22,6 +22,7 @@ from infeed.io.paths import find_files, shown
 from infeed.ops.interleave.node import Interleave
 from infeed.plan.context import Context
 from infeed.plan.node import UNKNOWN_CARDINALITY, File, Properties
+from infeed.plan.storage import StorageOptions
 from infeed.plan.stream import Stream
 
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
@@ -121,9 +122,9 @@ class ReadPieces(Interleave):
         return Properties(self.length if self.input.cardinality >= 0 else UNKNOWN_CARDINALITY, None, True)
 
 
-def _metadata(directory: str, name: str) -> Any:
+def _metadata(directory: str, name: str, storage: StorageOptions | None) -> Any:
     try:
-        file = find_files(f"{directory}/{name}")[0]
+        file = find_files(f"{directory}/{name}", storage)[0]
     except FileNotFoundError:
         raise FileNotFoundError(
             f"{shown(directory)!r} has no {name}: name the folder of one version, such as "
@@ -156,10 +157,12 @@ def _parts(info: dict[str, Any], expression: str) -> Iterator[tuple[str, range, 
                 yield _file_name(info["name"], splits[name], index), own, length
 
 
-def prepared(directory: str, expression: str) -> tuple[dict[str, Any], list[Piece]]:
+def prepared(
+    directory: str, expression: str, storage: StorageOptions | None
+) -> tuple[dict[str, Any], list[Piece]]:
     """A folder's fields, and the pieces of a split expression."""
     folder = shown(directory := directory.rstrip("/"))
-    info, features = _metadata(directory, "dataset_info.json"), _metadata(directory, "features.json")
+    info, features = (_metadata(directory, name, storage) for name in ("dataset_info.json", "features.json"))
     try:
         formats = [info.get("fileFormat") or "tfrecord", *info.get("alternativeFileFormats", ())]
         if "tfrecord" not in formats:
@@ -168,5 +171,5 @@ def prepared(directory: str, expression: str) -> tuple[dict[str, Any], list[Piec
     except (AttributeError, KeyError, TypeError) as error:
         problem = f"the metadata in {folder!r} is not as TensorFlow Datasets writes it ({error!r})"
         raise DataLossError(problem) from None
-    files = find_files([f"{directory}/{name}" for name, _, _ in parts]) if parts else []
+    files = find_files([f"{directory}/{name}" for name, _, _ in parts], storage) if parts else []
     return fields, [Piece(file, rows, length) for file, (_, rows, length) in zip(files, parts, strict=True)]

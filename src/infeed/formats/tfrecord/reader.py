@@ -3,7 +3,7 @@
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import IO, Any, Self
 
 import numpy as np
@@ -121,7 +121,13 @@ class TFRecordWriter:
     ...     writer.write(b"a record")
     """
 
-    def __init__(self, path: PathLike, compression_type: str | None = None) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        compression_type: str | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
         from infeed.formats.tfrecord.kernels import masked_crc
 
         name = os.fsdecode(path)
@@ -134,7 +140,7 @@ class TFRecordWriter:
         if is_url(name):
             import fsspec
 
-            self._file = fsspec.open(name, "wb", expand=False).open()
+            self._file = fsspec.open(name, "wb", expand=False, **storage_options or {}).open()
         else:
             self._file = open(name, "wb")  # noqa: SIM115
 

@@ -9,7 +9,7 @@ import random
 import re
 from collections.abc import Awaitable, Callable
 from http.client import responses
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 from infeed.io.urls import shown, without_secrets
 
@@ -27,6 +27,13 @@ _NETWORK_NAMES = re.compile("Connect|Timeout|Payload|Incomplete|HTTPClient|Trans
 _NETWORK_ERRNOS = (errno.EIO, errno.EBUSY, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH)
 # The jitter must not use up the numbers of a user's seeded `random`.
 _JITTER = random.SystemRandom()
+
+
+class Target(Protocol):
+    """What a request is about."""
+
+    url: str
+    options: dict[str, Any]
 
 
 class Refused(Exception):
@@ -67,13 +74,14 @@ def _kind(error: Exception) -> type[Exception]:
     return next((kind for kind in _KEPT_KINDS if isinstance(error, kind)), OSError)
 
 
-def redact_error(error: Exception, url: str) -> Exception:
+def redact_error(error: Exception, target: Target) -> Exception:
     """A new error with no secret in it. A ConnectionError is worth another attempt."""
+    url = target.url
     if isinstance(error, Changed):
         # With an errno it counts as transient, since another worker may have read the object in time.
         return OSError(errno.ESTALE, f"{shown(url)} has changed since it was listed: {error}")
     text = str(error) if isinstance(error, Refused) else f"{type(error).__name__}: {error}".rstrip(": ")
-    return _kind(error)(f"{shown(url)}: {without_secrets(text, url)}")
+    return _kind(error)(f"{shown(url)}: {without_secrets(text, url, target.options)}")
 
 
 async def back_off(error: Exception, failures: int) -> None:
@@ -85,12 +93,12 @@ async def back_off(error: Exception, failures: int) -> None:
     await asyncio.sleep(PAUSES[failures - 1] * _JITTER.uniform(0.5, 1))
 
 
-async def with_retries(request: Callable[[], Awaitable[T]], url: str) -> T:
+async def with_retries(request: Callable[[], Awaitable[T]], target: Target) -> T:
     """Await a request, and repeat it after a pause while it fails with a network error."""
     failures = 0
     while True:
         try:
             return await request()
         except Exception as caught:
-            error, failures = redact_error(caught, url), failures + 1
+            error, failures = redact_error(caught, target), failures + 1
         await back_off(error, failures)

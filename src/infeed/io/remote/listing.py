@@ -10,44 +10,50 @@ from infeed.io.remote.failures import with_retries
 from infeed.io.remote.store import Listed, Store
 from infeed.io.remote.systems import S3Store, SystemStore
 from infeed.io.urls import is_http, links
+from infeed.plan.node import File
+from infeed.plan.storage import StorageOptions
 
 T = TypeVar("T")
 _MOST_REMEMBERED = 1 << 20
 _MOST_REQUESTS = 32
 # Only the event loop's thread changes it.
-_REMEMBERED: OrderedDict[str, Listed] = OrderedDict()
+_REMEMBERED: OrderedDict[tuple[str, StorageOptions | None], Listed] = OrderedDict()
 
 
-def store_of(url: str) -> Store:
+def store_of(url: str, storage: StorageOptions | None) -> Store:
     """The storage that serves a URL's protocol."""
     if is_http(url):
         from infeed.io.remote.web import WebStore
 
-        return WebStore(url)
-    return S3Store(url) if url.startswith(("s3://", "s3a://")) and len(links(url)) == 1 else SystemStore(url)
+        return WebStore(url, storage)
+    return (
+        S3Store(url, storage)
+        if url.startswith(("s3://", "s3a://")) and len(links(url)) == 1
+        else SystemStore(url, storage)
+    )
 
 
-def last_seen(url: str) -> Listed | None:
+def last_seen(url: str, storage: StorageOptions | None) -> Listed | None:
     """What the latest listing said about a URL, if it is remembered."""
-    return _REMEMBERED.get(url)
+    return _REMEMBERED.get((url, storage))
 
 
-def as_listed(url: str) -> Listed | None:
+def as_listed(url: str, storage: StorageOptions | None) -> Listed | None:
     """What a listing said, if `url` is the very string that it handed out.
 
     So the rows of `list_files` cost no further request, while a name that the user gives is looked up afresh.
     """
-    listed = last_seen(url)
+    listed = last_seen(url, storage)
     return listed if listed and listed.url is url else None
 
 
-def _remember(found: Listed) -> Listed:
-    if (known := last_seen(found.url)) is None or known != found:
+def _remember(found: Listed, storage: StorageOptions | None) -> File:
+    if (known := last_seen(found.url, storage)) is None or known != found:
         # A copy, which no string of the user's can be.
-        known = _REMEMBERED[found.url] = found._replace(url=f"{found.url} "[:-1])
+        known = _REMEMBERED[found.url, storage] = found._replace(url=f"{found.url} "[:-1])
         if len(_REMEMBERED) > _MOST_REMEMBERED:
             _REMEMBERED.popitem(last=False)
-    return known
+    return File(known.url, known.size, storage)
 
 
 async def _all(requests: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
@@ -61,32 +67,40 @@ async def _all(requests: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _probed(found: Listed | str, limit: asyncio.Semaphore) -> Listed:
-    if isinstance(found, Listed):
-        return _remember(found)
+async def _probed(store: Store, limit: asyncio.Semaphore) -> File:
     async with limit:
-        return _remember(await with_retries(store_of(found).probe, found))
+        return _remember(await with_retries(store.probe, store), store.storage)
 
 
-async def _matches(pattern: str, limit: asyncio.Semaphore) -> list[Listed]:
-    if listed := as_listed(pattern):
-        return [listed]
-    store = store_of(pattern)
+async def _matches(pattern: str, storage: StorageOptions | None, limit: asyncio.Semaphore) -> list[File]:
+    if listed := as_listed(pattern, storage):
+        return [File(listed.url, listed.size, storage)]
+    store = store_of(pattern, storage)
     # A name such as "data [1].txt" means itself before it means a pattern.
     if not (store.may_be_pattern and "*" in pattern):
         try:
-            return [await _probed(pattern, limit)]
+            return [await _probed(store, limit)]
         except FileNotFoundError:
             if not store.may_be_pattern:
                 raise
     async with limit:
-        found = await with_retries(store.matches, pattern)
-    return await _all(_probed(each, limit) for each in found)
+        found = await with_retries(store.matches, store)
+    probed = await _all(_probed(store_of(url, storage), limit) for url in found if isinstance(url, str))
+    return probed + [_remember(each, storage) for each in found if isinstance(each, Listed)]
 
 
-def find(patterns: Sequence[str]) -> list[list[Listed]]:
-    """The matches of each pattern, looked up side by side."""
-    if all(known := [as_listed(pattern) for pattern in patterns]):
-        return [[listed] for listed in known if listed]
+def find(patterns: Sequence[tuple[str, StorageOptions | None]]) -> list[list[File]]:
+    """The matches of each pattern under its options, looked up side by side."""
+    known = [
+        [File(url, listed.size, storage)] for url, storage in patterns if (listed := as_listed(url, storage))
+    ]
+    if len(known) == len(patterns):
+        return known
     limit = asyncio.Semaphore(_MOST_REQUESTS)
-    return fetching.finish(_all(_matches(pattern, limit) for pattern in patterns))
+    return fetching.finish(_all(_matches(*pattern, limit) for pattern in patterns))
+
+
+def listing_of(file: File) -> Listed:
+    """What the latest listing said about a file, which is looked up if that is not remembered."""
+    store = store_of(file.path, file.storage)
+    return last_seen(file.path, file.storage) or fetching.finish(with_retries(store.probe, store))

@@ -27,7 +27,11 @@ class _Object:
     """
 
     def __init__(self, file: File) -> None:
-        self._file, self._store, self._listed = file, store_of(file.path), as_listed(file.path)
+        self._file, self._store, self._listed = (
+            file,
+            store_of(file.path, file.storage),
+            as_listed(file.path, file.storage),
+        )
         self._lock = asyncio.Lock()
         self._stream: Pieces | None = None
         # What the stream has given and no range has taken, and where that begins.
@@ -52,12 +56,12 @@ class _Object:
                     raise ConnectionError("the answer ended before the bytes that were asked for")
                 continue
             except Exception as caught:
-                error, failures = redact_error(caught, listed.url), failures + 1 if start == before else 1
+                error, failures = redact_error(caught, self._store), failures + 1 if start == before else 1
             await back_off(error, failures)
 
     async def fetch(self, start: int, stop: int) -> bytes | memoryview:
         async with self._lock:
-            self._listed = listed = self._listed or await with_retries(self._probe, self._file.path)
+            self._listed = listed = self._listed or await with_retries(self._probe, self._store)
             if listed.serial:
                 try:
                     return await self._serial(listed, start, stop)

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator
 from typing import NamedTuple
 
 from infeed.io.remote.failures import Changed
+from infeed.plan.storage import StorageOptions
 
 Pieces = AsyncGenerator[bytes, None]
 
@@ -27,8 +28,8 @@ class Listed(NamedTuple):
 class Store:
     """The storage behind one URL or pattern. A method makes one attempt, and raises its library's errors."""
 
-    def __init__(self, url: str) -> None:
-        self.url = url
+    def __init__(self, url: str, storage: StorageOptions | None) -> None:
+        self.url, self.storage, self.options = url, storage, storage.values if storage else {}
 
     @property
     def may_be_pattern(self) -> bool:

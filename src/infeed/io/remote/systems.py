@@ -27,6 +27,10 @@ class SystemStore(Store):
     def may_be_pattern(self) -> bool:
         return bool(re.search(r"[*?\[]", shown(self.url)))
 
+    def _resolve(self) -> tuple[Any, str]:
+        system, path = fsspec.url_to_fs(self.url, **self.options)
+        return system, path
+
     def _listed(self, url: str, info: Mapping[str, Any]) -> Listed:
         if info["size"] is None:
             raise OSError("the storage does not tell the object's size")
@@ -34,7 +38,7 @@ class SystemStore(Store):
         return Listed(url, int(info["size"]), _version(info), serial=len(links(url)) > 1)
 
     def _probe(self) -> Listed:
-        system, path = fsspec.url_to_fs(self.url)
+        system, path = self._resolve()
         system.invalidate_cache(path)
         info = system.info(path)
         if info["type"] == "directory":
@@ -45,7 +49,7 @@ class SystemStore(Store):
         return await in_thread(self._probe)
 
     def _matches(self) -> list[Listed | str]:
-        system, path = fsspec.url_to_fs(self.url)
+        system, path = self._resolve()
         system.invalidate_cache()
         found = system.glob(path, detail=True)
         if not found and "[" in path:
@@ -66,7 +70,7 @@ class SystemStore(Store):
         listed.check(now.size, now.version)
 
     async def pieces(self, listed: Listed, start: int, stop: int) -> Pieces:
-        system, path = await in_thread(fsspec.url_to_fs, self.url)
+        system, path = await in_thread(self._resolve)
         if listed.serial:
             await self._check(listed)
             with await in_thread(system.open, path) as file:
@@ -78,7 +82,7 @@ class SystemStore(Store):
         if system.async_impl:
             data = await system._cat_file(path, start=start, end=stop)
         else:
-            data = await in_thread(lambda: fsspec.url_to_fs(self.url)[0].cat_file(path, start=start, end=stop))
+            data = await in_thread(lambda: self._resolve()[0].cat_file(path, start=start, end=stop))
         # The answer names no version, so only a later look can tell whose bytes these are.
         await self._check(listed)
         yield data[: stop - start]
@@ -90,7 +94,7 @@ class S3Store(SystemStore):
     _system: Any = None
 
     async def pieces(self, listed: Listed, start: int, stop: int) -> Pieces:
-        self._system = system = self._system or (await in_thread(fsspec.url_to_fs, self.url))[0]
+        self._system = system = self._system or (await in_thread(self._resolve))[0]
         bucket, key, version = system.split_path(self.url)
         options = {"Range": f"bytes={start}-{stop - 1}", **system.req_kw}
         options |= {"VersionId": version} if version else {}

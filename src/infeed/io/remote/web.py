@@ -15,6 +15,7 @@ import fsspec
 from infeed.errors import import_extra
 from infeed.io.remote.failures import Changed, Refused
 from infeed.io.remote.store import Listed, Pieces, Store
+from infeed.plan.storage import StorageOptions
 
 SILENT_SECONDS = 30.0
 _BUFFER_BYTES = 1 << 18
@@ -55,10 +56,10 @@ def _version(response: Any) -> str | None:
 class WebStore(Store):
     """Objects on a web server, read with range requests."""
 
-    def __init__(self, url: str) -> None:
-        super().__init__(url)
+    def __init__(self, url: str, storage: StorageOptions | None) -> None:
+        super().__init__(url, storage)
         scheme = url.partition(":")[0].lower()
-        options = {"get_client": _new_session, **fsspec.config.conf.get(scheme, {})}
+        options = {"get_client": _new_session, **fsspec.config.conf.get(scheme, {}), **self.options}
         self._system = fsspec.filesystem(scheme, **options)
 
     @property

@@ -24,6 +24,7 @@ from infeed.plan.context import Context
 from infeed.plan.metrics import Metrics, working
 from infeed.plan.node import Node
 from infeed.plan.retained import AutoSeed
+from infeed.plan.storage import Inherited, inheriting
 from infeed.plan.stream import Stream
 from infeed.runtime.resources import IteratorResources
 
@@ -48,6 +49,7 @@ class Inner:
     seed: AutoSeed
     fused: tuple[MapNode, ...]
     stage: str
+    storage: Inherited
 
     def opener(self, context: Context) -> OpenInner:
         return partial(self.stream, context)
@@ -57,7 +59,8 @@ class Inner:
             row.arguments.marks_lost_rows = True
             return row.arguments
         try:
-            dataset = self.function(*row.arguments, *self.other_arguments)
+            with inheriting(self.storage):
+                dataset = self.function(*row.arguments, *self.other_arguments)
         except Exception as error:
             return RowError(error, self.stage, marks_lost_rows=True)
         plan = getattr(dataset, "plan", None)

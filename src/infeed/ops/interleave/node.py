@@ -18,6 +18,7 @@ from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
 from infeed.plan.node import Operator, Properties, SpecOf, SpecUnknown, function_name
 from infeed.plan.retained import AutoSeed, Key, retained
+from infeed.plan.storage import Inherited, passed_on
 from infeed.plan.stream import Stream
 from infeed.runtime.threads.prefetcher import ReadLatency, StreamPrefetcher
 
@@ -46,7 +47,13 @@ class Interleave(Operator):
     listed: Sequence[str] = ()
     # How many inputs to open early, if that is more than a cycle.
     least_ahead: int = 0
+    # The options of the readers that the function makes: these, and those of the files that its input lists.
+    storage: Inherited = field(default_factory=dict)
     key: Key = field(default_factory=Key)
+
+    def choices(self) -> dict[str, Any]:
+        files = (file for node in self.input.walk() for file in node.files)
+        return {"storage": {**passed_on((f.path, f.storage) for f in files if f.storage), **self.storage}}
 
     def arguments(self) -> dict[str, Any]:
         cycle = {"cycle_length": self.cycle_length, "block_length": self.block_length}
@@ -69,7 +76,7 @@ class Interleave(Operator):
         ahead = max(self.cycle_length, self.least_ahead) if parallel or unordered else 0
         tuned = self.parallelism in (None, AUTOTUNE)
         threads = min(2 * ahead, _MOST_AUTOTUNE_THREADS) if tuned or not ahead else self.parallelism or 0
-        inner = Inner(self.function, self.other_arguments, self.seed, self.fused, self.label)
+        inner = Inner(self.function, self.other_arguments, self.seed, self.fused, self.label, self.storage)
         context = context._replace(
             listed=self.listed or context.listed, changes_thread=context.changes_thread or bool(threads)
         )

@@ -13,6 +13,7 @@ from infeed.block.origins import RECORD
 from infeed.block.positions import State
 from infeed.plan.context import Context
 from infeed.plan.node import Operator, counted
+from infeed.plan.storage import Inherited, inheriting
 from infeed.plan.stream import Stream
 
 _MOST_SWAPS = 200
@@ -57,6 +58,7 @@ class ShardFiles(Operator):
     workers: int
     worker: int
     size_of: Callable[[Any], int | None]
+    storage: Inherited
 
     def arguments(self) -> dict[str, Any]:
         return {"worker": self.worker, "workers": self.workers}
@@ -67,7 +69,8 @@ class ShardFiles(Operator):
         return Block.join(blocks) if blocks else None
 
     def sizes(self, names: Block) -> Sequence[int | None]:
-        return [self.size_of(name) for name in names.shared().rows()]
+        with inheriting(self.storage):
+            return [self.size_of(name) for name in names.shared().rows()]
 
     def owners(self, names: Block, pass_key: int = 0) -> Indices:
         # The order of the names keys the deal, so each shuffled pass has its own. So does the pass: a

@@ -113,19 +113,25 @@ def _lists_files(plan: Node) -> bool:
     return not any(isinstance(node, Interleave) for node in plan.walk()) and bool(plan.inputs or not plan.files)
 
 
-def _divide_files(node: Node, layout: Layout, names: bool = False) -> Node:
+def _divide_files(node: Node, layout: Layout, reader: Interleave | None = None) -> Node:
     """Put a `ShardFiles` on the names that the lowest interleave reads, below any repeat of them."""
-    if not names:
+    if not reader:
         source, run = run_of(
             node, lambda each: each.is_mergeable and each.is_shardable and len(each.inputs) == 1
         )
         if run:
             return stacked(_divide_files(source, layout), run)
     repeated = any(isinstance(each, Repeat) for each in node.walk())
-    if names and not (repeated and node.is_shardable):
+    if reader and not (repeated and node.is_shardable):
         if node.cardinality == INFINITE_CARDINALITY or any(each.thread_bound for each in node.walk()):
             raise _NotByFile(f"the file names come from {node.label}, and may never end")
-        return ShardFiles(inputs=(node,), workers=layout.workers, worker=layout.worker, size_of=size_of)
+        return ShardFiles(
+            inputs=(node,),
+            workers=layout.workers,
+            worker=layout.worker,
+            size_of=size_of,
+            storage=reader.storage,
+        )
     if not node.inputs:
         raise _NotByFile(f"{node.label} reads " + ("a single file" if node.files else "no list of files"))
     if not node.is_shardable:
@@ -133,8 +139,9 @@ def _divide_files(node: Node, layout: Layout, names: bool = False) -> Node:
             node, "drop_remainder", False
         )
         raise _NotByFile(f"{node.label}{drops} would give other rows if each worker ran it on its own files")
-    names = names or (isinstance(node, Interleave) and _lists_files(node.input))
-    return node.over(*[_divide_files(each, layout, names) for each in node.inputs])
+    if not reader and isinstance(node, Interleave) and _lists_files(node.input):
+        reader = node
+    return node.over(*[_divide_files(each, layout, reader) for each in node.inputs])
 
 
 def _check_files(plan: Node, read_names: ReadNames, automatic: bool) -> str:
