@@ -6,7 +6,9 @@ import shutil
 import signal
 import time
 import warnings
+from collections import OrderedDict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from helpers import assert_resumes_everywhere, eventually, lists, restored, run_
 
 import infeed
 from infeed import AUTOTUNE, Dataset
+from infeed.ops.sources import foreign_state
 
 SAVED = Path(__file__).parent / "saved_states" / "version_1.json"
 
@@ -155,6 +158,20 @@ def test_an_iterable_resumes_through_its_own_state():
     assert lists(itertools.islice(iterator, 99_000))[0] == 1
     assert lists(restored(Dataset.from_iterable(second), iterator.state_dict())) == list(range(99_001, 100_001))
     assert second.made < 20_000
+
+
+def test_an_iterables_state_is_read_in_both_encodings():
+    format_1 = {
+        "dict": [
+            [1, [{"tuple": [{"bytes": "eA=="}, {"set": [2]}]}]],
+            ["a", {"array": ["<i2", [1], {"bytes": "AwA="}]}],
+            ["t", {"tensor": ["<f4", [1], {"bytes": "AACAPw=="}]}],
+        ]
+    }
+    state = {1: [(b"x", {2})], "a": np.array([3], "<i2"), "t": torch.ones(1)}
+    stateful = SimpleNamespace(state_dict=lambda: OrderedDict(state))
+    for saved in (format_1, json.loads(json.dumps(foreign_state.snapshot(stateful)))):
+        assert repr(foreign_state.decode(saved)) == repr(state)
 
 
 def test_a_stateful_map_is_shown_every_row_again():

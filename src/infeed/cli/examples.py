@@ -3,38 +3,26 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from infeed.block.arrays import address_of
 from infeed.cli.reader_spec import Feature, Features
 from infeed.formats.example.features import KIND_NAMES
 
-_VARINT, _DELIMITED = 0, 2
-_FIXED_BYTES = {1: 8, 5: 4}
-
-
-def _varint(data: memoryview, start: int) -> tuple[int, int]:
-    value = 0
-    for index, byte in enumerate(data[start : start + 10]):
-        value |= (byte & 127) << 7 * index
-        if byte < 128:
-            return value, start + index + 1
-    raise ValueError("a number has no end")
+_DELIMITED = 2
 
 
 def _parts(message: memoryview) -> Iterator[tuple[int, memoryview]]:
-    """The number and the bytes of each field that has a length."""
-    position = 0
-    while position < len(message):
-        tag, position = _varint(message, position)
-        if tag & 7 == _VARINT:
-            _, position = _varint(message, position)
-            continue
-        size = _FIXED_BYTES.get(tag & 7, -1)
-        if tag & 7 == _DELIMITED:
-            size, position = _varint(message, position)
-        if not 0 <= size <= len(message) - position:
+    """Yield the number and the bytes of each field that has a length."""
+    from infeed.formats.example.kernels import any_field
+
+    at = base = address_of(np.frombuffer(message, np.uint8))
+    while at < base + len(message):
+        tag, start, at = any_field(at, base + len(message))
+        if at < 0:
             raise ValueError("a field is malformed")
         if tag & 7 == _DELIMITED:
-            yield tag >> 3, message[position : position + size]
-        position += size
+            yield tag >> 3, message[start - base : at - base]
 
 
 def _features(record: bytes) -> Iterator[tuple[int, str, str]]:
@@ -44,7 +32,7 @@ def _features(record: bytes) -> Iterator[tuple[int, str, str]]:
             key, value = str(entry.get(1, b""), "utf-8"), entry.get(2, memoryview(b""))
             steps = [value] if number == 1 else (step for _, step in _parts(value))
             kinds = (kind for step in steps for kind, _ in _parts(step) if 1 <= kind <= len(KIND_NAMES))
-            if number and (kind := next(kinds, None)):
+            if kind := next(kinds, None):
                 yield number - 1, key, KIND_NAMES[kind - 1]
 
 

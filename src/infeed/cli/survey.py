@@ -52,10 +52,8 @@ class _Scan:
             with context.open(for_iterator(dataset.pipeline.analysis())) as reader:
                 yield from ((block, context.run.labels) for block in reader)
 
-        total, rows = sum(self.sizes.values()), 0
-        with closing(
-            Execution(dataset.pipeline, STATE_VERSION, 0, dataset.pipeline.seeds(), blocks)
-        ) as execution:
+        pipeline, total, rows = dataset.pipeline, sum(self.sizes.values()), 0
+        with closing(Execution(pipeline, STATE_VERSION, 0, pipeline.seeds(), blocks)) as execution:
             for block, labels in iter(execution.next, None):
                 self._add(block, labels)
                 rows += len(block)

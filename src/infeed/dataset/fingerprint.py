@@ -9,12 +9,8 @@ import dis
 import hashlib
 import io
 import os
-import site
-import sys
-import sysconfig
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
-from functools import cache
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -24,13 +20,13 @@ from infeed.block.arrays import Array, address_of
 from infeed.block.columns import Dense, Objects, Ragged
 from infeed.block.values import as_array
 from infeed.execution.pipeline import Pipeline
-from infeed.ops.cache.encoding import bytes_of
+from infeed.ops.encoding import bytes_of
 from infeed.ops.sources.tensor_slices import TensorSlices
 from infeed.plan.node import File, Node
 from infeed.plan.retained import AutoSeed
 from infeed.planner.analysis import analyse
 from infeed.planner.describe import signature
-from infeed.runtime.executors.module_state import names_in, nested_code
+from infeed.runtime.executors.module_state import is_users_module, names_in, nested_code
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, type(...)})
 _NOT_ABOUT_ROWS = frozenset(
@@ -52,20 +48,6 @@ def fingerprint(plan: Node, version: str | None) -> str:
         raise ValueError(
             "what the pipeline's functions hold nests too deeply to compare: pass version="
         ) from None
-
-
-@cache
-def _library_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return tuple(os.path.join(folder, "") for folder in folders)
-
-
-def _is_users(module_name: str | None) -> bool:
-    package = (module_name or "").partition(".")[0]
-    if package == "infeed" or package in sys.stdlib_module_names:
-        return False
-    path = getattr(sys.modules.get(module_name or ""), "__dict__", {}).get("__file__")
-    return package == "__main__" or not (path or "").startswith(_library_folders())
 
 
 def _file(path: Any) -> Any:
@@ -199,7 +181,7 @@ def _program(value: Any) -> Iterator[Any]:
         yield value.__name__
     elif isinstance(value, type):
         yield value.__name__
-        if _is_users(value.__module__):
+        if is_users_module(value.__module__):
             yield value.__bases__
             members = vars(value).items()
             yield {name: member for name, member in members if callable(member) or not name.startswith("__")}
@@ -208,7 +190,7 @@ def _program(value: Any) -> Iterator[Any]:
 
 
 def _function(function: FunctionType) -> Iterator[Any]:
-    code, own = function.__code__, _is_users(function.__globals__.get("__name__"))
+    code, own = function.__code__, is_users_module(function.__globals__.get("__name__"))
     yield code if own else (function.__module__, function.__qualname__)
     yield function.__defaults__, function.__kwdefaults__, vars(function) if own else None
     scope = dict(function.__globals__) if own else {}
@@ -226,7 +208,7 @@ def _reached(
     """The named values, and whatever the function may take from those that are the user's modules."""
     for name in sorted(names & scope.keys()):
         yield (value := scope[name])
-        if isinstance(value, ModuleType) and value not in seen and _is_users(value.__name__):
+        if isinstance(value, ModuleType) and value not in seen and is_users_module(value.__name__):
             yield from _reached(vars(value), attributes, attributes, (*seen, value))
 
 

@@ -181,9 +181,9 @@ class Context(NamedTuple):
     def seed(self, seed: int | AutoSeed) -> int:
         return self.seeds[seed] if isinstance(seed, AutoSeed) else seed
 
-    def random_key(self, seed: int | AutoSeed, kind: str) -> int:
-        """Return the key of an operator's random stream in this epoch, pass and outer row."""
-        return hash_ints(self.seed(seed), hash_text(kind), self.epoch, self.pass_key)
+    def random_key(self, seed: int | AutoSeed, kind: str, varies: bool = True) -> int:
+        """Return the key of an operator's draws. If it `varies`, each epoch, pass and outer row has its own."""
+        return hash_ints(self.seed(seed), hash_text(kind), *((self.epoch, self.pass_key) if varies else ()))
 
     def may_reorder(self, deterministic: bool | None) -> bool:
         """Whether a parallel stage with this argument may deliver rows as they are ready."""

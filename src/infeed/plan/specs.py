@@ -12,7 +12,7 @@ _STATIC: "weakref.WeakKeyDictionary[Node, Spec | None]" = weakref.WeakKeyDiction
 
 
 class _InputsFirst(Exception):
-    pass
+    """A node has asked for the spec of an input, which must be worked out first."""
 
 
 def _spec(plan: Node, known: Any, unknown: Callable[[Node], Spec | None]) -> Spec | None:

@@ -31,7 +31,5 @@ def outline(plan: Node) -> list[str]:
 
 
 def before_and_after(written: Node, run: Node) -> str:
-    sections = {"As written:": written, "As run:": run}
-    return "\n".join(
-        title + "".join(f"\n  {line}" for line in outline(plan)) for title, plan in sections.items()
-    )
+    """Return the text of `explain`: the plan as it was written, and as it runs."""
+    return "\n  ".join(["As written:", *outline(written)]) + "\n  ".join(["\nAs run:", *outline(run)])

@@ -1,6 +1,5 @@
 """Writing an Example."""
 
-import struct
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,7 +22,7 @@ def _varint(value: int) -> bytes:
 
 
 def _field(number: int, payload: bytes) -> bytes:
-    return struct.pack("B", number << 3 | 2) + _varint(len(payload)) + payload
+    return bytes([number << 3 | 2]) + _varint(len(payload)) + payload
 
 
 def _varints(values: Array) -> bytes:
@@ -36,7 +35,7 @@ def _varints(values: Array) -> bytes:
     return bytes(encoded[needed])
 
 
-def _encode_feature(key: str, value: Any) -> bytes:
+def _feature(key: str, value: Any) -> bytes:
     array = as_array(value)
     if array is None or array.dtype.kind in "OSUT":
         items = list(np.array(value, object).flat)
@@ -67,7 +66,5 @@ def encode_example(features: Mapping[str, Any]) -> bytes:
     >>> len(encode_example({"tokens": [1, 2, 3], "text": "abc"}))
     38
     """
-    entries = [
-        _field(1, key.encode()) + _field(2, _encode_feature(key, value)) for key, value in features.items()
-    ]
+    entries = [_field(1, key.encode()) + _field(2, _feature(key, value)) for key, value in features.items()]
     return _field(1, b"".join([_field(1, entry) for entry in entries]))

@@ -30,7 +30,8 @@ def item_bytes(kind: int) -> int:
 
 
 @kernel
-def _any_field(at: int, end: int) -> tuple[Any, int, int]:
+def any_field(at: int, end: int) -> tuple[Any, int, int]:
+    """As `field`, without its fast path. Python can call this one."""
     depth, first_tag, first_start = 0, 0, 0
     while True:
         tag, start = varint(at, end)
@@ -65,7 +66,7 @@ def field(at: int, end: int) -> tuple[Any, int, int]:
             length, start = length - 128 + (load_8(start, end) << 7), start + 1
         if (tag & 0x87) == _DELIMITED and tag >= 8 and length < 1 << 14 and start + length <= end:
             return tag, start, start + length
-    result: tuple[Any, int, int] = _any_field(at, end)
+    result: tuple[Any, int, int] = any_field(at, end)
     return result
 
 

@@ -105,9 +105,7 @@ def fields_of(feature: dict[str, Any], key: str = "", depth: int = 0) -> Any:
         case "sequence":
             (length,) = _shape([content.get("length", 0)])
             return _in_sequence(fields_of(content["feature"], key, depth + 1), length)
-        case "translation" if name == "TranslationVariableLanguages" or content.get(
-            "variableLanguagesPerExample"
-        ):
+        case "translation" if name.endswith("VariableLanguages") or content.get("variableLanguagesPerExample"):
             return {part: Field(prefix + part, bytes, lengths=(None,)) for part in ("language", "translation")}
         case "translation":
             return {language: Field(prefix + language, bytes) for language in content["languages"]}

@@ -52,7 +52,5 @@ def _rows(term: str, selector: str | None, lengths: Sequence[int]) -> range:
         return range(sum(lengths[: int(start or 0)]), sum(lengths[: int(stop or len(lengths))]))
     if max(abs(start or 0), abs(stop or 0)) > (100 if unit else total):
         raise ValueError(f"{term!r} reaches outside the split, which has {total} rows")
-    first, last = (
-        None if bound is None else round(bound * total / 100 if unit else bound) for bound in (start, stop)
-    )
-    return range(total)[first:last]
+    bounds = [None if each is None else round(each * total / 100 if unit else each) for each in (start, stop)]
+    return range(total)[slice(*bounds)]

@@ -63,9 +63,8 @@ def expanded(context: Context, source: Node, state: State, split: Split) -> Stre
                 origins = rekeyed(rows.origins, 0).take(owners, axis=0)
                 origins[:, SUB] = subs
                 origins[:, KEY] += subs
-                yield Block(
-                    structure, [c.slice(start, stop) for c in columns], origins, positions.slice(start, stop)
-                )
+                pieces = [column.slice(start, stop) for column in columns]
+                yield Block(structure, pieces, origins, positions.slice(start, stop))
             gone = 0
 
 

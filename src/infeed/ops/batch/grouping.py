@@ -6,6 +6,7 @@ turn in the cycle of sizes, and the error rows that have gone ahead of it.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,8 @@ Emit = Callable[[Block, Indices, Positions], Block]
 
 def with_errors(context: Context, row: Block, error: Exception, *, marks_lost_rows: bool = False) -> Block:
     """A one-row block, failed with one of infeed's own errors."""
-    row_error = RowError(error, context.metrics.name, marks_lost_rows=marks_lost_rows, internal=True).locate(
-        row.origins[0], context.run.labels
-    )
+    row_error = RowError(error, context.metrics.name, marks_lost_rows=marks_lost_rows, internal=True)
+    row_error.locate(row.origins[0], context.run.labels)
     return Block.of_rows([row_error], row.origins, row.positions)
 
 
@@ -42,34 +42,22 @@ class GroupingNode(Operator):
     keyed_under: tuple[bool, ...] = ()
 
     def lower(self) -> Node:
-        return self.replace(
-            keyed_under=tuple(each for each in (False, True) if _known_by_key(self.input, each))
-        )
+        return self.replace(keyed_under=tuple(filter(partial(_known_by_key, self.input), (False, True))))
 
     def grouped(self, context: Context, state: State, source: Node, sizes: Sequence[int], emit: Emit) -> Stream:
         """Yield what `emit` makes of the groups of `source`, whose `sizes` form a cycle."""
-        ordered = (
-            context.replayed or context.requires_determinism or context.deterministic not in self.keyed_under
-        )
-        return _Grouping(context, sizes, self.drop_remainder, emit, state, ordered).stream(source)
+        return _Grouping(self, context, sizes, emit, state).stream(source)
 
 
 class _Grouping:
-    def __init__(
-        self,
-        context: Context,
-        sizes: Sequence[int],
-        drop_remainder: bool,
-        emit: Emit,
-        state: State,
-        ordered: bool,
-    ) -> None:
+    def __init__(self, node: GroupingNode, context: Context, sizes: Sequence[int], emit: Emit, state: State):
         self._context, self._sizes, self._smallest = context, np.array(sizes), min(sizes)
-        self._drop_remainder, self._emit = drop_remainder, emit
+        self._drop_remainder, self._emit = node.drop_remainder, emit
+        must_repeat = context.replayed or context.requires_determinism
         saved: list[Any] = state or [None, 0, 0]
         self._input_state, self._turn, delivered = saved
         self._mark: LazyState = fixed(self._input_state)
-        self._errors = DeliveredErrors(delivered, ordered)
+        self._errors = DeliveredErrors(delivered, must_repeat or context.deterministic not in node.keyed_under)
         self._held: list[Block] = []
         self._count = 0
         # Counts groups, not rows.

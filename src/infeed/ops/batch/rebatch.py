@@ -93,11 +93,8 @@ class Rebatch(GroupingNode):
         counts = zeros_before + 1 + zeros_after * (lengths == full)
         owners = np.arange(len(batches)).repeat(counts)
         sizes = lengths[owners] * (counting(counts) == zeros_before[owners])
-        return (
-            batches.structure,
-            [cutting.cut(column, owners, 0 * sizes, sizes) for column in batches.columns],
-            counts,
-        )
+        columns = [cutting.cut(column, owners, 0 * sizes, sizes) for column in batches.columns]
+        return batches.structure, columns, counts
 
 
 class SplitBatches(Operator):

@@ -10,13 +10,7 @@ from infeed.ops.batch.batch import Batch
 from infeed.ops.batch.collate import ByFunction
 from infeed.ops.batch.expanding import Parts, expanded
 from infeed.plan.context import Context
-from infeed.plan.node import (
-    Node,
-    Operator,
-    Properties,
-    SpecOf,
-    zero_or_endless,
-)
+from infeed.plan.node import Node, Operator, Properties, SpecOf, zero_or_endless
 from infeed.plan.stream import Stream
 
 

@@ -23,14 +23,7 @@ from infeed.ops.bucket.collate import padded_to
 from infeed.ops.bucket.waiting import WaitingRows, long_gap
 from infeed.ops.map.in_order import InOrder
 from infeed.plan.context import Context
-from infeed.plan.node import (
-    INFINITE_CARDINALITY,
-    Operator,
-    Properties,
-    SpecOf,
-    function_name,
-    zero_or_endless,
-)
+from infeed.plan.node import INFINITE_CARDINALITY, Operator, Properties, SpecOf, function_name, zero_or_endless
 from infeed.plan.stream import Reader, Stream
 
 

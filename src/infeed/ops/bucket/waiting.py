@@ -49,6 +49,9 @@ class _Chunk:
     before: Positions
     compact: bool = False
 
+    def rows(self, numbers: Indices) -> Block:
+        return self.block.take(self.numbers.searchsorted(numbers))
+
 
 class WaitingRows:
     """`numbers` ascend, and `buckets` go with them. `read` counts the input's rows, and `mark` follows them."""
@@ -106,12 +109,9 @@ class WaitingRows:
 
     def rows(self, places: Indices) -> Block:
         """The rows at these places in `numbers`."""
-        wanted, starts = self.numbers[places], np.array(list(self._chunks))
-        chunks = list(self._chunks.values())
-        owners = starts.searchsorted(wanted, "right") - 1
-        return rows_by_owner(
-            owners, wanted, lambda n, own: chunks[n].block.take(chunks[n].numbers.searchsorted(own))
-        )
+        wanted, chunks = self.numbers[places], list(self._chunks.values())
+        owners = np.searchsorted(list(self._chunks), wanted, "right") - 1
+        return rows_by_owner(owners, wanted, lambda owner, numbers: chunks[owner].rows(numbers))
 
     def remove(self, places: Indices) -> None:
         self.numbers, self.buckets = np.delete(self.numbers, places), np.delete(self.buckets, places)
@@ -124,8 +124,7 @@ class WaitingRows:
                 del self._chunks[start]
             elif not chunk.compact or 2 * (high - low) <= len(chunk.numbers):
                 live = self.numbers[low:high].copy()
-                rows = chunk.block.take(chunk.numbers.searchsorted(live)).detached()
-                self._chunks[start] = _Chunk(rows, live, chunk.before, compact=True)
+                self._chunks[start] = _Chunk(chunk.rows(live).detached(), live, chunk.before, compact=True)
 
     def describer(self) -> Describe:
         """What makes states about the rows that wait now. It holds none of them."""

@@ -13,7 +13,7 @@ from infeed.block.arrays import Array, Indices
 from infeed.block.block import Block
 from infeed.block.columns import Column, Dense, Objects, Ragged, take_borrowed
 from infeed.block.positions import State
-from infeed.ops.cache import encoding
+from infeed.ops import encoding
 
 ALIGNMENT = 64
 _LENGTH_BYTES = 8
@@ -50,28 +50,23 @@ def encode(block: Block, before: State) -> list[Array]:
         return described
 
     columns = []
-    for field, column in zip(block.structure.fields(), block.columns, strict=True):
-        try:
+    try:
+        for field, column in zip(block.structure.fields(), block.columns, strict=True):
+            culprit = f"{field} holds"
             kind, raw = _raw(column)
             arrays = [raw.array] if isinstance(raw, Dense) else [raw.gathered(), raw.shapes]
             columns.append([kind, *map(place, arrays)])
-        except encoding.Unstorable as what:
-            raise _refusal(f"{field} holds {what}") from None
-    try:
+        culprit = "a dict key is"
         structure = encoding.encode_structure(block.structure)
     except encoding.Unstorable as what:
-        raise _refusal(f"a dict key is {what}") from None
+        raise TypeError(
+            f"{culprit} {what}, which a cache file cannot store: turn it into arrays, numbers, text, or lists "
+            "and dicts of those, or cache in memory"
+        ) from None
     header = {"structure": structure, "columns": columns, "origins": place(block.origins), "before": before}
     text = json.dumps(header, separators=(",", ":")).encode()
     head = len(text).to_bytes(_LENGTH_BYTES, "little") + text
     return [np.frombuffer(head.ljust(_aligned(len(head)), b"\0"), np.uint8), *pieces]
-
-
-def _refusal(problem: str) -> TypeError:
-    return TypeError(
-        f"{problem}, which a cache file cannot store: turn it into arrays, numbers, text, or lists and dicts "
-        "of those, or cache in memory"
-    )
 
 
 class Chunk:

@@ -40,10 +40,8 @@ class DiskStore:
 
     def writer(self, variant: Variant) -> Writer:
         os.makedirs(os.path.dirname(self._prefix), exist_ok=True)
-        pattern, path = (
-            f"{glob.escape(self._prefix)}.{'[0-9a-f]' * _DIGEST_LENGTH}{_SUFFIX}",
-            self._path(variant),
-        )
+        pattern = f"{glob.escape(self._prefix)}.{'[0-9a-f]' * _DIGEST_LENGTH}{_SUFFIX}"
+        path = self._path(variant)
         remove_abandoned(pattern)
         if others := set(glob.glob(pattern)) - {path}:
             _LOGGER.warning(

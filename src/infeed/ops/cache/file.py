@@ -19,8 +19,8 @@ from typing import BinaryIO
 import numpy as np
 from isal.isal_zlib import crc32
 
-from infeed.block.arrays import Array, Indices, inverse
-from infeed.block.block import Block
+from infeed.block.arrays import Array, Indices
+from infeed.block.block import Block, rows_by_owner
 from infeed.block.memory import HOST
 from infeed.block.origins import LABEL
 from infeed.block.positions import State
@@ -159,14 +159,13 @@ class CacheFile:
         if self._mapped is None:
             with open(self.path, "rb") as file:
                 self._mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        order = indices.argsort()
-        ascending = indices[order]
-        cuts, parts = ascending.searchsorted(self.edges), []
-        for number in np.flatnonzero(np.diff(cuts)).tolist():
+        mapped = self._mapped
+
+        def from_chunk(number: int, own: Indices) -> Block:
             if number not in self._checked:
                 start, stop = self._offsets[number : number + 2]
-                self._checked[number] = self._chunk(number, self._mapped[start:stop])
-            parts.append(
-                self._checked[number].take(ascending[cuts[number] : cuts[number + 1]] - self.edges[number])
-            )
-        return Block.join(parts).take(inverse(order))
+                self._checked[number] = self._chunk(number, mapped[start:stop])
+            return self._checked[number].take(own - self.edges[number])
+
+        owners = self.edges.searchsorted(indices, "right") - 1
+        return rows_by_owner(owners.astype(np.min_scalar_type(len(self.edges))), indices, from_chunk)

@@ -80,8 +80,9 @@ class _MemoryWriter:
 
 def _joinable(column: Column) -> Column:
     """Large dense rows by address, so that joining the chunks does not need the memory twice."""
-    wide = isinstance(column, Dense) and column.array.ndim > 1 and column.array[:1].nbytes >= BORROWED_ROW_BYTES
-    return column.ragged() if wide and isinstance(column, Dense) else column
+    if not isinstance(column, Dense) or column.array.ndim < 2 or column.array[:1].nbytes < BORROWED_ROW_BYTES:
+        return column
+    return column.ragged()
 
 
 class _InMemory:
@@ -97,11 +98,9 @@ class _InMemory:
             yield Block(rows.structure, list(map(shared, rows.columns)), rows.origins), self._states[number]
 
     def fetch(self, indices: Indices) -> Block:
-        rows = self._rows
-        assert rows is not None
-        return Block(
-            rows.structure, [take_borrowed(column, indices) for column in rows.columns], rows.origins[indices]
-        )
+        assert self._rows is not None
+        columns = [take_borrowed(column, indices) for column in self._rows.columns]
+        return Block(self._rows.structure, columns, self._rows.origins[indices])
 
 
 class Filling:

@@ -13,13 +13,7 @@ from infeed.block.origins import KEY
 from infeed.block.positions import State
 from infeed.ops.sources.range import Range
 from infeed.plan.context import Context
-from infeed.plan.node import (
-    INFINITE_CARDINALITY,
-    Fetch,
-    Operator,
-    Properties,
-    by_index,
-)
+from infeed.plan.node import INFINITE_CARDINALITY, Fetch, Operator, Properties, by_index
 from infeed.plan.stream import Stream
 
 # A repeat gives up after this many passes in a row without a row, and an endless one also after this long.

@@ -14,7 +14,6 @@ import numpy as np
 
 from infeed.block.arrays import Array, Indices, starts_of
 from infeed.block.block import Block, places_in_groups
-from infeed.block.hashing import hash_ints, hash_text
 from infeed.block.origins import rekeyed
 from infeed.block.positions import LazyState, Positions, State, StateAfter
 from infeed.block.spec import Spec, common_spec
@@ -76,10 +75,7 @@ class Sample(Operator):
 
     def stream(self, context: Context, state: State) -> Stream:
         step, states, ended = state or (0, [None] * len(self.inputs), [])
-        if self.rerandomize:
-            key = context.random_key(self.seed, self.kind)
-        else:
-            key = hash_ints(context.seed(self.seed), hash_text(self.kind))
+        key = context.random_key(self.seed, self.kind, self.rerandomize)
         with ExitStack() as stack:
             pairs = enumerate(zip(self.inputs, states, strict=True))
             readers = [stack.enter_context(context.open(*pair, slot)) for slot, pair in pairs]

@@ -6,18 +6,12 @@ from typing import Any
 
 from infeed.block.block import Block
 from infeed.block.positions import Positions, State
+from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec
 from infeed.block.structure import LEAF, MIXED, Structure
 from infeed.ops.combine.concatenate import common_batch_size
 from infeed.plan.context import Context
-from infeed.plan.node import (
-    INFINITE_CARDINALITY,
-    UNKNOWN_CARDINALITY,
-    Fetch,
-    Operator,
-    Properties,
-    SpecOf,
-)
+from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Fetch, Operator, Properties, SpecOf
 from infeed.plan.stream import Stream
 
 
@@ -31,14 +25,11 @@ def side_by_side(structure: Structure, blocks: Sequence[Block]) -> Block:
     """Equally long blocks as the leaves of `structure`. A row fails if any of its parts does."""
     inner = [block.positions for block in blocks]
     positions = Positions.of(lambda row: [each.after(row) for each in inner], len(blocks[0]))
-    row_errors = None
+    errors: dict[int, RowError] = {}
     for block in blocks:
-        for index, row_error in block.error_map().items():
-            assert block.row_errors is not None
-            row_errors = block.row_errors.copy() if row_errors is None else row_errors
-            row_errors[index] = (
-                row_errors[index] if row_errors[index] and not row_error.marks_lost_rows else row_error
-            )
+        for row, error in block.error_map().items():
+            errors[row] = error if error.marks_lost_rows else errors.get(row, error)
+    row_errors = list(map(errors.get, range(len(blocks[0])))) if errors else None
     parts = [LEAF if block.structure == MIXED else block.structure for block in blocks]
     columns = [column for block in blocks for column in block.columns]
     zipped = Block(_grafted(structure, iter(parts)), columns, blocks[0].origins, positions, row_errors)

@@ -91,9 +91,8 @@ class Interleave(Operator):
             if threads and self.executor in ("processes", "ray"):
                 remote = stack.enter_context(RemoteInner(inner, inside, self.executor, threads, tuned))
                 open_inner, threads, latency = remote.stream, remote.threads, None
-            prefetcher = stack.enter_context(
-                StreamPrefetcher(context, threads, most_streams, least_rows, latency)
-            )
+            prefetcher = StreamPrefetcher(context, threads, most_streams, least_rows, latency)
+            stack.enter_context(prefetcher)
             open_inputs = OpenInputs(context, self.input, prefetcher, open_inner, ahead, state)
             # With one open input, the block length decides nothing.
             block_length = self.block_length if self.cycle_length > 1 else 1 << 62

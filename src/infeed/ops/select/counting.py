@@ -41,9 +41,8 @@ class _Counting(Operator):
 
     def properties(self) -> Properties:
         size = self.input.batch_size if self.ignores_values else None
-        return self.like_input(
-            cardinality=self.length(self.input.cardinality), batch_size=size, is_shardable=False
-        )
+        length = self.length(self.input.cardinality)
+        return self.like_input(cardinality=length, batch_size=size, is_shardable=False)
 
     def input_row(self, row: Any) -> Any:
         """The number of the input row behind each output row."""
@@ -56,20 +55,13 @@ class _Counting(Operator):
     def state_at(self, row: int) -> State:
         return [self.input.state_at(self.input_row(row)), self.input_row(row)]
 
-    def numbered(
-        self, context: Context, state: State, stop: int | None = None
-    ) -> Iterator[tuple[Block, Indices]]:
+    def numbered(self, context: Context, state: State, stop: int = 1 << 62) -> Iterator[tuple[Block, Indices]]:
         """The input's rows up to `stop`, and their numbers."""
         input_state, seen = state or (self.state_at(0) if self.seekable else (None, 0))
         with context.open(self.input, input_state) as reader:
-            while stop is None or seen < stop:
-                block = reader.read(None if stop is None else stop - seen)
-                if block is None:
-                    return
-                yield (
-                    block.at(_positions(block.positions, seen, len(block))),
-                    np.arange(seen, seen + len(block)),
-                )
+            while seen < stop and (block := reader.read(stop - seen)):
+                numbers = np.arange(seen, seen + len(block))
+                yield block.at(_positions(block.positions, seen, len(block))), numbers
                 seen += len(block)
 
 

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from infeed.block.arrays import Indices
-from infeed.block.hashing import hash_ints, hash_text
 from infeed.block.origins import RECORD
 from infeed.block.positions import State
 from infeed.ops.combine.concatenate import Concatenate
@@ -76,9 +75,7 @@ class Shuffle(Operator):
         return self.replace(calls=max(default_cpu_budget() if each == AUTOTUNE else each for each in wanted))
 
     def _key(self, context: Context) -> int:
-        if self.reshuffle:
-            return context.random_key(self.seed, self.kind)
-        return hash_ints(context.seed(self.seed), hash_text(self.kind))
+        return context.random_key(self.seed, self.kind, self.reshuffle)
 
     def index(self, context: Context) -> Fetch:
         fetch, length = self.input.index(context), self.cardinality

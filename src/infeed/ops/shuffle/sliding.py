@@ -5,6 +5,7 @@ the input ends, the rows left come in a random order. So the rows in the buffer 
 and the state needs none of them: it has the step, and the input's state before the oldest.
 """
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -93,13 +94,11 @@ class SlidingShuffle:
     def _drain(self, block_bytes: int) -> Stream:
         rows_left, self._numbers = len(self._numbers), self._numbers[:0].copy()
         order = random_order(self._key, rows_left)
-        history, oldest, step = self._history, self._oldest, self._step
+        before, oldest, step = partial(self._history.state_before, self._oldest), self._oldest, self._step
         count = max(1, min(sizing.BLOCK_ROWS, block_bytes // max(self._row_bytes, 1)))
         for start in range(self._drained, len(order), count):
             rows = self._store.take(order[start : start + count])
-            yield rows.at(
-                Positions.of(lambda n: [history.state_before(oldest), oldest, step, n], len(rows), start + 1)
-            )
+            yield rows.at(Positions.of(lambda n: [before(), oldest, step, n], len(rows), start + 1))
 
 
 def _sliding_positions(history: PositionHistory, rewinds: Indices, step: int) -> Positions:

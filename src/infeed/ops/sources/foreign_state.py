@@ -7,50 +7,50 @@ from typing import Any
 import numpy as np
 
 from infeed.block.values import as_array
+from infeed.ops.encoding import Unstorable, decode_value, encode_value
+
+_PLAIN: tuple[Any, ...] = list, dict, tuple, set, bytes
 
 
 def snapshot(stateful: Any) -> Any:
-    """The object's state, or the reason why it cannot be saved, which matters only to someone who saves."""
+    """Return the object's state, or the reason why it cannot be saved, which matters only to one who saves."""
     try:
-        return encode(stateful.state_dict())
+        return {"value": encode_value(stateful.state_dict(), _encode_other)}
+    except Unstorable as what:
+        return TypeError(f"the iterable's state_dict holds {what}, which is not plain data")
     except TypeError as error:
         return TypeError(str(error))
 
 
 def checked(saved: Any) -> Any:
+    """Return what `snapshot` returned, or raise it if it is an error."""
     if isinstance(saved, Exception):
         raise TypeError(str(saved))
     return saved
 
 
-def encode(value: Any) -> Any:
-    """A snapshot. Whatever JSON lacks becomes a one-entry dict that names its type."""
-    if isinstance(value, np.generic):
-        return encode(value.item())
-    if value is None or isinstance(value, str | int | float):
+def _encode_other(value: Any) -> Any:
+    """Encode a subclass of a plain type as that type, and a tensor or any other array by its values."""
+    if isinstance(value, str | int | float):
         return value
-    if isinstance(value, list):
-        return [encode(item) for item in value]
-    if isinstance(value, dict):
-        return {"dict": [[encode(key), encode(item)] for key, item in value.items()]}
-    for kind in (tuple, set):
+    for kind in _PLAIN:
         if isinstance(value, kind):
-            return {kind.__name__: [encode(item) for item in value]}
-    if isinstance(value, bytes):
-        return {"bytes": base64.b64encode(value).decode()}
-    array = as_array(value)
-    if array is None or array.dtype.hasobject:
-        raise TypeError(f"the iterable's state_dict holds a {type(value).__name__}, which is not plain data")
+            return encode_value(kind(value), _encode_other)
+    if (array := as_array(value)) is None:
+        raise Unstorable(f"a {type(value).__name__}")
     is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-    return {"tensor" if is_tensor else "array": [array.dtype.str, list(array.shape), encode(array.tobytes())]}
+    return ["tensor", encode_value(array)] if is_tensor else encode_value(array)
 
 
 def decode(data: Any) -> Any:
+    """Return the state that `snapshot` saved. Format 1 has a dict that names the type for what JSON lacks."""
     if isinstance(data, list):
         return [decode(item) for item in data]
     if not isinstance(data, dict):
         return data
     ((kind, content),) = data.items()
+    if kind == "value":
+        return decode_value(content)
     if kind == "bytes":
         return base64.b64decode(content)
     items = decode(content)

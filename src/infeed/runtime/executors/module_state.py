@@ -5,21 +5,26 @@ vocabulary loaded at start-up. These values travel with the function.
 """
 
 import importlib
+import os
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")})
+_INSTALLED = tuple({os.path.join(sysconfig.get_path(name), "") for name in ("stdlib", "purelib", "platlib")})
 
 Global = tuple[str, str, Any]
 
 
-def _is_users(name: Any) -> bool:
-    path = getattr(sys.modules.get(name), "__file__", None) or ""
+def is_users_module(name: Any, importable: bool = False) -> bool:
+    """Return whether a module is the user's own code; with `importable`, one that a worker can also import."""
+    package = str(name).partition(".")[0]
+    path = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+    if package == "__main__" or not path:
+        return not importable and package != "infeed" and package not in sys.stdlib_module_names
     installed = path.startswith(_INSTALLED) or "site-packages" in path or "dist-packages" in path
-    return bool(path) and not installed and name != "__main__" and name.partition(".")[0] != "infeed"
+    return not installed and package != "infeed"
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -43,7 +48,7 @@ def _read_by(function: FunctionType) -> Iterator[Global]:
             value = scope[name]
             if not isinstance(value, ModuleType):
                 yield scope.get("__name__", ""), name, value
-            elif _is_users(value.__name__) and value.__name__ not in seen:
+            elif is_users_module(value.__name__, importable=True) and value.__name__ not in seen:
                 seen.add(value.__name__)
                 scopes.append(vars(value))
 
@@ -55,7 +60,7 @@ def reached_globals(code: Iterable[Any]) -> list[Global]:
     while pending:
         item = pending.pop()
         module = getattr(item, "__module__", None)
-        if id(item) in seen or not (module == "__main__" or _is_users(module)):
+        if id(item) in seen or not (module == "__main__" or is_users_module(module, importable=True)):
             continue
         seen.add(id(item))
         if isinstance(item, type):
@@ -66,7 +71,7 @@ def reached_globals(code: Iterable[Any]) -> list[Global]:
             for owner, name, value in _read_by(item):
                 is_code = isinstance(value, type | FunctionType)
                 pending.append(value if is_code else type(value))
-                if not is_code and _is_users(owner) and not name.startswith("__"):
+                if not is_code and is_users_module(owner, importable=True) and not name.startswith("__"):
                     found[owner, name] = value
     return [(*key, value) for key, value in found.items()]
 

@@ -4,7 +4,7 @@ import base64
 import sys
 import weakref
 from collections import namedtuple
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -35,9 +35,7 @@ def encode_dtype(dtype: np.dtype[Any]) -> Any:
 def decode_dtype(data: Any) -> np.dtype[Any]:
     if "ml_dtypes" in data:
         import_extra("ml_dtypes", "torch")
-    dtype = (
-        np.dtype(data["ml_dtypes"]) if "ml_dtypes" in data else npy.descr_to_dtype(decode_value(data["npy"]))
-    )
+    dtype = np.dtype(data.get("ml_dtypes") or npy.descr_to_dtype(decode_value(data["npy"])))
     if dtype.hasobject:
         raise ValueError("raw bytes cannot be objects")
     return dtype
@@ -68,8 +66,11 @@ def _stand_in(name: str, *fields: str) -> Any:
     return namedtuple(name, fields, rename=True)
 
 
-def encode_value(value: Any) -> Any:
-    """Whatever JSON lacks becomes a list that begins with the name of its type."""
+def encode_value(value: Any, other: Callable[[Any], Any] | None = None) -> Any:
+    """Return a value as JSON data, in which whatever JSON lacks is a list that begins with its type's name.
+
+    `other` encodes the values that would otherwise be `Unstorable`.
+    """
     kind = type(value)
     if value is None or kind in (bool, int, float, str):
         return value
@@ -78,16 +79,18 @@ def encode_value(value: Any) -> Any:
     if kind is complex:
         return ["complex", value.real, value.imag]
     if kind in _CONTAINERS.values():
-        return [kind.__name__, *map(encode_value, value)]
+        return [kind.__name__, *[encode_value(item, other) for item in value]]
     if kind is dict:
-        return ["dict", *(encode_value(item) for item in value.items())]
+        return ["dict", *[encode_value(item, other) for item in value.items()]]
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
-        return ["named", _encode_class(kind), *map(encode_value, value)]
+        return ["named", _encode_class(kind), *[encode_value(item, other) for item in value]]
     if kind is np.ndarray and value.dtype == object:
-        return ["objects", value.shape, *map(encode_value, value.flat)]
+        return ["objects", value.shape, *[encode_value(item, other) for item in value.flat]]
     if kind is np.ndarray or isinstance(value, np.generic):
         dtype, data = encode_dtype(value.dtype), base64.b64encode(value.tobytes()).decode()
         return ["array" if kind is np.ndarray else "scalar", dtype, value.shape, data]
+    if other:
+        return other(value)
     raise Unstorable(f"a {kind.__name__}")
 
 
@@ -100,6 +103,8 @@ def decode_value(data: Any) -> Any:
     if kind in ("array", "scalar"):
         array = np.ndarray(parts[1], decode_dtype(parts[0]), bytearray(base64.b64decode(parts[2])))
         return array if kind == "array" else array[()]
+    if kind == "tensor":
+        return import_extra("torch", "torch").from_numpy(decode_value(parts[0]))
     if kind == "complex":
         return complex(*parts)
     if kind == "named":
