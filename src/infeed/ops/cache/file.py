@@ -19,8 +19,8 @@ from typing import BinaryIO
 import numpy as np
 from isal.isal_zlib import crc32
 
-from infeed.block.arrays import Array, Indices
-from infeed.block.block import Block, rows_by_owner
+from infeed.block.arrays import Array, Indices, inverse
+from infeed.block.block import Block
 from infeed.block.memory import HOST
 from infeed.block.origins import LABEL
 from infeed.block.positions import State
@@ -58,6 +58,8 @@ def remove_abandoned(pattern: str) -> None:
 
 
 class FileWriter:
+    """Writes a cache file under a temporary name, and renames it on `commit`."""
+
     def __init__(self, path: str) -> None:
         self._path, self._partial = path, f"{path}.{secrets.token_hex(8)}{_PARTIAL}"
         self._chunks: list[tuple[int, int, int]] = []
@@ -97,11 +99,12 @@ class FileWriter:
 
 
 def identity(status: os.stat_result) -> tuple[int, ...]:
+    """Return values that change when a file is replaced or altered."""
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class CacheFile:
-    """A pass reads one chunk at a time. Reading by index maps the file, and checks a chunk when first used."""
+    """Reads a complete cache: chunk by chunk, or by index from a memory map. It verifies each chunk it uses."""
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -159,13 +162,14 @@ class CacheFile:
         if self._mapped is None:
             with open(self.path, "rb") as file:
                 self._mapped = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        mapped = self._mapped
-
-        def from_chunk(number: int, own: Indices) -> Block:
+        # One sort both groups the rows by chunk and reads them in order, which is faster than `rows_by_owner`.
+        order = indices.argsort()
+        ascending = indices[order]
+        cuts, parts = ascending.searchsorted(self.edges), []
+        for number in np.flatnonzero(np.diff(cuts)).tolist():
             if number not in self._checked:
                 start, stop = self._offsets[number : number + 2]
-                self._checked[number] = self._chunk(number, mapped[start:stop])
-            return self._checked[number].take(own - self.edges[number])
-
-        owners = self.edges.searchsorted(indices, "right") - 1
-        return rows_by_owner(owners.astype(np.min_scalar_type(len(self.edges))), indices, from_chunk)
+                self._checked[number] = self._chunk(number, self._mapped[start:stop])
+            own = ascending[cuts[number] : cuts[number + 1]]
+            parts.append(self._checked[number].take(own - self.edges[number]))
+        return Block.join(parts).take(inverse(order))
