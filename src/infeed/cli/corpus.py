@@ -29,7 +29,7 @@ def _paragraphs() -> Iterator[list[bytes]]:
 
 
 def token_digests(tokens: Indices) -> Indices:
-    """A number for each row that changes with its tokens and their order, but not with padding."""
+    """Return a number for each row that changes with its tokens and their order, but not with padding."""
     return tokens @ np.arange(1, tokens.shape[-1] + 1)
 
 

@@ -69,7 +69,7 @@ def _real(delivery: Delivery, field: str) -> Indices:
 
 
 def problems(deliveries: Iterable[Delivery], digests: Indices) -> list[str]:
-    """What keeps these batches from holding each written row once, with its own tokens."""
+    """Return what keeps these batches from holding each written row once, with its own tokens."""
     arrivals, altered = np.zeros(len(digests), np.int64), 0
     for delivery in deliveries:
         ids, found = _real(delivery, "id"), token_digests(_real(delivery, "tokens"))

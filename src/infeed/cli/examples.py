@@ -37,7 +37,7 @@ def _features(record: bytes) -> Iterator[tuple[int, str, str]]:
 
 
 def features_in(records: Sequence[bytes]) -> tuple[Features, ...]:
-    """The features in the records, each of varying length; none unless most records are Examples."""
+    """Return the features in the records, each of varying length; none unless most records are Examples."""
     dtypes: dict[tuple[int, str], Counter[str]] = defaultdict(Counter)
     examples = 0
     for record in records:

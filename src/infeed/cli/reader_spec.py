@@ -84,6 +84,7 @@ class ReaderSpec:
         return getattr(dataset, self._parser)(*features) if features else dataset
 
     def code(self) -> str:
+        """Return a Python script that builds the same dataset as `dataset` does."""
         lines, source = ["import infeed", ""], repr(self._source)
         if any(shown(path) != path for path in self.paths):
             lines = ["import sys", "", *lines, "# The URLs hold secrets, so give them as arguments."]
@@ -140,7 +141,7 @@ def _tfds_splits(path: str) -> list[str] | None:
 
 
 def reader_specs_for(paths: Sequence[str], given: str | None) -> list[ReaderSpec]:
-    """A spec for each kind of file among the paths, and for each split of a TFDS folder."""
+    """Return a spec for each kind of file among the paths, and for each split of a TFDS folder."""
     specs, groups = [], dict[tuple[str, str | None], list[str]]()
     for path in paths:
         if given in (None, "tfds") and (splits := _tfds_splits(path)):

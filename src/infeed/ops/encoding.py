@@ -21,10 +21,11 @@ _NAMED_TUPLES: "weakref.WeakValueDictionary[tuple[str, ...], type]" = weakref.We
 
 
 class Unstorable(Exception):
-    """Its text says what the value is."""
+    """A value cannot be encoded. The message says what kind of value it is."""
 
 
 def encode_dtype(dtype: np.dtype[Any]) -> Any:
+    """Return a dtype as JSON data, or raise `Unstorable`."""
     if dtype.type.__module__ == "ml_dtypes":
         return {"ml_dtypes": dtype.name}
     if dtype.hasobject or dtype.isbuiltin == 2:
@@ -33,6 +34,7 @@ def encode_dtype(dtype: np.dtype[Any]) -> Any:
 
 
 def decode_dtype(data: Any) -> np.dtype[Any]:
+    """Return the dtype that `encode_dtype` was given."""
     if "ml_dtypes" in data:
         import_extra("ml_dtypes", "torch")
     dtype = np.dtype(data.get("ml_dtypes") or npy.descr_to_dtype(decode_value(data["npy"])))
@@ -42,6 +44,7 @@ def decode_dtype(data: Any) -> np.dtype[Any]:
 
 
 def bytes_of(array: Array) -> Array:
+    """Return an array's bytes as a flat array, without a copy if it is contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
 
 
@@ -95,6 +98,7 @@ def encode_value(value: Any, other: Callable[[Any], Any] | None = None) -> Any:
 
 
 def decode_value(data: Any) -> Any:
+    """Return the value that `encode_value` was given."""
     if not isinstance(data, list):
         return data
     kind, *parts = data
@@ -115,6 +119,7 @@ def decode_value(data: Any) -> Any:
 
 
 def encode_structure(structure: Structure) -> Any:
+    """Return the nesting of an element as JSON data."""
     if structure.kind is None:
         return "mixed" if structure == MIXED else "leaf"
     kind = structure.kind.__name__ if structure.kind in (dict, tuple) else _encode_class(structure.kind)
@@ -122,6 +127,7 @@ def encode_structure(structure: Structure) -> Any:
 
 
 def decode_structure(data: Any) -> Structure:
+    """Return the structure that `encode_structure` was given."""
     if isinstance(data, str):
         return MIXED if data == "mixed" else LEAF
     name, keys, children = data

@@ -31,7 +31,7 @@ class Executor(Protocol):
     def resize(self, workers: int) -> None: ...
 
     def ready(self) -> bool:
-        """Whether a call would start at once, rather than wait for a worker to come up."""
+        """Return whether a call would start at once, rather than wait for a worker to come up."""
 
     def call(self, argument: Any, affinity: int | None = None) -> Any:
         """Block until `function(argument)` returns. Calls with one affinity prefer one worker."""
@@ -51,11 +51,14 @@ class Runtime(Protocol):
     # Whether the iteration ran to its end, so that another epoch is likely.
     finished: bool
 
-    def executor(self, kind: str, function: Callable[[Any], Any], stage: str) -> Executor: ...
+    def executor(self, kind: str, function: Callable[[Any], Any], stage: str) -> Executor:
+        """Return a pool of processes or Ray actors that runs `function`."""
 
-    def spawn(self, name: str, target: Callable[[], None]) -> None: ...
+    def spawn(self, name: str, target: Callable[[], None]) -> None:
+        """Start a thread that ends with the iterator."""
 
-    def on_close(self, callback: Callable[[], None]) -> Callable[[], None]: ...
+    def on_close(self, callback: Callable[[], None]) -> Callable[[], None]:
+        """Call `callback` when the iterator closes, and return a function that cancels this."""
 
     def wait(self, condition: threading.Condition, timeout: float | None = None) -> None: ...
 
@@ -170,6 +173,7 @@ class Context(NamedTuple):
         return block.at(Positions.of(lambda row: [number, completed(inner.after(row))], len(block)))
 
     def with_pass_key(self, pass_key: int) -> "Context":
+        """Return the context for one pass of a repeat, whose draws differ from the other passes'."""
         return self._replace(pass_key=signed(self.pass_key + pass_key))
 
     def label(self, source: str) -> int:
@@ -186,7 +190,7 @@ class Context(NamedTuple):
         return hash_ints(self.seed(seed), hash_text(kind), *((self.epoch, self.pass_key) if varies else ()))
 
     def may_reorder(self, deterministic: bool | None) -> bool:
-        """Whether a parallel stage with this argument may deliver rows as they are ready."""
+        """Return whether a parallel stage with this argument may deliver rows as they are ready."""
         return not self.requires_determinism and not (
             self.deterministic if deterministic is None else deterministic
         )

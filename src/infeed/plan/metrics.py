@@ -29,6 +29,7 @@ RECORDERS: list[Callable[[Span], None]] = []
 
 
 def record(span: Span) -> None:
+    """Add a span to every open trace."""
     for recorder in tuple(RECORDERS):
         recorder(span)
 
@@ -82,7 +83,7 @@ class Metrics:
             self.input(key, theirs.name).add(theirs, sign)
 
     def drained(self) -> "Metrics":
-        """A copy, to send to another process; this one starts counting anew."""
+        """Return a copy, to send to another process; this one starts counting anew."""
         copy = self.copy()
         copy.origin = stamp()
         self.add(copy, -1)

@@ -248,6 +248,7 @@ def counted(block: Block, start: int) -> Block:
 
 
 def checked_depth(depth: int) -> int:
+    """Return `depth`, or raise a ValueError if a plan may not be that deep."""
     if depth > MAX_DEPTH:
         raise ValueError(
             f"the pipeline is more than {MAX_DEPTH} stages deep. Only a run of sequential maps and filters, of "
@@ -262,6 +263,7 @@ def zero_or_endless(cardinality: int) -> int:
 
 
 def function_name(function: object) -> str:
+    """Return the name under which a user's function appears in plans and states."""
     while hasattr(function, "func"):  # functools.partial
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__))

@@ -51,7 +51,7 @@ class OrderLog:
         return state
 
     def is_unordered(self, wanted: bool, saved: bool | None) -> bool:
-        """Whether this branch's streams reorder in this run. `saved` says what this stream's own state tells.
+        """Return whether this branch's streams reorder in this run. `saved` is what the stream's state says.
 
         Rows that are read again must come as they did, so a restored stage reorders only if it did before.
         """

@@ -23,6 +23,7 @@ class PositionHistory:
         self.end += len(block)
 
     def state_before(self, row: int) -> State:
+        """Return the state from which the input gives `row` next."""
         index = bisect_right(self._starts, row - 1) - 1
         return self._positions[index].after(row - 1 - self._starts[index])
 

@@ -29,7 +29,7 @@ class Sizer:
         self.rows = max(1, min(self.rows * _GROWTH, by_bytes, by_time, self.most, BLOCK_ROWS))
 
     def whole_groups(self, start: int, size: int) -> int:
-        """About `rows`, so that a block from `start` on ends with a batch of this size, which can be a view."""
+        """Return about `rows`, so that a block from `start` on ends with a whole batch, which can be a view."""
         if not size or STRETCH * self.rows < size or self.most < size:
             return self.rows
         return max(self.rows - (start + self.rows) % size, size - start % size)

@@ -21,6 +21,8 @@ class Cancelled(BaseException):
 
 
 class Closable(Protocol):
+    """Says whether the iterator has been closed, so that a reader can stop."""
+
     closed: bool
 
 
@@ -74,14 +76,14 @@ class Reader:
         return self._block
 
     def peek(self, limit: int | None = None) -> Block | None:
-        """What `read` would return, without consuming it."""
+        """Return what `read` would return, without consuming it."""
         block = self._current()
         if block is None:
             return None
         return block.slice(self._offset, len(block) if limit is None else self._offset + limit)
 
     def read(self, limit: int | None = None) -> Block | None:
-        """The next rows, at most `limit` and at most what one block holds; None at the end."""
+        """Return the next rows, at most `limit` and at most what one block holds; None at the end."""
         rows = self.peek(limit)
         if rows is not None:
             self.advance(len(rows))

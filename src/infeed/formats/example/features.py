@@ -90,7 +90,7 @@ Feature = FixedLenFeature | VarLenFeature | FixedLenSequenceFeature
 
 
 def kind_number(feature: Feature) -> int:
-    """The protocol buffer's field number for a feature's dtype."""
+    """Return the protocol buffer's field number for a feature's dtype."""
     return KIND_NAMES.index(getattr(feature.dtype, "__name__", str(feature.dtype))) + 1
 
 

@@ -27,19 +27,19 @@ def refuse(bad: Array, reason: Callable[[int], str], counts: Indices | None = No
 
 
 def sums(values: Indices, counts: Indices) -> Indices:
-    """The sum of each run of `counts[i]` values."""
+    """Return the sum of each run of `counts[i]` values."""
     totals = np.concatenate([[0], values.cumsum()])
     result: Indices = np.diff(totals[counts.cumsum()], prepend=0)
     return result
 
 
 def grouped(items: Array, counts: Indices) -> Array:
-    """An object array with a view of each run of `counts[i]` items."""
+    """Return an object array with a view of each run of `counts[i]` items."""
     return object_array([items[start:stop] for start, stop in pairwise([0, *counts.cumsum().tolist()])])
 
 
 def shapes_of(shape: Shape, sizes: Indices) -> Indices:
-    """The shape of each row, with its entry of `sizes` for the unknown size."""
+    """Return the shape of each row, with its entry of `sizes` for the unknown size."""
     shapes = np.empty((len(sizes), len(shape)), np.int64)
     for axis, size in enumerate(shape):
         shapes[:, axis] = sizes if size is None else size
@@ -47,18 +47,18 @@ def shapes_of(shape: Shape, sizes: Indices) -> Indices:
 
 
 def arrays_of(flat: Array, shapes: Indices) -> Array:
-    """An object array with a view of each row."""
+    """Return an object array with a view of each row."""
     runs = grouped(flat, shapes.prod(axis=1))
     return runs if shapes.shape[1] == 1 else object_array(list(map(np.reshape, runs, shapes.tolist())))
 
 
 def varying(flat: Array, shapes: Indices) -> Column:
-    """Rows of rank 1 or more, each with its own shape."""
+    """Return a column of rows of rank 1 or more, each with its own shape."""
     return Objects(arrays_of(flat, shapes)) if flat.dtype.hasobject else Ragged.packed(flat, shapes)
 
 
 def uniform(flat: Array, count: int, shape: tuple[int, ...]) -> Column:
-    """Rows of one shape."""
+    """Return a column of rows of one shape."""
     rows = flat.reshape(count, *shape)
     if not flat.dtype.hasobject:
         return Dense(rows)
@@ -66,7 +66,7 @@ def uniform(flat: Array, count: int, shape: tuple[int, ...]) -> Column:
 
 
 def flattened(column: Column) -> tuple[Array, Indices]:
-    """The values of a variable-length feature's column, and the number in each row."""
+    """Return the values of a variable-length feature's column, and the number in each row."""
     if isinstance(column, Ragged):
         return column.gathered(), column.items
     return np.concatenate(list(column.array)), np.fromiter(map(len, column.array), np.int64)

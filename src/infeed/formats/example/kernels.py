@@ -59,7 +59,7 @@ def any_field(at: int, end: int) -> tuple[Any, int, int]:
 
 @inline
 def field(at: int, end: int) -> tuple[Any, int, int]:
-    """A field's tag, and the start and the end of its payload."""
+    """Return a field's tag, and the start and the end of its payload."""
     if at + 3 <= end:
         tag, length, start = load_8(at, end), load_8(at + 1, end), at + 2
         if length >= 128:
@@ -116,7 +116,7 @@ def feature(at: int, end: int, wanted: int, kind: int, first: int, out: int, out
 
 @inline
 def entry_key(at: int, end: int) -> tuple[int, int]:
-    """The address and the length of a map entry's key; the length is MALFORMED if the entry is."""
+    """Return the address and the length of a map entry's key; the length is MALFORMED if the entry is."""
     key, length = at, 0
     while at < end:
         tag, start, at = field(at, end)
@@ -150,7 +150,7 @@ def key_hash(key: int, length: int) -> Any:
 
 @kernel
 def key_table(schema: Indices) -> Indices:
-    """An open-addressed table from a key's hash to its row in the schema."""
+    """Return an open-addressed table from a key's hash to its row in the schema."""
     size = 8
     while size < 4 * len(schema):
         size *= 2
@@ -166,7 +166,7 @@ def key_table(schema: Indices) -> Indices:
 
 @kernel
 def find_key(key: int, length: int, schema: Indices, table: Indices) -> int:
-    """The key's row in the schema, or -1."""
+    """Return the key's row in the schema, or -1."""
     slot = key_hash(key, length) & (len(table) - 1)
     index: int = table[slot]
     while index >= 0 and not (schema[index, KEY_LENGTH] == length and _same(schema[index, KEY], key, length)):

@@ -77,7 +77,7 @@ class RecordParser:
         self._structure, self._stage = structure, stage
 
     def columns(self, records: Ragged) -> list[Column]:
-        """A column for each leaf, or `BadRows`."""
+        """Return a column for each leaf, or raise `BadRows`."""
         raise NotImplementedError
 
     def __call__(self, block: Block) -> Block:
@@ -172,13 +172,13 @@ class ExampleParser(RecordParser):
 
 
 def bytes_at(pairs: Indices, owners: object) -> Ragged:
-    """Bytes values, from their addresses and lengths."""
+    """Return bytes values, from their addresses and lengths."""
     addresses, lengths = np.ascontiguousarray(pairs[:, 0]), np.ascontiguousarray(pairs[:, 1:])
     return Ragged(_BYTE, addresses, lengths, owners, is_bytes=True)
 
 
 def whole_steps(key: str, shape: Shape, sizes: Indices) -> Indices:
-    """The shape of each row, which has `sizes[row]` values; `shape` has one unknown size."""
+    """Return the shape of each row, which has `sizes[row]` values; `shape` has one unknown size."""
     width = math.prod(size for size in shape if size is not None)
     steps = sizes // max(width, 1)
     wrong = steps * width != sizes

@@ -88,7 +88,7 @@ def _store_eight(_: Any, window: Any, table: Any, out: Any) -> Any:
 
 @inline
 def varint(at: int, end: int) -> tuple[Any, int]:
-    """The value of the varint at `at`, and the address after it or MALFORMED."""
+    """Return the value of the varint at `at`, and the address after it or MALFORMED."""
     value = 0
     for shift in range(0, 70, 7):
         if at >= end:
@@ -103,7 +103,7 @@ def varint(at: int, end: int) -> tuple[Any, int]:
 
 @inline
 def squeezed(word: int) -> int:
-    """The varint that starts at the lowest byte of a word, or as much of it as the word holds."""
+    """Return the varint that starts at the lowest byte of a word, or as much of it as the word holds."""
     stops = ~word & TOP_BITS
     word &= (stops ^ (stops - 1)) & ~TOP_BITS
     word = (word & 0x007F007F007F007F) | ((word & 0x7F007F007F007F00) >> 1)

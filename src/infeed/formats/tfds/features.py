@@ -93,7 +93,7 @@ def _in_sequence(fields: Any, length: int | None) -> Any:
 
 
 def fields_of(feature: dict[str, Any], key: str = "", depth: int = 0) -> Any:
-    """Dicts of `Field`, nested as the rows are."""
+    """Return dicts of `Field`, nested as the rows are."""
     if depth > DEEPEST_NESTING:
         raise ValueError(f"the features nest more than {DEEPEST_NESTING} deep")
     name, kind, content = _described(feature)

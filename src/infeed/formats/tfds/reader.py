@@ -160,7 +160,7 @@ def _parts(info: dict[str, Any], expression: str) -> Iterator[tuple[str, range, 
 def prepared(
     directory: str, expression: str, storage: StorageOptions | None
 ) -> tuple[dict[str, Any], list[Piece]]:
-    """A folder's fields, and the pieces of a split expression."""
+    """Return a folder's fields, and the pieces of a split expression."""
     folder = shown(directory := directory.rstrip("/"))
     info, features = (_metadata(directory, name, storage) for name in ("dataset_info.json", "features.json"))
     try:

@@ -9,7 +9,7 @@ _FORMS = "'train', 'train[:1000]', 'train[10%:-10%]', 'train[2shard]', 'train+te
 
 
 def selected(expression: str, shard_lengths: Mapping[str, Sequence[int]]) -> list[tuple[str, range]]:
-    """The split and the row numbers that each term names."""
+    """Return the split and the row numbers that each term names."""
     terms = []
     for term in map(str.strip, expression.split("+")):
         if not (match := _TERM.fullmatch(term)):

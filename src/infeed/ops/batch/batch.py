@@ -14,12 +14,15 @@ from infeed.plan.stream import Stream
 
 
 def group_count(rows: int, size: int, drop_remainder: bool) -> int:
+    """Return the number of batches that `rows` make, or `rows` itself if it is unknown or infinite."""
     if rows < 0:
         return rows
     return rows // size if drop_remainder else -(-rows // size)
 
 
 class Batch(GroupingNode):
+    """Makes an element of every `size` rows, with `collate`."""
+
     kind = "batch"
 
     size: int

@@ -23,12 +23,13 @@ class DeliveredErrors:
         return len(self._keys) > self._saved_count and key not in self._saved_keys
 
     def later(self) -> State:
-        """The state once this group is complete: in another order, some of the saved rows come after it."""
+        """Return the state after this group: in another order, some of the saved rows come after it."""
         return sorted(self._saved_keys.difference(self._keys)) or 0
 
     def begin_group(self) -> None:
         self._saved_count, self._saved_keys, self._keys = 0, frozenset(self.later() or ()), []
 
     def mark(self) -> LazyState:
+        """Return a function that gives the state as it is now."""
         keys, count, saved, counts = self._keys, len(self._keys), self._saved_keys, self.counts
         return lambda: count if counts else sorted(saved.union(keys[:count])) or 0

@@ -29,7 +29,7 @@ Split = Callable[[Block, int], Parts]
 def split_rows(
     context: Context, reader: Reader, split: Split, number: int = 0
 ) -> Iterator[tuple[Block, Parts | None, LazyState, int]]:
-    """Runs of rows with their parts, and single error rows without; each with its mark and number."""
+    """Yield runs of rows with their parts, and single error rows without; each with its mark and number."""
     limit = None
     while rows := reader.peek(limit):
         rows, before, parts = rows.first_run(), reader.mark, None
@@ -47,6 +47,7 @@ def split_rows(
 
 
 def expanded(context: Context, source: Node, state: State, split: Split) -> Stream:
+    """Yield the parts that `split` makes of each row of `source`, from `state` on."""
     input_state, first, gone = state or (None, 0, 0)
     with context._replace(replayed=True).open(source, input_state, drops=True) as reader:
         for rows, parts, before, number in split_rows(context, reader, split, first):

@@ -28,7 +28,7 @@ Emit = Callable[[Block, Indices, Positions], Block]
 
 
 def with_errors(context: Context, row: Block, error: Exception, *, marks_lost_rows: bool = False) -> Block:
-    """A one-row block, failed with one of infeed's own errors."""
+    """Return a one-row block, failed with one of infeed's own errors."""
     row_error = RowError(error, context.metrics.name, marks_lost_rows=marks_lost_rows, internal=True)
     row_error.locate(row.origins[0], context.run.labels)
     return Block.of_rows([row_error], row.origins, row.positions)

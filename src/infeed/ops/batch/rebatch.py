@@ -25,6 +25,8 @@ from infeed.plan.stream import Stream
 
 
 class Rebatch(GroupingNode):
+    """Cuts its input's batches into batches whose `sizes` form a cycle."""
+
     kind = "rebatch"
     depth_weight = 3
 
@@ -139,4 +141,5 @@ class SplitBatches(Operator):
 
 
 def may_make_empty_batches(plan: Node) -> bool:
+    """Return whether a stage of the plan can give a batch without rows."""
     return any(isinstance(n, SplitBatches) or (isinstance(n, Rebatch) and 0 in n.sizes) for n in plan.walk())

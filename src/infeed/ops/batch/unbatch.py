@@ -15,6 +15,7 @@ from infeed.plan.stream import Stream
 
 
 def unbatched(batches: Block, _number: int = 0) -> Parts:
+    """Return the rows of some batches as `Parts`."""
     sizes = cutting.batch_lengths(batches)
     if not sizes.any():
         return batches.structure, [], sizes
@@ -27,6 +28,7 @@ def unbatched(batches: Block, _number: int = 0) -> Parts:
 
 
 def unbatched_cardinality(source: Node) -> int:
+    """Return the number of rows in all of a node's batches, as far as the plan tells it."""
     while source.is_passthrough:
         source = source.input
     if isinstance(source, Batch) and not isinstance(source.collate, ByFunction):

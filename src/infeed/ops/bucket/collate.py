@@ -29,7 +29,7 @@ class _Filling(Pad):
 
 
 def padded_to(context: Context, pad: Pad, rows: Block, sizes: Indices, widths: Sequence[int]) -> Block:
-    """Batch b takes the next `sizes[b]` rows, and pads their unknown sizes to `widths[b]`."""
+    """Return padded batches: batch b has the next `sizes[b]` rows, with unknown sizes padded to `widths[b]`."""
     filling, starts = _Filling(pad.shapes, pad.values, pad.multiple, pad.left, pad.static), starts_of(sizes)
     parts, order = [], []
     for width in dict.fromkeys(widths):

@@ -28,6 +28,8 @@ from infeed.plan.stream import Reader, Stream
 
 
 class Bucket(Operator):
+    """Batches rows of similar lengths together. `function` gives a row's length."""
+
     kind = "bucket_by_sequence_length"
 
     function: Callable[..., Any]

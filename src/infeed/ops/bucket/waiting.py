@@ -32,7 +32,7 @@ Describe = Callable[[Indices, Indices, int, LazyState], State]
 
 
 def long_gap(source: Node) -> float:
-    """The number of rows that cost more to read than opening the input again does."""
+    """Return the number of rows that cost more to read than opening the input again does."""
     nodes = source.walk()
     if any(node.thread_bound or isinstance(node, StatefulMap) for node in nodes):
         return np.inf
@@ -54,7 +54,10 @@ class _Chunk:
 
 
 class WaitingRows:
-    """`numbers` ascend, and `buckets` go with them. `read` counts the input's rows, and `mark` follows them."""
+    """Holds the rows whose buckets are not full yet, and finds them again on a restore.
+
+    `numbers` ascend, and `buckets` go with them. `read` counts the input's rows, and `mark` follows them.
+    """
 
     def __init__(self, source: Node, long_gap: float) -> None:
         self._source, self._long_gap = source, long_gap
@@ -67,7 +70,7 @@ class WaitingRows:
 
     @contextmanager
     def opened(self, context: Context, state: State) -> Iterator[Reader]:
-        """The input at its first unread row, once the waiting rows are back."""
+        """Open the input, read the waiting rows again, and give its reader at the first unread row."""
         stretches, buckets = state or ([(None, 0, [])], [])
         for index, (input_state, first, distances) in enumerate(stretches, 1):
             numbers, last = np.cumsum([first, *distances]), index == len(stretches)
@@ -108,7 +111,7 @@ class WaitingRows:
         self.advance(block)
 
     def rows(self, places: Indices) -> Block:
-        """The rows at these places in `numbers`."""
+        """Return the rows at these places in `numbers`."""
         wanted, chunks = self.numbers[places], list(self._chunks.values())
         owners = np.searchsorted(list(self._chunks), wanted, "right") - 1
         return rows_by_owner(owners, wanted, lambda owner, numbers: chunks[owner].rows(numbers))
@@ -127,7 +130,7 @@ class WaitingRows:
                 self._chunks[start] = _Chunk(chunk.rows(live).detached(), live, chunk.before, compact=True)
 
     def describer(self) -> Describe:
-        """What makes states about the rows that wait now. It holds none of them."""
+        """Return a function that makes states for the rows that wait now, without holding on to those rows."""
         starts, long_gap = list(self._chunks), self._long_gap
         befores = [chunk.before for chunk in self._chunks.values()]
 

@@ -41,7 +41,7 @@ def _raw(column: Column) -> tuple[str, Dense | Ragged]:
 
 
 def encode(block: Block, before: State) -> list[Array]:
-    """The pieces of the chunk, as bytes. Their total length is aligned."""
+    """Return a block as a chunk, in several arrays of bytes. Their total length is aligned."""
     pieces: list[Array] = []
 
     def place(array: Array) -> list[Any]:
@@ -98,7 +98,7 @@ class Chunk:
         return Ragged.packed(values, shapes, is_bytes=kind != "ragged")
 
     def whole(self) -> Block:
-        """All the rows, in the chunk's own memory."""
+        """Return all the rows, in the chunk's own memory."""
         return Block(self._structure, list(map(_decoded, self._kinds, self._columns)), self._origins)
 
     def take(self, indices: Indices) -> Block:

@@ -19,7 +19,7 @@ _LOGGER = logging.getLogger("infeed")
 
 
 class DiskStore:
-    """`fingerprint` stands for the plan, its functions and its data."""
+    """Keeps caches in files. `fingerprint` stands for the plan, its functions and its data."""
 
     def __init__(self, prefix: str, fingerprint: str) -> None:
         self._prefix, self._fingerprint = prefix, fingerprint

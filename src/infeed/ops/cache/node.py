@@ -24,6 +24,8 @@ from infeed.plan.stream import Reader, Stream
 
 
 class Cache(Operator):
+    """Keeps its input's rows, in memory or in a file, and gives them again in later passes."""
+
     kind = "cache"
 
     filename: str | None = None

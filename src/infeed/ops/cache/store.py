@@ -26,12 +26,14 @@ class Contents(Protocol):
     labels: Mapping[int, str]
 
     def chunks(self, first: int) -> Iterator[tuple[Block, State]]:
-        """The chunks from number `first` on, for the caller to own, each with the input's state before it."""
+        """Yield the chunks from `first` on, for the caller to own, each with the input's state before it."""
 
     def fetch(self, indices: Indices) -> Block: ...
 
 
 class Writer(Protocol):
+    """Stores the rows of one pass. They can be found only after `commit`."""
+
     def append(self, chunk: Block, before: State) -> None:
         """Take over rows that have no errors, and the input's state before them."""
 
@@ -42,6 +44,8 @@ class Writer(Protocol):
 
 
 class Store(Protocol):
+    """Finds the complete cache of a variant, or begins to write one."""
+
     def find(self, variant: Variant) -> Contents | None: ...
 
     def writer(self, variant: Variant) -> Writer: ...

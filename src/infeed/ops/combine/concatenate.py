@@ -20,6 +20,7 @@ def _from_input(number: int, block: Block) -> Block:
 
 
 def total_cardinality(inputs: Sequence[Node]) -> int:
+    """Return the sum of the inputs' cardinalities, which may be infinite or unknown."""
     lengths = [each.cardinality for each in inputs]
     if INFINITE_CARDINALITY in lengths:
         return INFINITE_CARDINALITY
@@ -27,6 +28,7 @@ def total_cardinality(inputs: Sequence[Node]) -> int:
 
 
 def common_batch_size(inputs: Sequence[Node]) -> int | None:
+    """Return the batch size that all the inputs have, or None."""
     sizes = {each.batch_size for each in inputs}
     return sizes.pop() if len(sizes) == 1 else None
 

@@ -21,6 +21,8 @@ _MOST_EMPTY_PASSES, _MOST_EMPTY_SECONDS = 10_000, 30.0
 
 
 class Repeat(Operator):
+    """Reads its input `count` times, or for ever if that is None."""
+
     kind = "repeat"
     ignores_values = True
 

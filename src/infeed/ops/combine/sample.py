@@ -41,7 +41,7 @@ def checked_weights(count: int, *columns: Any) -> Array:
 
 
 class Sample(Operator):
-    """`weights` are all above 0. Without them, the last input gives the weights of each step."""
+    """Draws rows from its inputs by positive `weights`. Without them, the last input gives each step's."""
 
     kind = "sample_from_datasets"
 

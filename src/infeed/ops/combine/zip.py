@@ -39,7 +39,7 @@ def side_by_side(structure: Structure, blocks: Sequence[Block]) -> Block:
 
 
 class Zip(Operator):
-    """`structure` has an input at each leaf."""
+    """Joins one row of each input into an element. `structure` has an input at each leaf."""
 
     kind = "zip"
 

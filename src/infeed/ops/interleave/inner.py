@@ -44,6 +44,8 @@ OpenInner = Callable[[Input, State], Stream]
 
 @dataclass(frozen=True)
 class Inner:
+    """Calls the user's function for an outer row, and streams the dataset that it returns."""
+
     function: Callable[..., Any]
     other_arguments: tuple[Any, ...]
     seed: AutoSeed
@@ -112,7 +114,7 @@ def _exact_positions(inner: Positions, digest: int, count: int) -> Positions:
 
 
 class RemoteInner:
-    """Each call carries the state to go on from, so any worker can answer it, and a lost one costs a retry."""
+    """Streams inner datasets from workers. Each call carries its state, so any worker can answer it."""
 
     def __init__(self, inner: Inner, context: Context, kind: str, workers: int, tuned: bool) -> None:
         self._context = context

@@ -27,6 +27,8 @@ _MOST_AUTOTUNE_THREADS = 256
 
 
 class Interleave(Operator):
+    """Makes a dataset from each row, and takes rows from several of those datasets in turn."""
+
     kind = "interleave"
     depth_weight = 3
 

@@ -65,7 +65,7 @@ class OpenInput:
         return Snapshot(self.number, self.before, self.mark, self.given)
 
     def cut(self) -> list[Block]:
-        """The claimed rows."""
+        """Remove the claimed rows, and return them."""
         pieces = []
         self.given += self.claimed
         while self.claimed:
@@ -146,7 +146,7 @@ class OpenInputs:
         return True
 
     def open(self) -> OpenInput | None:
-        """The next inner dataset, or None if the input has ended."""
+        """Return the next inner dataset, or None if the input has ended."""
         if not self._opened and not self._open_one():
             return None
         open_input = self._opened.popleft()
@@ -177,7 +177,7 @@ class Merged:
         self._inner = self._block.positions
 
     def block(self, state_after: Any) -> Block:
-        """The rows, once. From here on this object holds no payload."""
+        """Return the rows, once. From here on this object holds no payload."""
         block, self._block = self._block, None
         assert block is not None
         if self._owners is not None:
@@ -185,12 +185,12 @@ class Merged:
         return block.at(Positions.of(state_after, len(block)))
 
     def owner(self, row: int) -> int:
-        """The number of the input that `row` came from."""
+        """Return the number of the input that `row` came from."""
         place = self._sizes.cumsum().searchsorted(row, "right") if self._owners is None else self._owners[row]
         return list(self._places)[place]
 
     def given(self, row: int) -> dict[int, int]:
-        """How many rows each input has given, up to and including `row`."""
+        """Return how many rows each input has given, up to and including `row`."""
         if self._owners is None:
             counts = (row + 1 - self._sizes.cumsum() + self._sizes).clip(0, self._sizes)
         else:
@@ -198,7 +198,7 @@ class Merged:
         return dict(zip(self._places, counts.tolist(), strict=True))
 
     def state(self, given: dict[int, int], snapshots: Iterable[Snapshot], following: int) -> dict[str, Any]:
-        """The part of the state that does not depend on how the inputs are merged."""
+        """Return the part of the state that does not depend on how the inputs are merged."""
         starts = (self._sizes.cumsum() - self._sizes).tolist()
         opened = sorted(snapshots, key=lambda snapshot: snapshot.number)
         states = []

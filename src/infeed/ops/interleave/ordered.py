@@ -181,5 +181,6 @@ class _Ring:
 
 
 def merge_in_order(open_inputs: OpenInputs, cycle_length: int, block_length: int, state: State) -> Stream:
+    """Yield the open inputs' rows in tf.data's order, from `state` on."""
     ring = _Ring(open_inputs, cycle_length, block_length, state)
     yield from iter(ring.next_block, None)

@@ -61,6 +61,7 @@ def _first_choice(context: Context, state: State) -> _Choice:
 def merge_as_ready(
     context: Context, open_inputs: OpenInputs, cycle_length: int, block_length: int, state: State
 ) -> Stream:
+    """Yield the open inputs' rows as they become ready, after any reads that `state` dictates."""
     opened, open_inputs.restored = open_inputs.restored, {}
     last = _first_choice(context, state)
     # A state may go on where choices must repeat, as on several workers. Waiting for every input does that.

@@ -104,6 +104,8 @@ class Skip(_Counting):
 
 
 class Shard(_Counting):
+    """Keeps the rows whose number is `shard` modulo `shards`."""
+
     kind = "shard"
     ignores_values = True
 

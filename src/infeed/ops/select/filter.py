@@ -34,6 +34,8 @@ def _accepted(rows: Block, results: Block) -> tuple[Block, Array]:
 
 
 class Filter(_PredicateNode):
+    """Keeps the rows for which `function` is true."""
+
     kind = "filter"
     is_mergeable = True
 

@@ -18,7 +18,7 @@ from infeed.runtime.threads.task_queue import Task
 
 
 class RowChain(Operator):
-    """`stages` run in order. None keeps a state, so the state is the input's."""
+    """Runs its `stages` in order. None keeps a state, so the state is the input's."""
 
     kind = "maps and filters"
 

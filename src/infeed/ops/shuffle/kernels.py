@@ -34,7 +34,7 @@ def slide(key: int, step: int, numbers: Indices, oldest: int, slots: Indices, re
 
 @kernel
 def permute(key: int, length: int, indices: Indices, out: Indices) -> None:
-    """A permutation of `range(length)` in constant memory: a Feistel network, walked until it is in range."""
+    """Permute indices below `length` in constant memory: a Feistel network, walked until it is in range."""
     bits = 2
     while (length - 1) >> bits:
         bits += 1

@@ -26,6 +26,7 @@ _ROWS_PER_CALL = 16
 
 
 def permutation(key: int, length: int) -> Callable[[Indices], Indices]:
+    """Return a function that maps the indices below `length` to their places in a random order."""
     if length < _SMALLEST_FEISTEL:
         order = random_order(key, length)
         return lambda indices: order[indices]
@@ -40,6 +41,8 @@ def permutation(key: int, length: int) -> Callable[[Indices], Indices]:
 
 
 class Shuffle(Operator):
+    """Reorders rows at random: within a buffer of `buffer_size` rows, or all of them if that is None."""
+
     kind = "shuffle"
     ignores_values = True
 

@@ -25,11 +25,13 @@ _REPLAY_STEPS = 1 << 16
 
 
 def random_order(key: int, length: int) -> Indices:
-    """A permutation that has nothing to do with the picks made under the same key."""
+    """Return a permutation that has nothing to do with the picks made under the same key."""
     return hash_counters(~key, np.arange(length)).argsort()
 
 
 class SlidingShuffle:
+    """Runs one pass of a shuffle with a buffer of `size` rows, from `state` on."""
+
     def __init__(self, size: int, key: int, state: State) -> None:
         self._size, self._key = size, key
         # `drained` counts the rows given since the input ended.
