@@ -267,7 +267,7 @@ def test_an_endless_repeat_does_not_leave_a_worker_with_the_same_files(files):
 
 def test_drop_knows_its_length_only_where_it_can_and_needs_a_row_for_each_replica():
     with pytest.raises(TypeError, match="unknown"):
-        len(distribute(Dataset.range(20).batch(4).rebatch(6), tail="drop"))
+        len(distribute(Dataset.range(20).batch(6).repeat(2).take(5), tail="drop"))
     with pytest.raises(ValueError, match="no step would be full"):
         loaders(lambda: Dataset.range(20).batch(2), 3, tail="drop")
 

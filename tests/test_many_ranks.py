@@ -40,8 +40,7 @@ def agree(size):
     stores, keys = [CountingStore(dist.TCPStore("127.0.0.1", port)) for _ in range(size)], server.num_keys()
 
     def take_part(rank):
-        group, counts = Group(Cluster(size, rank, stores[rank]), 0, timeout=SCRIPT_SECONDS), []
-        group.propose_seeds([7])
+        group, counts = Group(Cluster(size, rank, stores[rank]), 0, SCRIPT_SECONDS, [7]), []
         assert group.seeds() == [7]
         for number in range(ROUNDS):
             offer = {"rank": rank, "steps": [[rank + number, 0, 0]] * (2 + rank % 3)}

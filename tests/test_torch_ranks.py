@@ -15,6 +15,7 @@ FAILURES = {
     "files": "rank 2 has diverged from rank 0: their files differ",
     "seed": "rank 2 has diverged from rank 0: their pipelines differ",
     "epoch": "has diverged from rank",
+    "data": "rank 2 has diverged from rank 0: their data in memory differ",
     "rows": "rank 2 has diverged from rank 0: their rows differ",
 }
 SCENARIOS = {
@@ -29,9 +30,17 @@ SCENARIOS = {
             "keys_left",
             "no_rows",
             "leaves_early",
+            "leaves_for_the_next_epoch",
+            "loaders_made_anew",
+            "holds_the_gil",
+            "reads_alone",
         ),
         *("files unequal FILE drop", "files unequal FILE ragged"),
-        *(f"{name} {policy}" for name in ("peek_alone", "resume_in_place") for policy in ("DATA", "FILE")),
+        *(
+            f"{name} {policy}"
+            for name in ("peek_alone", "peek_in_mid_epoch", "resume_in_place")
+            for policy in ("DATA", "FILE")
+        ),
         *(f"fails {how}" for how in FAILURES),
         "is_killed",
     ],
@@ -114,6 +123,34 @@ def test_one_rank_may_peek(on, policy):
 @pytest.mark.parametrize("policy", ["DATA", "FILE"])
 def test_resume_through_distributed_checkpoints(on, policy):
     assert on(3, f"resume_in_place {policy}") == [[True] * 7] * 3
+
+
+@pytest.mark.parametrize("policy", ["DATA", "FILE"])
+def test_one_rank_may_peek_in_the_middle_of_an_epoch(on, policy):
+    first, second, states = zip(*on(3, f"peek_in_mid_epoch {policy}"), strict=True)
+    assert all_rows(first) == all_rows(second) == list(range(ROWS))
+    assert all(before == after for before, after in states)
+
+
+def test_loaders_made_anew_go_on_together(on):
+    epochs = list(zip(*on(3, "loaders_made_anew"), strict=True))
+    assert [all_rows(epoch) for epoch in epochs] == [list(range(21))] * 2
+    assert epochs[0] != epochs[1]
+
+
+def test_a_rank_that_holds_the_gil_is_not_dead(on):
+    assert on(3, "holds_the_gil") == [10] * 3
+
+
+def test_a_loader_that_one_rank_reads_says_so(on):
+    (warning,), *others = on(3, "reads_alone")
+    assert "rank 0 is waiting for rank 1" in warning and "num_workers=1" in warning
+    assert others == [[], []]
+
+
+def test_a_rank_that_goes_on_to_the_next_epoch_alone_is_named(on):
+    first, _, third = on(3, "leaves_for_the_next_epoch")
+    assert "rank 1 has left epoch 0 early" in first and first == third
 
 
 def test_no_key_is_left(on):

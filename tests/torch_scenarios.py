@@ -1,10 +1,13 @@
 """What each rank does in `test_torch_ranks.py`. Every step has an all-reduce."""
 
 import contextlib
+import ctypes
 import gc
 import itertools
+import logging.handlers
 import os
 import signal
+import threading
 import warnings
 from unittest import mock
 
@@ -12,7 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
-from helpers import SCRIPT_SECONDS
+from helpers import SCRIPT_SECONDS, eventually
 from sharded_data import numbers, under
 
 import infeed
@@ -21,7 +24,7 @@ from infeed.distributed import coordinator
 
 # A rank that took a slow first round for a peek would start an all-reduce that a failed rank never joins.
 coordinator._PEEK_SECONDS = SCRIPT_SECONDS
-# A full collection of torch's objects would hold up the heartbeat.
+# A full collection of torch's objects takes a long time.
 gc.freeze()
 
 
@@ -83,6 +86,63 @@ def peek_alone(folder, policy):
         peeked = None if dist.get_rank() != 1 else next(iter(loader)).batch.tolist()
     dist.barrier()
     return [peeked, trained(loader)]
+
+
+def peek_in_mid_epoch(folder, policy):
+    loader = infeed.distribute(numbers(folder, "shuffled", policy), "cpu")
+    steps = iter(loader)
+    first, states = trained(itertools.islice(steps, 2)), [loader.state_dict()]
+    with soon_taken_for_a_peek():
+        if dist.get_rank() == 1:
+            next(iter(loader))
+    states.append(loader.state_dict())
+    return [first + trained(steps), trained(loader), states]
+
+
+def loaders_made_anew(_folder):
+    dataset = Dataset.range(21).shuffle(8).batch(8)
+    if dist.get_rank() == 1:
+        list(dataset)
+    return [trained(infeed.distribute(dataset, "cpu")) for _ in range(2)]
+
+
+def holds_the_gil(_folder):
+    """For several timeouts, as a compiler does."""
+    steps = iter(infeed.distribute(Dataset.range(60).batch(6), timeout=0.3))
+    next(steps)
+    if dist.get_rank() == 0:
+        ctypes.PyDLL(None).usleep(1_500_000)
+    return 1 + len(list(steps))
+
+
+def reads_alone(_folder):
+    """The warnings by the time that rank 0 has one. Then the others read too, so that it can end."""
+    loader, log = (
+        infeed.distribute(Dataset.range(30).batch(6), timeout=0.2),
+        logging.handlers.BufferingHandler(9),
+    )
+    reader = threading.Thread(target=list, args=(loader,))
+    dist.barrier()
+    with mock.patch.object(logging.getLogger("infeed"), "handlers", [log]):
+        if dist.get_rank() == 0:
+            reader.start()
+            eventually(lambda: log.buffer)
+        warned = [record.getMessage() for record in log.buffer]
+        dist.barrier()
+        reader.join() if dist.get_rank() == 0 else list(loader)
+    return warned
+
+
+def leaves_for_the_next_epoch(_folder):
+    """Rank 1 keeps its first iterator open."""
+    loader = infeed.distribute(Dataset.range(10**7).batch(6))
+    steps = iter(loader)
+    try:
+        list(itertools.islice(steps, 3 if dist.get_rank() == 1 else None))
+        with soon_taken_for_a_peek():
+            return len(list(loader))
+    finally:
+        loader.close()
 
 
 def resume_in_place(folder, policy):
@@ -161,6 +221,8 @@ def fails(folder, how):
     rows = Dataset.range(60).shuffle(5, seed=int(odd and how == "seed"))
     if how == "files":
         rows = infeed.TextLineDataset(folder / ("unequal-*" if odd else "even-*")).map(int)
+    if how == "data":
+        rows = Dataset.from_tensor_slices(np.random.default_rng(int(odd)).permutation(60)).shuffle(seed=0)
     if how == "rows":
         rows = rows.filter(lambda number: not odd or number != 40)
     loader = infeed.distribute(under("DATA", rows.map(function).batch(6)), "cpu")
@@ -185,7 +247,7 @@ def leaves_early(_folder):
 
 def is_killed(_folder):
     """Rank 0 notices, and tells the last rank."""
-    timeout = SCRIPT_SECONDS if dist.get_rank() else 6
+    timeout = SCRIPT_SECONDS if dist.get_rank() else 1
     for number, _ in enumerate(infeed.distribute(Dataset.range(10**12).batch(6), timeout=timeout)):
         if number == 5 and dist.get_rank() == 1:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -50,6 +50,29 @@ def as_tensor(leaf: Array | np.generic) -> torch.Tensor:
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
+class HostArray(np.ndarray[Any, Any]):
+    """Text or objects beside tensors, which a tensor on any device can index.
+
+    NumPy itself takes a tensor with one item, such as the mask of one row, for an integer.
+    """
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(key.numpy(force=True) if isinstance(key, torch.Tensor) else key)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else np.asarray(array)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.asarray(self).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
+def _on_host(leaf: Any) -> Any:
+    return leaf.view(HostArray) if type(leaf) is np.ndarray else leaf
+
+
 class TorchDevice(Device):
     def __init__(self, device: torch.device) -> None:
         self._device, self.is_host = device, device.type == "cpu"
@@ -59,7 +82,7 @@ class TorchDevice(Device):
 
     def _leaf(self, leaf: Any) -> Any:
         if not is_numeric(leaf):
-            return leaf
+            return _on_host(leaf)
         return as_tensor(leaf) if self.is_host else as_tensor(leaf).to(self._device)
 
 
@@ -79,7 +102,7 @@ class _Copying(InFlight):
             stream = torch.cuda.current_stream(buffer.device)
             stream.wait_event(self.event)
             buffer.record_stream(stream)
-        return self.structure.build(self.leaves)
+        return self.structure.build(map(_on_host, self.leaves))
 
 
 class CudaDevice(Device):

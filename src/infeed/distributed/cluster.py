@@ -54,20 +54,29 @@ class Cluster(NamedTuple):
     size: int = 1
     rank: int = 0
     store: Store | None = None
+    # The machine that hosts the store, if the framework tells it.
+    host: str | None = None
+    # How often torchrun has restarted this node's ranks, if the store outlives a restart.
+    restarts: int | None = None
 
 
 def discover() -> Cluster:
     """Imports no framework: one that has a process group has been imported already."""
     torch = sys.modules.get("torch.distributed")
     if torch and torch.is_available() and torch.is_initialized():
+        inner = store = torch.distributed_c10d._get_default_store()
+        while hasattr(inner, "underlying_store"):
+            inner = inner.underlying_store
+        lasting = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        restarts = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) if lasting else None
         return Cluster(
-            torch.get_world_size(), torch.get_rank(), TorchStore(torch.distributed_c10d._get_default_store())
+            torch.get_world_size(), torch.get_rank(), TorchStore(store), getattr(inner, "host", None), restarts
         )
     jax = sys.modules.get("jax._src.distributed")
     if jax and jax.global_state.client:
-        return Cluster(
-            jax.global_state.num_processes, jax.global_state.process_id, JaxStore(jax.global_state.client)
-        )
+        state = jax.global_state
+        host = state.coordinator_address.rpartition(":")[0].strip("[]")
+        return Cluster(state.num_processes, state.process_id, JaxStore(state.client), host)
     if "WORLD_SIZE" in os.environ and "RANK" in os.environ:
         return Cluster(int(os.environ["WORLD_SIZE"]), int(os.environ["RANK"]))
     return Cluster()

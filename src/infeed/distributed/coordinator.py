@@ -42,12 +42,13 @@ class StepPolicy:
     # The rows of a full step on all the workers, and the fewest that this one has in such a step.
     full: int | None
     least_own: int
-    replicas: int
+    # With `drop`, the fewest rows in a step on all the workers.
+    fewest: int
     same_shapes: bool
 
     def is_short(self, count: int) -> bool:
-        """Where batches have no one size, a step is full if it has a row for every replica."""
-        return count <= 0 or (self.drop and count < (self.full or self.workers * self.replicas))
+        """Whether a step with this many real rows ends the epoch. Short ones in mid-stream are gone by now."""
+        return count <= 0 or (self.drop and count < self.fewest)
 
 
 def no_rows(worker: int) -> ValueError:

@@ -2,9 +2,10 @@
 
 The ranks form a tree. In a round, each combines its children's proposals with its own and posts the result;
 the root's is the decision, which each rank hands down to its children. So a rank's work does not grow with
-the number of ranks. A rank has two keys, which it overwrites and finally deletes: its record, with its
-proposal, a heartbeat and where it is, and its inbox. A rank that finds a neighbour dead, gone or elsewhere
-makes that its proposal or its decision, so every rank hears of it.
+the number of ranks. A rank overwrites its keys, and finally deletes them: its record, with its proposals, a
+heartbeat and where it is, and its inboxes. First rounds have a proposal and an inbox of their own, since a
+peek may start one in the middle of an epoch. A rank that finds a neighbour dead, gone or elsewhere makes that
+its proposal or its decision, so every rank hears of it.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from infeed.distributed.cluster import Cluster
+from infeed.distributed.liveness import Generation, Listener, answers
 from infeed.distributed.proposals import StepProposal, combine, diverged
 from infeed.errors import WorkerError
 
@@ -26,6 +28,11 @@ _BEAT_SECONDS = 1.0
 _ARRIVAL_SECONDS = 1800.0
 _FAREWELL_SECONDS = 5.0
 _SHORTEST_POLL, _LONGEST_POLL = 1e-4, 0.05
+_FIRST, _LATER = _ROUNDS = "first", "later"
+_ADVICE = (
+    "every rank must make the same loaders in the same order, and read them together. For a loader that only "
+    "one rank reads, pass num_workers=1, worker_index=0"
+)
 
 # The attempt (how many epochs the loader has entered for good), the epoch, the step, and a hash of the seeds.
 Tag = list[Any]
@@ -36,10 +43,11 @@ class Withdrawn(Exception):
 
 
 class Group:
-    def __init__(self, cluster: Cluster, loader: int, timeout: float) -> None:
+    def __init__(self, cluster: Cluster, loader: int, timeout: float, seeds: list[int]) -> None:
+        """Rank 0 offers its `seeds` at once, so that another rank can peek on its own."""
         assert cluster.store is not None
         self.rank, self.size, self._store, self._timeout = cluster.rank, cluster.size, cluster.store, timeout
-        self._prefix = f"infeed/{loader}"
+        self._prefix = f"infeed/{loader} of {self.size}"
         self._children = range(_FAN_OUT * self.rank + 1, min(_FAN_OUT * (self.rank + 1) + 1, self.size))
         self._record: dict[str, Any] = {"beat": 0, "tag": [-1], "left": -1, "committed": False}
         self._lock = threading.RLock()
@@ -51,7 +59,10 @@ class Group:
         self.blocked = False
         # Whether it waits for more than a peek could. Only then is a rank that is elsewhere a divergence.
         self.committed = False
-        self._post()
+        self._generation, self._listener = Generation(cluster), Listener(cluster.host)
+        # A run before a restart may have left letters.
+        self._delete_inboxes(self.rank)
+        self._post(address=self._listener.address, seeds=None if self.rank else seeds)
         self._heart = threading.Thread(target=self._beat, name="infeed heartbeat", daemon=True)
         self._heart.start()
 
@@ -61,17 +72,24 @@ class Group:
     def _read(self, kind: str, rank: int) -> Any:
         return json.loads(self._store.get(self._key(kind, rank)) or "null")
 
+    def _delete_inboxes(self, rank: int) -> None:
+        for kind in _ROUNDS:
+            self._store.delete(self._key(kind, rank))
+
     def _post(self, **changes: Any) -> None:
         with self._lock:
             if not self._closed.is_set():
                 self._record |= {**changes, "beat": self._record["beat"] + 1, "committed": self.committed}
+                self._record["generation"] = self._generation.number
                 self._store.set(self._key("record", self.rank), json.dumps(self._record))
 
     def _beat(self) -> None:
         # If the store is gone, the next round says so.
         with contextlib.suppress(RuntimeError):
             while not self._closed.wait(_BEAT_SECONDS):
+                self._generation.update()
                 self._post()
+                self._listener.drain()
 
     @contextlib.contextmanager
     def _store_errors(self) -> Iterator[None]:
@@ -84,14 +102,10 @@ class Group:
                 f"the key-value store cannot be reached, so rank 0 has probably ended: {error}"
             ) from error
 
-    def propose_seeds(self, seeds: list[int]) -> None:
-        if self.rank == 0:
-            self._store.set(self._key("seeds", 0), json.dumps(seeds))
-
     def seeds(self) -> list[int]:
-        """Rank 0's. It offers them when its loader is made, so that one rank can peek on its own."""
+        """Return rank 0's."""
         with self._store_errors():
-            found = self._await(0, lambda _: self._read("seeds", 0), None, lambda: False, always_counts=True)
+            found = self._await(0, lambda record: record and record["seeds"], None, True, lambda: False)
         if isinstance(found, dict):
             raise WorkerError(found["error"])
         return list(found)
@@ -100,30 +114,38 @@ class Group:
         self, tag: Tag, number: int, proposal: StepProposal, withdrawn: Callable[[], bool]
     ) -> StepProposal:
         """Take part in a round, and return its decision."""
+        first, kind = number == 0, _LATER if number else _FIRST
 
         def of_this_round(letter: Any) -> Any:
             return letter[2] if letter and letter[:2] == [tag, number] else None
 
+        def receive(rank: int, letter: Callable[[Any], Any]) -> Any:
+            return self._await(rank, lambda record: of_this_round(letter(record)), tag, first, withdrawn)
+
+        @contextlib.contextmanager
+        def writing() -> Iterator[None]:
+            """An iterator that a later epoch has replaced must not overwrite that epoch's letters."""
+            with self._lock:
+                if not first and self._record["left"] >= tag[0]:
+                    raise WorkerError(f"epoch {tag[1]} cannot go on, since the loader has begun another")
+                yield
+
         with self._store_errors():
-            if self._record["tag"] != tag:
+            if first:
                 self._post(tag=tag)
             for child in self._children:
-                proposal = combine(
-                    proposal,
-                    self._await(child, lambda r: of_this_round(r and r.get("proposal")), tag, withdrawn),
-                )
+                proposal = combine(proposal, receive(child, lambda record: record and record.get(kind)))
             if self.rank:
-                self._post(proposal=[tag, number, proposal])
-                parent = (self.rank - 1) // _FAN_OUT
-                proposal = self._await(
-                    parent, lambda _: of_this_round(self._read("inbox", self.rank)), tag, withdrawn
-                )
-            for child in self._children:
-                self._store.set(self._key("inbox", child), json.dumps([tag, number, proposal]))
-            if not self._has_agreed and "error" not in proposal:
-                self._has_agreed = True
-                if self.rank == 0:
-                    self._store.delete(self._key("seeds", 0))
+                with writing():
+                    self._post(**{kind: [tag, number, proposal]})
+                proposal = receive((self.rank - 1) // _FAN_OUT, lambda _: self._read(kind, self.rank))
+            with writing():
+                for child in self._children:
+                    self._store.set(self._key(kind, child), json.dumps([tag, number, proposal]))
+                if first and "error" not in proposal:
+                    self._has_agreed = True
+                    # Nobody needs these any more, and each heartbeat would repeat them.
+                    self._record |= {_FIRST: None, "seeds": None}
         return proposal
 
     def _await(
@@ -131,38 +153,50 @@ class Group:
         rank: int,
         answer: Callable[[Any], Any],
         tag: Tag | None,
+        first: bool,
         withdrawn: Callable[[], bool],
-        always_counts: bool = False,
     ) -> Any:
         """Poll until `answer(record)` is something, or `rank` cannot be expected to answer any more."""
-        pause, beat, silent_since, warned = _SHORTEST_POLL, None, time.monotonic(), False
+        pause, beat, warned = _SHORTEST_POLL, None, False
+        waiting_since = silent_since = probed = time.monotonic()
         while True:
             # The record first: an answer is written before the record that says its writer has left.
             record = self._read("record", rank)
+            if is_stale := bool(record and record["generation"] < self._generation.number):
+                record = None
             if record:
                 self._met.add(rank)
             if (found := answer(record)) is not None:
                 return found
             if withdrawn() or self._closed.is_set():
                 raise Withdrawn
-            if trouble := self._trouble(rank, record, tag):
+            if not is_stale and (trouble := self._trouble(rank, record, tag, first)):
                 return trouble
-            if (record and record["beat"] != beat) or not (self.blocked or always_counts):
-                beat, silent_since = record and record["beat"], time.monotonic()
-            if (silence := time.monotonic() - silent_since) > (self._timeout if record else _ARRIVAL_SECONDS):
+            now = time.monotonic()
+            if tag and not self.blocked:
+                waiting_since = silent_since = probed = now
+            elif record and record["beat"] != beat:
+                silent_since = probed = now
+            beat = record and record["beat"]
+            is_dead = now - silent_since > _ARRIVAL_SECONDS
+            if record and now - probed > self._timeout:
+                # Native code that holds the GIL stops the heartbeat, but not the kernel.
+                is_dead, probed = is_dead or not answers(record["address"]), time.monotonic()
+            # A neighbour that has answered and then closed its loader has closed its port too.
+            if is_dead and (is_stale or self._read("record", rank) == record):
                 what = "has not been heard from" if record else "has not made this loader"
-                return {"error": f"rank {rank} {what} for {silence:.0f} s: it has probably died"}
-            if silence > self._timeout and not warned:
+                return {"error": f"rank {rank} {what} for {now - silent_since:.0f} s: it has probably died"}
+            has_begun = record and tag and record["tag"][0] >= tag[0]
+            if now - waiting_since > self._timeout and not (warned or has_begun):
                 warned = True
-                _LOGGER.warning(
-                    "waiting for rank %d: every rank must make the same loaders in the same order", rank
-                )
+                _LOGGER.warning("rank %d is waiting for rank %d to read a loader: %s", self.rank, rank, _ADVICE)
             time.sleep(pause)
             pause = min(1.3 * pause, _LONGEST_POLL)
 
-    def _trouble(self, rank: int, record: Any, tag: Tag | None) -> StepProposal | None:
+    def _trouble(self, rank: int, record: Any, tag: Tag | None, first: bool) -> StepProposal | None:
         closed = record.get("closed") if record else rank in self._met
-        left = bool(record and tag and (record["left"] >= tag[0] or record["tag"][0] > tag[0]))
+        # A neighbour's later first round ends a first round. In a running epoch, it may only be a peek.
+        left = bool(record and tag and (record["left"] >= tag[0] or (first and record["tag"][0] > tag[0])))
         elsewhere = record and tag and record["tag"][0] == tag[0] and record["tag"] != tag
         if tag and elsewhere and (closed or left or (record["committed"] and self.committed)):
             _, epoch, step, _ = record["tag"]
@@ -198,11 +232,12 @@ class Group:
                     self._post(closed=True)
             finally:
                 self._closed.set()
+                self._listener.close()
             # First: a parent that writes the inbox again deletes it only once the record is gone.
             if self._has_agreed:
                 self._store.delete(self._key("record", self.rank))
             gone = [child for child in self._children if not self._read("record", child)]
             for rank in (self.rank, *gone):
-                self._store.delete(self._key("inbox", rank))
+                self._delete_inboxes(rank)
         if self._heart is not threading.current_thread():
             self._heart.join(_BEAT_SECONDS)

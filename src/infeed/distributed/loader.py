@@ -7,15 +7,15 @@ from infeed.block.spec import unbatched_spec
 from infeed.dataset import checks
 from infeed.dataset.dataset import Dataset
 from infeed.distributed import cluster as clusters
-from infeed.distributed.loader_state import LoaderState, Start
+from infeed.distributed.loader_state import LoaderState
 from infeed.distributed.placement import Placement
-from infeed.distributed.step_iterator import Progress, StepIterator
-from infeed.ops.batch.batch import Batch
+from infeed.distributed.progress import Start
+from infeed.distributed.step_iterator import StepIterator
+from infeed.ops.sharding.full_steps import full_batches
 from infeed.plan.node import UNKNOWN_CARDINALITY
 from infeed.plan.specs import static_spec
 from infeed.planner.describe import before_and_after
 from infeed.planner.rules.sharding import run_on_every_row
-from infeed.planner.traversal import run_of
 from infeed.runtime.metrics.stats import Stats
 
 _TAILS = ("pad", "drop", "ragged")
@@ -25,12 +25,11 @@ _TIMEOUT_SECONDS = 30.0
 class Loader:
     """Iterable, once for each epoch. Reading only the first step, on any ranks, does not advance the epoch."""
 
-    def __init__(self, shared: LoaderState, masked: bool = True, latest: list[Progress] | None = None) -> None:
+    def __init__(self, shared: LoaderState, masked: bool = True) -> None:
         self._shared, self._masked = shared, masked
-        self._latest = [] if latest is None else latest
 
     def __iter__(self) -> StepIterator:
-        return StepIterator(self._shared, self._masked, self._latest)
+        return StepIterator(self._shared, self._masked)
 
     def batches(self) -> "Loader":
         """The same loader, giving bare batches instead of `Step`s."""
@@ -38,7 +37,7 @@ class Loader:
             raise ValueError(
                 "without a mask, padding would pass for real rows: use tail='drop' or tail='ragged'"
             )
-        return Loader(self._shared, False, self._latest)
+        return Loader(self._shared, False)
 
     def set_epoch(self, epoch: int, step: int | None = None) -> None:
         """Make the next iteration start at this epoch and step, by default its first. Call it on every rank.
@@ -51,32 +50,24 @@ class Loader:
                 Start(epoch, checks.integer("step", step or 0, 0)),
                 False,
             )
-        self._latest.clear()
+        shared.followed.clear()
 
     def state_dict(self) -> dict[str, str]:
         """The position after the last step delivered; once an epoch has ended, the start of the next."""
-        running = self._latest and not self._latest[0].ended
-        return self._shared.write(self._latest[0].place() if running else self._shared.start)
+        return self._shared.write(self._shared.followed.place() or self._shared.start)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a saved position. Call it on every rank."""
         self._shared.load(state)
-        self._latest.clear()
 
     def _length(self) -> int:
         shared = self._shared
         if shared.rules.own_rows and shared.workers > 1:
             return UNKNOWN_CARDINALITY
-        steps, per_step = shared.local.plan.cardinality, shared.local.per_step
-        if steps < 0 or shared.tail != "drop":
-            return -(-steps // per_step) if steps > 0 else steps
-        plan, above = run_of(shared.pipeline.plan, lambda node: node.is_pure_map or node.ignores_values)
-        if not isinstance(plan, Batch):
-            return UNKNOWN_CARDINALITY
-        if plan.drop_remainder or plan.input.cardinality % plan.size == 0:
-            return steps // per_step
-        # Where the short batch comes is known only if nothing has picked or moved the batches.
-        return (steps - 1) // per_step if all(node.is_pure_map for node in above) else UNKNOWN_CARDINALITY
+        steps = full_batches(shared.pipeline.plan) if shared.tail == "drop" else shared.local.plan.cardinality
+        if steps <= 0:
+            return steps
+        return steps // shared.local.per_step if shared.tail == "drop" else -(-steps // shared.local.per_step)
 
     def __len__(self) -> int:
         """The steps in a whole epoch, where that is known."""
@@ -175,8 +166,8 @@ def distribute(
     The loader yields a `Step`, or a tuple of them with `devices`. A `jax.sharding.Sharding` as `device`
     gives global arrays. Workers come from `torch.distributed`, `jax.distributed` or torchrun's variables,
     unless `num_workers` and `worker_index` are given. `tail` says what a step that is not full becomes:
-    "pad" fills it with masked copies, "drop" ends the epoch, and "ragged" leaves it short. A rank that is
-    silent for `timeout` seconds while another waits for it counts as dead.
+    "pad" fills it with masked copies, "drop" leaves it out, and "ragged" leaves it short. A rank that has
+    died is reported once another has waited for it for `timeout` seconds.
 
     >>> loader = distribute(Dataset.range(5).batch(4), num_workers=2, worker_index=1)
     >>> [(step.batch.tolist(), step.mask.tolist(), step.count) for step in loader]

@@ -4,19 +4,21 @@ import itertools
 import weakref
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from infeed.block.block import Block
-from infeed.block.positions import State
 from infeed.distributed.cluster import Cluster
 from infeed.distributed.coordinator import FirstRound, StepPolicy
 from infeed.distributed.group import Group
 from infeed.distributed.local_steps import LocalSteps
 from infeed.distributed.placement import Placement
+from infeed.distributed.progress import Followed, Start
+from infeed.distributed.proposals import DATA_IN_MEMORY
 from infeed.execution.execution import evaluate
 from infeed.execution.pipeline import Pipeline
 from infeed.execution.state import KEY, StateSerializer, digest
 from infeed.ops.sharding.files import ShardFiles
+from infeed.ops.sharding.full_steps import FullSteps, is_short_only_at_end
 from infeed.ops.sharding.layout import Layout
 from infeed.options import AUTOTUNE, AutoShardPolicy
 from infeed.planner.describe import signature
@@ -27,14 +29,6 @@ from infeed.runtime.metrics.stats import Stats
 BY_FUNCTION = "distribute_from_function"
 # Every rank makes its loaders in the same order, so this number pairs them.
 _LOADERS = itertools.count()
-
-
-class Start(NamedTuple):
-    """A place in an epoch. With a step above 0 and no position, the position is still to be found."""
-
-    epoch: int = 0
-    step: int = 0
-    position: State = None
 
 
 class LoaderState:
@@ -54,7 +48,10 @@ class LoaderState:
         has_group = self.workers > 1 and cluster.store is not None and cluster.size % self.workers == 0
         # Ranks with the same index must get the same rows, whatever the policy.
         self._twins = cluster.size > self.workers
-        self.start, self.was_loaded = Start(), False
+        # A new loader goes on where this worker's earlier loaders of the dataset have got to.
+        self._counters = [counter.of_worker(*workers) for counter in pipeline.counters]
+        self.start, self.was_loaded = Start(max(counter.next for counter in self._counters)), False
+        self.followed = Followed()
         self.iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.stats: Callable[[], Stats] | None = None
         self._attempt = 0
@@ -63,12 +60,10 @@ class LoaderState:
         if not has_group and (self._twins or (self.workers > 1 and not by_function)):
             self._use_fixed_seeds()
         self._shard(pipeline.options.distribute.auto_shard_policy, has_group)
-        self.group = Group(cluster, next(_LOADERS), timeout) if has_group else None
-        if self.group:
-            self.group.propose_seeds(pipeline.seeds())
-            if self.group.rank == 0:
-                # It must keep to these, even if loading another loader's state changes the operators' own.
-                self._seeds = pipeline.seeds()
+        self.group = Group(cluster, next(_LOADERS), timeout, pipeline.seeds()) if has_group else None
+        if self.group and self.group.rank == 0:
+            # It must keep to these, even if loading another loader's state changes the operators' own.
+            self._seeds = pipeline.seeds()
         self.close = weakref.finalize(self, _close, self.group, self._first_rounds)
 
     def _use_fixed_seeds(self) -> None:
@@ -93,19 +88,21 @@ class LoaderState:
         sharded = shard(plan, policy, layout, has_group, partial(self._names, seeds=seeds))
         self.policy = BY_FUNCTION if self._by_function else sharded.policy.name
         self.reason = "the function shards the data" if self._by_function else sharded.reason
-        self.local = LocalSteps(
-            physical(analysis._replace(plan=sharded.plan), AUTOTUNE),
-            sharded.layout,
-            replicas if self._by_function else 1,
-        )
         own_rows, full = self.policy != "DATA", plan.batch_size
         if self._by_function:
             least_own, full = (full or 0) * replicas, full and full * replicas * self.workers
         else:
             least_own = min(layout.quotas(full)) if full else 0
-        same_shapes = bool(self.placement.sharded)
+        steps, drop, fewest = sharded.plan, self.tail == "drop", full or self.workers * replicas
+        if drop and not is_short_only_at_end(plan):
+            least = (least_own or replicas) if own_rows else fewest
+            steps = FullSteps(inputs=(steps,), rows=least // replicas if self._by_function else least)
+            # Workers that drop batches of their own no longer take turns at the larger shares.
+            fewest = least * self.workers if own_rows else fewest
+        per_step = replicas if self._by_function else 1
+        self.local = LocalSteps(physical(analysis._replace(plan=steps), AUTOTUNE), sharded.layout, per_step)
         self.rules = StepPolicy(
-            self.workers, self.worker, own_rows, self.tail == "drop", full, least_own, replicas, same_shapes
+            self.workers, self.worker, own_rows, drop, full, least_own, fewest, bool(self.placement.sharded)
         )
         self.requires_determinism = self._twins or (self.workers > 1 and not own_rows)
 
@@ -148,12 +145,20 @@ class LoaderState:
                     "pipelines": signature(self.serializer.analysis.plan),
                     **about,
                 }
+                # Under OFF, each worker may bring rows of its own.
+                if self.policy != "OFF":
+                    about[DATA_IN_MEMORY] = digest(self.serializer.data)
             self._first_rounds[:] = [FirstRound(self.group, tag, about)]
         return self._first_rounds[0]
 
     def enter(self, start: Start) -> None:
         """An iteration from `start` has gone past its first step, so it was no peek."""
+        if self.group:
+            # An iterator of an earlier epoch may still be open, and a rank may be waiting for it.
+            self.group.leave(self._attempt - 1, wait=False)
         self._attempt += 1
+        for counter in self._counters:
+            counter.next = start.epoch + 1
         if self.start is start:
             self.start, self.was_loaded = Start(start.epoch + 1), False
 
@@ -184,6 +189,7 @@ class LoaderState:
                 AutoShardPolicy.__members__.get(self.policy, AutoShardPolicy.DATA), self.group is not None
             )
         self._seeds = content["seeds"]
+        self.followed.clear()
         self.start, self.was_loaded = Start(content["epoch"], content["step"], content["position"]), True
 
     def _check_owner(self, content: Mapping[str, Any]) -> None:

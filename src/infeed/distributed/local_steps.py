@@ -1,15 +1,18 @@
 """One worker's steps, as it sees them before any agreement with the others."""
 
 import copy
-from collections.abc import Generator
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from infeed.block.block import Block
 from infeed.block.positions import LazyState, State
 from infeed.block.row_errors import RowError
 from infeed.execution.execution import split_at_errors
+from infeed.ops.batch.collate import ByFunction
 from infeed.ops.sharding.layout import COUNT, DIGEST, Layout
+from infeed.ops.sharding.replicas import CollateReplicas
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.planner.rules.sharding import counting_only
@@ -34,6 +37,13 @@ class LocalSteps:
     plan: Node
     layout: Layout
     per_step: int = 1
+    # Whether the steps get masks, which must fit their batches.
+    masked: bool = False
+
+    @cached_property
+    def _checks_rows(self) -> bool:
+        collates = [node.collate for node in self.plan.walk() if isinstance(node, CollateReplicas)]
+        return self.masked and any(isinstance(collate, ByFunction) for collate in collates)
 
     def read(self, context: Context, state: State) -> Generator[list[LocalStep], None, None]:
         """Some steps at a time. A failed step is raised, after those before it."""
@@ -57,7 +67,11 @@ class LocalSteps:
         counts, digests = block.origins[:, COUNT].tolist(), block.origins[:, DIGEST].tolist()
         real, rows = self.layout.all_pieces(counts)
         marks = map(block.positions.mark, range(len(block)))
-        return list(map(LocalStep, block.rows(), real, rows, counts, digests, marks))
+        steps = list(map(LocalStep, block.rows(), real, rows, counts, digests, marks))
+        for step in steps if self._checks_rows else ():
+            for batch, given in zip(step.batches, step.rows, strict=True):
+                _check_rows(batch, given)
+        return steps
 
     def state_at(self, context: Context, step: int) -> State:
         """The state after `step` steps, found without making their batches."""
@@ -78,6 +92,34 @@ class LocalSteps:
             return next((emptied(some[0]) for some in steps), None)
         finally:
             steps.close()
+
+
+def _shapes(batch: Any, given: int) -> Iterator[tuple[int, ...]]:
+    """The first two axes of a batch's arrays, and the lengths of those lists that may have an item a row."""
+    if isinstance(batch, Mapping):
+        batch = batch.values()
+    elif not isinstance(batch, list | tuple):
+        yield tuple(getattr(batch, "shape", ()))[:2]
+        return
+    elif len(batch) == given or (
+        isinstance(batch, list) and all(isinstance(x, str | bytes | int | float) for x in batch)
+    ):
+        yield (len(batch),)
+        return
+    for part in batch:
+        yield from _shapes(part, given)
+
+
+def _check_rows(batch: Any, given: int) -> None:
+    """Raise if a `collate_fn` has left rows out. It may put them on axis 1, or join them into one sequence."""
+    shapes = list(filter(None, _shapes(batch, given)))
+    if len({shape[0] for shape in shapes}) != 1 or (rows := shapes[0][0]) >= given:
+        return
+    if not any(given in shape for shape in shapes) and (rows != 1 or any(len(shape) == 1 for shape in shapes)):
+        raise ValueError(
+            f"collate_fn made a batch of {rows} rows from {given}, so step.mask and step.count would be wrong. "
+            "Drop rows with filter or ignore_errors before batching, or take bare batches from loader.batches()"
+        )
 
 
 def emptied(step: LocalStep, mark: LazyState | None = None) -> LocalStep:

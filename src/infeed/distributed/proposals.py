@@ -17,6 +17,11 @@ class StepProposal(TypedDict, total=False):
     error: str
 
 
+DATA_IN_MEMORY = "data in memory"
+_DIFFERENT_DATA = (
+    "their data in memory differ: every rank must hold the same rows in the same order, so sort a listing of "
+    "files, and seed whatever draws or splits the data"
+)
 _DIFFERENT_ROWS = (
     "their rows differ: every worker must read the same data, and a generator, a filter or a stateful map "
     "must give the same rows on each"
@@ -36,8 +41,9 @@ def combine(ours: StepProposal, theirs: StepProposal) -> StepProposal:
     if "error" in ours or "error" in theirs:
         return ours if "error" in ours else theirs
     for topic, value in ours.get("about", {}).items():
-        if (other := theirs["about"][topic]) != value:
-            return diverged(ours["rank"], theirs["rank"], f"their {topic} differ ({other} against {value})")
+        if (other := theirs["about"].get(topic)) != value:
+            how = f"their {topic} differ ({other} against {value})"
+            return diverged(ours["rank"], theirs["rank"], _DIFFERENT_DATA if topic == DATA_IN_MEMORY else how)
     steps: list[list[int]] = []
     for (count, *hashes), (more, *others) in zip(ours["steps"], theirs["steps"], strict=False):
         if hashes != others:

@@ -4,14 +4,16 @@ import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from infeed.block.positions import LazyState, fixed
+from infeed.block.positions import LazyState
 from infeed.distributed.coordinator import FirstRound, StepCoordinator, StepPolicy, alone
-from infeed.distributed.loader_state import LoaderState, Start
+from infeed.distributed.loader_state import LoaderState
 from infeed.distributed.local_steps import LocalSteps
 from infeed.distributed.placement import Placement
+from infeed.distributed.progress import Progress, Start
+from infeed.execution.dataloader_workers import check_dataloader_worker
 from infeed.execution.execution import Execution
 from infeed.plan.context import Context
 from infeed.runtime.metrics.stats import Stats
@@ -67,34 +69,22 @@ class _Producer:
             self.placement.settle()
 
 
-@dataclass(slots=True)
-class Progress:
-    """How far an iterator has got. The loader keeps it, without keeping the iterator."""
-
-    epoch: int
-    step: int
-    mark: LazyState
-    ended: bool = False
-
-    def place(self) -> Start:
-        return Start(self.epoch, self.step, self.mark())
-
-
 class StepIterator(Iterator[Any]):
     """An error ends the epoch on every rank, and is raised again if another step is asked for."""
 
-    def __init__(self, shared: LoaderState, masked: bool, latest: list[Progress]) -> None:
-        self._shared, self._masked, self._latest = shared, masked, latest
+    def __init__(self, shared: LoaderState, masked: bool) -> None:
+        check_dataloader_worker(shared.pipeline.plan, shared.workers, shared.worker)
+        self._shared, self._masked = shared, masked
         shared.iterators.add(self)
         self._begin()
 
     def _begin(self) -> None:
         shared = self._shared
         self._start = start = shared.start
-        self._progress = Progress(start.epoch, start.step, fixed(start.position))
-        self._latest[:] = [self._progress]
+        self._progress = Progress.of(self, start)
+        shared.followed.begin(self._progress)
         self._queue: deque[Sent] = deque()
-        self._entered, self._is_entered, self._failure = threading.Event(), False, ""
+        self._entered, self._failure = threading.Event(), ""
         self._execution: Execution[list[Sent]] | None = None
         self._closed = False
 
@@ -103,7 +93,7 @@ class StepIterator(Iterator[Any]):
         shared = self._shared
         shared.pipeline.forget_starts()
         producer = _Producer(
-            shared.local,
+            replace(shared.local, masked=self._masked),
             shared.rules,
             shared.placement,
             self._start,
@@ -126,8 +116,8 @@ class StepIterator(Iterator[Any]):
         return execution
 
     def _enter(self) -> None:
-        if not self._is_entered:
-            self._is_entered = True
+        if not self._progress.entered:
+            self._progress.entered = True
             self._shared.enter(self._start)
             self._entered.set()
 
@@ -140,12 +130,13 @@ class StepIterator(Iterator[Any]):
         if self._execution is None:
             self._follow_loader()
         progress = self._progress
-        if not self._is_entered and progress.step > self._start.step and not self._closed:
+        if not progress.entered and progress.step > self._start.step and not self._closed:
             self._enter()
         if not self._queue:
             self._refill()
         sent, count, progress.mark = self._queue.popleft()
         progress.step += 1
+        self._shared.followed.advance(progress)
         return self._shared.placement.receive(sent, count, self._masked)
 
     def _refill(self) -> None:
@@ -158,11 +149,11 @@ class StepIterator(Iterator[Any]):
         try:
             if group:
                 # Waiting for a first step may be a peek, which must not be taken for a divergence.
-                group.blocked, group.committed = True, self._is_entered
+                group.blocked, group.committed = True, self._progress.entered
             steps = self._execution.next()
         except BaseException as error:
-            self._failure = repr(error)
-            self._shared.give_up(self._is_entered)
+            self._failure, self._progress.stopped = repr(error), True
+            self._shared.give_up(self._progress.entered)
             raise
         finally:
             if group:
@@ -171,6 +162,7 @@ class StepIterator(Iterator[Any]):
             if not self._closed:
                 self._enter()
                 self._progress.ended = True
+                self._shared.followed.advance(self._progress)
             raise StopIteration
         self._queue.extend(steps)
 
@@ -193,7 +185,7 @@ class StepIterator(Iterator[Any]):
 
     def close(self) -> None:
         """End the threads and the worker processes. The state can still be saved."""
-        self._closed = True
+        self._closed = self._progress.stopped = True
         self._queue.clear()
         if self._execution:
             self._execution.close()

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 from infeed.block.arrays import Array
 from infeed.block.block import Block
 from infeed.block.spec import Spec, observed_spec
+from infeed.execution.dataloader_workers import check_dataloader_worker
 from infeed.execution.pipeline import Pipeline
 from infeed.execution.state import StateSerializer
 from infeed.plan.context import Context
@@ -109,6 +110,7 @@ class Cursor(Generic[T]):
     """One epoch of a pipeline, which can be saved, loaded, and opened again at any position."""
 
     def __init__(self, pipeline: Pipeline, kind: str, allocate: Callable[[int], Array] | None = None) -> None:
+        check_dataloader_worker(pipeline.plan)
         self.pipeline, self._allocate = pipeline, allocate
         self._serializer = StateSerializer(pipeline, kind)
         self.execution: Execution[T]

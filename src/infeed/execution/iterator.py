@@ -47,7 +47,12 @@ class DatasetIterator(Iterator[Any]):
             return row
         with self._lock:
             row = next(self._rows, _NO_ROW)
-            return self._next_block() if row is _NO_ROW else row
+            row = self._next_block() if row is _NO_ROW else row
+        if type(row) is RowError:
+            # Someone may keep the error, whose traceback must not keep this iterator's threads.
+            del self
+            raise row.release()
+        return row
 
     def get_next(self) -> Any:
         """As `next`, but raises `OutOfRangeError` at the end."""
@@ -69,8 +74,6 @@ class DatasetIterator(Iterator[Any]):
         remaining = iter(rows)
         first = next(remaining)
         self._rows, self._positions, self._count = remaining, block.positions, len(rows)
-        if type(first) is RowError:
-            raise first.release()
         return first
 
     def _delivered(self) -> LazyState:

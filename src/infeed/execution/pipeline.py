@@ -18,17 +18,21 @@ class EpochCounter:
     it, so that two shuffles of one source count their own epochs.
     """
 
-    __slots__ = ("_shards", "next", "provisional", "version")
+    __slots__ = ("_parts", "next", "provisional", "version")
 
     def __init__(self, provisional: bool) -> None:
         self.next, self.provisional = 0, provisional
         # The state format whose rules its epochs follow. A loaded state brings its own.
         self.version = STATE_VERSION
-        self._shards: dict[tuple[int, int], EpochCounter] = {}
+        self._parts: dict[tuple[str, int, int], EpochCounter] = {}
 
     def of_shard(self, shards: int, index: int) -> "EpochCounter":
         """Shards count on their own: read one after another, they must all see the same epoch."""
-        return self._shards.setdefault((shards, index), EpochCounter(self.provisional))
+        return self._parts.setdefault(("shard", shards, index), EpochCounter(self.provisional))
+
+    def of_worker(self, workers: int, index: int) -> "EpochCounter":
+        """So do each worker's loaders: a look at the dataset on one rank must not put that rank ahead."""
+        return self._parts.setdefault(("worker", workers, index), EpochCounter(self.provisional))
 
 
 class Pipeline(NamedTuple):

@@ -8,6 +8,7 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import Any
 
+from infeed.execution.data_digest import data_digests
 from infeed.execution.pipeline import Pipeline
 from infeed.io.paths import shown
 from infeed.ops.sources.foreign_state import checked
@@ -59,10 +60,20 @@ class StateSerializer:
             "each": "".join(digest(file)[:_FILE_DIGEST_LENGTH] for file in listed),
         }
 
+    @cached_property
+    def data(self) -> list[str]:
+        """A digest of each source in memory."""
+        return data_digests(self._pipeline.plan)
+
     def write(self, content: Mapping[str, Any], key: str = KEY) -> dict[str, str]:
         """Return a state that holds `content`, which has a `position`."""
         body: dict[str, Any] = {"version": STATE_VERSION, "rules": self.analysis.version, "kind": self._kind}
-        body |= {"plan": signature(self.analysis.plan), "files": self.files, **content}
+        body |= {
+            "plan": signature(self.analysis.plan),
+            "files": self.files,
+            "data": digest(self.data),
+            **content,
+        }
         if sources := self._pipeline.iterables():
             begun = content["position"] is not None
             body["starts"] = [checked((begun and each.reading.start) or each.snapshot()) for each in sources]
@@ -83,6 +94,12 @@ class StateSerializer:
         for saved, own in zip_longest(body["plan"], signature(analysis.plan), fillvalue="nothing"):
             if saved != own:
                 raise ValueError(f"the state is of another pipeline: it has {saved} where this one has {own}")
+        # States of format 1 have no digest.
+        if "data" in body and body["data"] != digest(self.data):
+            raise ValueError(
+                "the state is of other rows: the data in memory, or their order, have changed since it was "
+                "saved. Sort a listing of files, and seed whatever draws or splits the data"
+            )
         for source, start in zip(self._pipeline.iterables(), body.get("starts", ()), strict=False):
             source.load(start)
         self.analysis = analysis
