@@ -1,7 +1,6 @@
 """The datasets that other loaders prepared: WebDataset archives and TensorFlow Datasets folders."""
 
 import os
-import re
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -19,28 +18,12 @@ from infeed.ops.sources.tensor_slices import file_list
 from infeed.options import AUTOTUNE
 from infeed.plan.storage import checked_storage
 
-_NUMBER_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
-_MOST_PATHS = 1_000_000
-
-
-def _numbered(path: PathLike) -> list[str]:
-    """The paths that ranges such as `{000..127}` stand for."""
-    head, *parts = _NUMBER_RANGE.split(os.fsdecode(path))
-    paths = [head]
-    for first, last, tail in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
-        if not 0 < (int(last) - int(first) + 1) * len(paths) <= _MOST_PATHS:
-            raise ValueError(f"the range {{{first}..{last}}} must ascend, and give at most {_MOST_PATHS} paths")
-        width = len(first) if first.startswith("0") else 0
-        numbers = [str(number).zfill(width) for number in range(int(first), int(last) + 1)]
-        paths = [start + number + tail for start in paths for number in numbers]
-    return paths
-
 
 class TarDataset(Dataset):
     """The samples of WebDataset archives, plain or gzip: `{"__key__": str, extension: bytes, ...}`.
 
-    Neighbouring files whose paths agree up to the first dot of the name form a sample. `paths` may hold
-    ranges, as in "train-{000..127}.tar". A damaged archive gives its whole samples, then `DataLossError`.
+    Neighbouring files whose paths agree up to the first dot of the name form a sample.
+    A damaged archive gives its whole samples, then `DataLossError`.
     """
 
     def __init__(
@@ -52,9 +35,6 @@ class TarDataset(Dataset):
         storage_options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> None:
-        if not isinstance(paths, Dataset):
-            given = [paths] if isinstance(paths, str | bytes | os.PathLike) else paths
-            paths = [path for each in given for path in _numbered(each)]
         compression = checks.compression(compression_type)
         make = partial(TarFile, compression=compression, name=name)
         super().__init__(read_files(paths, make, num_parallel_reads, storage_options=storage_options))

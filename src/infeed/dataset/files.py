@@ -19,6 +19,7 @@ from infeed.ops.sources.tensor_slices import file_list
 from infeed.options import AUTOTUNE
 from infeed.plan.node import File
 from infeed.plan.storage import StorageOptions, checked_storage, for_every_url
+from infeed.plan.specs import static_spec
 
 Paths = PathLike | Iterable[PathLike] | Dataset
 # Opening a URL is mostly waiting.
@@ -43,6 +44,11 @@ def _files(paths: Any, storage: StorageOptions | None) -> list[File]:
     return paths if isinstance(paths, list) and paths and type(paths[0]) is File else find_files(paths, storage)
 
 
+def _check_paths(spec: Spec | None) -> None:
+    if spec is not None and not (isinstance(spec, TensorSpec) and spec.dtype in (str, bytes, object)):
+        raise TypeError(f"a dataset of paths must have text for rows, but it has {spec}")
+
+
 def read_files(
     paths: Paths | list[File],
     make: Callable[..., FileSource],
@@ -53,6 +59,8 @@ def read_files(
 ) -> Pipeline:
     """Read `make(file=...)` for each path: one after another, or a row in turn from `num_parallel_reads`."""
     cycle, storage = checks.files_at_once(num_parallel_reads), checked_storage(storage_options)
+    if isinstance(paths, Dataset):
+        _check_paths(static_spec(paths.plan))
     files = [] if isinstance(paths, Dataset) else _files(paths, storage)
     sample = make(file=files[0] if files else File("", 0))
     if len(files) == 1:
@@ -86,9 +94,10 @@ def text_fields(encoding: str, compression_type: str | None) -> dict[str, Any]:
 class TFRecordDataset(Dataset):
     """The records of TFRecord files, as `bytes`. Checksums are always verified.
 
-    `filenames` is a path, a URL, a glob, a list of them or a dataset of them. `compression_type` is "GZIP",
-    "ZLIB", "BZ2", "XZ", "ZSTD" or ""; None goes by the extension.
-    A damaged file gives its good records, then `DataLossError`. `storage_options` goes to fsspec.
+    `filenames` is a file, a folder, a glob or a range such as "part-{000..127}.tfrecord", as a path or a URL;
+    or a list or a dataset of those. `compression_type` is "GZIP", "ZLIB", "BZ2", "XZ", "ZSTD" or ""; None goes
+    by the extension. A damaged file gives its good records, then `DataLossError`.
+    `storage_options` goes to fsspec.
     """
 
     def __init__(

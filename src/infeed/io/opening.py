@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import re
 import sys
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
@@ -22,6 +23,8 @@ _EXTENSIONS = {
     **dict.fromkeys((".zst", ".zstd", ".tzst"), "ZSTD"),
 }
 WINDOW_BITS = {"GZIP": 31, "ZLIB": 15}
+# As in "train.tfrecord.gz-00000-of-00128".
+_SHARD_NUMBER = re.compile(r"[-_.]\d+-of-\d+$")
 _COMPRESSED_CHUNK = 1 << 17
 _LARGEST_PIECE = 1 << 20
 
@@ -34,7 +37,7 @@ def file_name(path: str) -> str:
 def compression_of(path: str, given: str | None = None) -> str:
     """GZIP, ZLIB, BZ2, XZ, ZSTD or the empty string: the one given, or else what the extension implies."""
     if given is None:
-        return _EXTENSIONS.get(os.path.splitext(file_name(path))[1].lower(), "")
+        return _EXTENSIONS.get(os.path.splitext(_SHARD_NUMBER.sub("", file_name(path)))[1].lower(), "")
     if not isinstance(given, str) or given.upper() not in ("", *_EXTENSIONS.values()):
         choices = "'GZIP', 'ZLIB', 'BZ2', 'XZ', 'ZSTD', '' or None"
         raise ValueError(f"compression_type must be {choices}, not {given!r}")

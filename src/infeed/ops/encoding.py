@@ -1,12 +1,15 @@
 """Values as JSON data and raw arrays, and back. Nothing that is read can name code to import or run."""
 
 import base64
+import datetime
 import sys
 import weakref
 from collections import namedtuple
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from functools import cache
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import numpy as np
 from numpy.lib import format as npy
@@ -16,6 +19,8 @@ from infeed.block.structure import LEAF, MIXED, Structure
 from infeed.errors import import_extra
 
 _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+# Parquet gives these for decimals and times, and for any date inside a list of structs or a map.
+_MOMENTS: dict[str, Any] = {kind.__name__: kind for kind in (datetime.date, datetime.time, datetime.datetime)}
 # A class that was made inside a function cannot be found by its name.
 _NAMED_TUPLES: "weakref.WeakValueDictionary[tuple[str, ...], type]" = weakref.WeakValueDictionary()
 
@@ -81,6 +86,14 @@ def encode_value(value: Any, other: Callable[[Any], Any] | None = None) -> Any:
         return [kind.__name__, base64.b64encode(value).decode()]
     if kind is complex:
         return ["complex", value.real, value.imag]
+    if kind is Decimal:
+        return ["decimal", str(value)]
+    if kind in _MOMENTS.values():
+        zone = getattr(value, "tzinfo", None)
+        if zone is None or isinstance(zone, datetime.timezone) or getattr(zone, "key", None):
+            return [kind.__name__, value.isoformat(), getattr(zone, "key", None)]
+    if kind is datetime.timedelta:
+        return ["timedelta", value.days, value.seconds, value.microseconds]
     if kind in _CONTAINERS.values():
         return [kind.__name__, *[encode_value(item, other) for item in value]]
     if kind is dict:
@@ -111,6 +124,16 @@ def decode_value(data: Any) -> Any:
         return import_extra("torch", "torch").from_numpy(decode_value(parts[0]))
     if kind == "complex":
         return complex(*parts)
+    if kind == "decimal":
+        return Decimal(parts[0])
+    if kind in _MOMENTS:
+        moment = _MOMENTS[kind].fromisoformat(parts[0])
+        if not parts[1]:
+            return moment
+        zone = ZoneInfo(parts[1])
+        return moment.astimezone(zone) if kind == "datetime" else moment.replace(tzinfo=zone)
+    if kind == "timedelta":
+        return datetime.timedelta(*parts)
     if kind == "named":
         return _decode_class(parts[0])._make(map(decode_value, parts[1:]))
     if kind == "objects":
