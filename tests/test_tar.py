@@ -57,7 +57,7 @@ def test_keys_and_extensions(tmp_path):
         ("v1.0/a.Seg.PNG", b"1"),
         ("README", b"no extension"),
         ("v1.0/._a.txt", b"macOS"),
-        ("v1.0/a.link", b"", tarfile.SYMTYPE),
+        ("v1.0/latest", b"", tarfile.SYMTYPE),
         ("v1.0/a.d", b"", tarfile.DIRTYPE),
         ("v1.0/a.txt", b""),
         ("__meta__/b.txt", b"metadata"),

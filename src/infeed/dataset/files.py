@@ -18,8 +18,8 @@ from infeed.ops.interleave.node import Interleave
 from infeed.ops.sources.tensor_slices import file_list
 from infeed.options import AUTOTUNE
 from infeed.plan.node import File
-from infeed.plan.storage import StorageOptions, checked_storage, for_every_url
 from infeed.plan.specs import static_spec
+from infeed.plan.storage import StorageOptions, checked_storage, for_every_url
 
 Paths = PathLike | Iterable[PathLike] | Dataset
 # Opening a URL is mostly waiting.

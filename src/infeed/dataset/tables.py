@@ -100,6 +100,7 @@ class ParquetDataset(Dataset):
 
     A list of numbers is an array, any other list a list, and a struct a nested dict. A null is None, and a
     batch that holds one is an object array; `fill_nulls={"column": value}` gives a value in its place.
+    A column that only some files have is null in the others, and folders named `key=value` give columns too.
     """
 
     def __init__(
@@ -115,7 +116,9 @@ class ParquetDataset(Dataset):
         common = _common(columns, fill_nulls, name)
         from infeed.formats.parquet.reader import ParquetFile
 
-        super().__init__(_read(paths, partial(ParquetFile, **common), num_parallel_reads, storage_options))
+        super().__init__(
+            _read_as_one(paths, partial(ParquetFile, **common), num_parallel_reads, storage_options)
+        )
 
 
 class CsvDataset(Dataset):

@@ -1,6 +1,5 @@
 """Finding local files by a path, a glob or a `file:` URL."""
 
-import errno
 import glob
 import os
 import re
@@ -24,9 +23,7 @@ def size(name: str) -> int | None:
         status = os.stat(path)
     except FileNotFoundError:
         if os.path.islink(path):
-            raise FileNotFoundError(
-                errno.ENOENT, "a link leads nowhere", path, None, os.readlink(path)
-            ) from None
+            raise FileNotFoundError(f"{path!r} is a link to {os.readlink(path)!r}, which is missing") from None
         raise
     return None if stat.S_ISDIR(status.st_mode) else status.st_size
 

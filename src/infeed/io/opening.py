@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from isal import isal_zlib
 
@@ -15,6 +15,7 @@ from infeed.errors import DataLossError, import_extra
 from infeed.io.urls import is_url, links, shown
 from infeed.plan.node import File
 
+T = TypeVar("T")
 _EXTENSIONS = {
     **dict.fromkeys((".gz", ".gzip", ".tgz"), "GZIP"),
     **dict.fromkeys((".zlib", ".zz"), "ZLIB"),
@@ -59,10 +60,29 @@ def open_raw(file: File, stop: int | None = None) -> io.RawIOBase:
         from infeed.io.remote.reading import open_remote
 
         return open_remote(file, stop)
-    return io.FileIO(file.path) if stop is None else _FileStart(file.path, stop)
+    return _LocalFile(file.path) if stop is None else _FileStart(file.path, stop)
 
 
-class _FileStart(io.FileIO):
+class _LocalFile(io.FileIO):
+    """A file whose end is an error if it has shrunk since it was opened."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self._size = os.fstat(self.fileno()).st_size
+
+    def readinto(self, buffer: Any) -> Any:
+        return super().readinto(buffer) or self._ended(0)
+
+    def read(self, size: int | None = -1) -> Any:
+        return super().read(size) or self._ended(b"")
+
+    def _ended(self, nothing: T) -> T:
+        if (size := os.fstat(self.fileno()).st_size) < self._size:
+            raise DataLossError(f"the file shrank from {self._size} to {size} bytes while it was read")
+        return nothing
+
+
+class _FileStart(_LocalFile):
     """The bytes of a local file before `stop`."""
 
     def __init__(self, path: str, stop: int) -> None:
@@ -72,7 +92,7 @@ class _FileStart(io.FileIO):
     def readinto(self, buffer: Any) -> Any:
         return super().readinto(memoryview(buffer).cast("B")[: max(self._stop - self.tell(), 0)])
 
-    def read(self, size: int | None = -1) -> bytes:
+    def read(self, size: int | None = -1) -> Any:
         left = max(self._stop - self.tell(), 0)
         return super().read(left if size is None or size < 0 else min(size, left))
 

@@ -27,7 +27,7 @@ _MARKER = re.compile(
 
 def _names(patterns: Any) -> list[str]:
     is_many = isinstance(patterns, Iterable) and not isinstance(patterns, str | bytes | Mapping | io.IOBase)
-    given = list(patterns) if is_many and getattr(patterns, "ndim", 1) else [patterns]
+    given = list(patterns) if is_many and getattr(patterns, "shape", None) != () else [patterns]
     for each in given:
         if not isinstance(each, str | bytes | os.PathLike):
             raise never_skipped(TypeError(f"a path must be a str, bytes or Path, not {type(each).__name__}"))
@@ -91,10 +91,9 @@ def _remote_matches(patterns: list[str], storage: StorageOptions | None) -> list
         files = [file for file in found if _is_wanted(file.path, pattern)]
         if not files and _may_be_folder(pattern):
             (inside,) = _remote_matches([f"{pattern.rstrip('/')}/**"], storage)
-            depth = pattern.rstrip("/").count("/")
-            files = _plain_table(
-                [file for file in inside if "/." not in "/" + file.path.split("/", depth + 1)[-1]]
-            )
+            depth = pattern.rstrip("/").count("/") + 1
+            hidden = re.compile(rf"([^/]*/){{{depth},}}\.")
+            files = _plain_table([file for file in inside if not hidden.match(file.path)])
         results.append(files)
     return results
 

@@ -13,6 +13,7 @@ from infeed.block.columns import Column, Dense, Objects, Ragged
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF, Structure
 from infeed.block.values import columns_of
+from infeed.errors import never_skipped
 
 Values = tuple[Structure, Sequence[Column]]
 _LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
@@ -66,16 +67,23 @@ def spec_of(kind: Any) -> Spec:
 
 def _nested(tensor: Any) -> Any:
     kind = tensor.value_type
-    for size in reversed(tensor.shape):
+    for size in reversed(_places(tensor).shape):
         kind = pa.list_(kind, size)
     return kind
+
+
+def _places(tensor: Any) -> Array:
+    """Where each item of a tensor is stored. Its `shape` is as stored, before its axes are permuted."""
+    return np.arange(np.prod(tensor.shape, dtype=int)).reshape(tensor.shape).transpose(tensor.permutation)
 
 
 def _decoded(array: Any) -> Any:
     kind = array.type
     if isinstance(kind, pa.FixedShapeTensorType):
-        items = array.storage.values
-        for size in reversed(kind.shape):
+        items, places = array.storage.values, _places(kind)
+        if not places.flags.c_contiguous:
+            items = items.take(np.add.outer(np.arange(0, len(items), places.size), places.ravel()).ravel())
+        for size in reversed(places.shape):
             items = pa.FixedSizeListArray.from_arrays(items, size)
         items = items.slice(array.offset, len(array))
         return pc.if_else(array.is_valid(), items, None) if array.null_count else items
@@ -194,7 +202,8 @@ def filler(value: Any, kind: Any, name: str) -> Any:
             return given.cast(kind)[0]
     except (pa.ArrowException, OverflowError):
         pass
-    raise ValueError(f"fill_nulls gives {value!r} for column {name!r}, which its type, {kind}, cannot hold")
+    problem = f"fill_nulls gives {value!r} for column {name!r}, which its type, {kind}, cannot hold"
+    raise never_skipped(ValueError(problem))
 
 
 def filled(array: Any, name: str, fills: Mapping[str, Any]) -> Any:

@@ -17,7 +17,7 @@ from infeed.block.arrays import Array, Indices
 from infeed.block.block import Block
 from infeed.block.positions import Positions, State
 from infeed.block.row_errors import RowError
-from infeed.errors import DataLossError
+from infeed.errors import DataLossError, never_skipped
 from infeed.formats.common import decoding
 from infeed.formats.common.arrow_columns import Values
 from infeed.formats.common.buffering import ReadBuffer
@@ -34,6 +34,10 @@ _FIRST_READ = 1 << 16
 # Arrow's parsers pass over their input several times, which is quickest while it stays in the CPU's cache.
 _PIECES_IN_READ = 4
 _Found = TypeVar("_Found")
+
+
+class Ambiguity(str):
+    """A bad record's reason, where an argument would make it a good one. `ignore_errors` raises it."""
 
 
 class Rows(NamedTuple):
@@ -132,6 +136,8 @@ class ChunkedFile(UntypedFile):
                 buffer = pa.allocate_buffer(min(kept + max(reader.read_size, kept), decoding.LONGEST_LINE + 2))
                 data, error = reader.read_into(bytes_of(buffer))
                 offset, ended = reader.offset, len(data) < buffer.size and not error
+                if not offset and (problem := decoding.start_problem(data.data, "utf-8")):
+                    raise self.refusal(f"the file {problem}")
                 start = len(codecs.BOM_UTF8) * (not offset and data[:3].tobytes() == codecs.BOM_UTF8)
                 # An LF may yet follow a CR.
                 stop = len(data) - bool(len(data) and not ended and data[-1] == CR)
@@ -184,5 +190,6 @@ class ChunkedFile(UntypedFile):
         row_errors = {}
         for row, (start, reason) in rows.problems.items():
             error = self.damage(f"line {line + ends.searchsorted(start)} {reason}", first + row)
+            error = never_skipped(error) if isinstance(reason, Ambiguity) else error
             row_errors[row] = RowError(error, self.label).locate(None, {})
         return Block.around_errors(rows.values, row_errors, origins, positions)

@@ -8,7 +8,7 @@ from infeed.block.block import Block
 from infeed.block.origins import RECORD, new_origins
 from infeed.block.positions import Positions, State
 from infeed.block.row_errors import RowError
-from infeed.errors import DataLossError
+from infeed.errors import DataLossError, never_skipped
 from infeed.io.paths import shown
 from infeed.plan.context import Context
 from infeed.plan.node import File, Source
@@ -64,6 +64,10 @@ class FileSource(Source):
     def damage(self, problem: object, record: int, offset: int | None = None) -> DataLossError:
         place = f"record {record}" + ("" if offset is None else f", byte offset {offset}")
         return DataLossError(f"{shown(self.file.path)}: {problem} (at {place})")
+
+    def refusal(self, problem: str) -> ValueError:
+        """An error that only another argument or another file can put right, so `ignore_errors` raises it."""
+        return never_skipped(ValueError(f"{shown(self.file.path)}: {problem}"))
 
     def located(self, error: Exception, record: int, offset: int | None = None) -> Exception:
         """An error from reading, with the file and the place added if it reports damage."""

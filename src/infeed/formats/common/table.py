@@ -7,9 +7,9 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from infeed.block.row_errors import RowError
-from infeed.errors import DataLossError, never_skipped
+from infeed.errors import DataLossError
 from infeed.formats.common.source import FileSource
-from infeed.io.paths import find_files, shown
+from infeed.io.paths import find_files
 from infeed.plan.context import Context
 from infeed.plan.retained import Key, retained
 
@@ -18,29 +18,6 @@ SAMPLE_ROWS = 10_000
 SAMPLE_BYTES = 1 << 23
 SAMPLE_FILES = 256
 _MOST_NAMES_SHOWN = 30
-
-
-class TableFile(FileSource):
-    """One file of a table, whose rows are dicts of the wanted `columns`."""
-
-    columns: tuple[str, ...] | None = None
-    fills: Mapping[str, Any] = field(default_factory=dict)
-
-    def arguments(self) -> dict[str, Any]:
-        own = {"columns": self.columns and list(self.columns), "fill_nulls": dict(self.fills) or None}
-        return {**own, **super().arguments()}
-
-    def refusal(self, problem: str) -> ValueError:
-        return never_skipped(ValueError(f"{shown(self.file.path)}: {problem}"))
-
-    def require(self, argument: str, wanted: Iterable[str], names: Sequence[str], hint: str = "") -> None:
-        known = set(names)
-        for name in wanted:
-            if name not in known:
-                found = ", ".join(repr(each[:80]) for each in names[:_MOST_NAMES_SHOWN]) or "none"
-                more = ", ..." * (len(names) > _MOST_NAMES_SHOWN)
-                problem = f"{argument} names {name!r}, but the columns are {found}{more}{hint}"
-                raise self.refusal(problem)
 
 
 class Table(Key):
@@ -56,10 +33,53 @@ _LISTED: WeakKeyDictionary[Any, dict[tuple[int, str], Table]] = WeakKeyDictionar
 _LOCKS: WeakKeyDictionary[Any, WeakKeyDictionary[Table, threading.Lock]] = WeakKeyDictionary()
 
 
+class TableFile(FileSource):
+    """One file of a table, whose rows are dicts of the wanted `columns`."""
+
+    columns: tuple[str, ...] | None = None
+    fills: Mapping[str, Any] = field(default_factory=dict)
+    table: Table = field(default_factory=Table)
+
+    def arguments(self) -> dict[str, Any]:
+        own = {"columns": self.columns and list(self.columns), "fill_nulls": dict(self.fills) or None}
+        return {**own, **super().arguments()}
+
+    def require(self, argument: str, wanted: Iterable[str], names: Sequence[str], hint: str = "") -> None:
+        known = set(names)
+        for name in wanted:
+            if name not in known:
+                found = ", ".join(repr(each[:80]) for each in names[:_MOST_NAMES_SHOWN]) or "none"
+                more = ", ..." * (len(names) > _MOST_NAMES_SHOWN)
+                problem = f"{argument} names {name!r}, but the columns are {found}{more}{hint}"
+                raise self.refusal(problem)
+
+    def types(self, context: Context | None = None) -> Any:
+        table = self._table(context)
+        locks = _LOCKS.setdefault(context.run, WeakKeyDictionary()) if context else WeakKeyDictionary()
+        with locks.setdefault(table, threading.Lock()):
+            return retained(table, lambda: self.table_types(table.paths or [self.file.path]))
+
+    def table_types(self, paths: Sequence[str]) -> Any:
+        """Work out what holds for all these files. `types` does so once for each table."""
+        raise NotImplementedError
+
+    def _table(self, context: Context | None) -> Table:
+        listed = getattr(context, "listed", ())
+        if context and len(self.table.paths) <= 1 < len(listed):
+            tables = _LISTED.setdefault(context.run, {})
+            key = (
+                id(listed),
+                repr((self.kind, getattr(self, "compression", None), self.replace(span=None).arguments())),
+            )
+            table = tables.get(key) or tables.setdefault(key, Table(listed))
+            if self.file.path in table.members:
+                return table
+        return self.table if self.file.path in self.table.members else Table()
+
+
 class UntypedFile(TableFile):
     """A format that states no types. They come from the first rows of the table, whichever files hold them."""
 
-    table: Table = field(default_factory=Table)
     encoding: str = "utf-8"
     compression: str | None = None
 
@@ -73,24 +93,8 @@ class UntypedFile(TableFile):
     def infer(self, pieces: Sequence[Any]) -> Any:
         raise NotImplementedError
 
-    def types(self, context: Context | None = None) -> Any:
-        table = self._table(context)
-        locks = _LOCKS.setdefault(context.run, WeakKeyDictionary()) if context else WeakKeyDictionary()
-        with locks.setdefault(table, threading.Lock()):
-            return retained(table, lambda: self.table_types(table.paths or [self.file.path]))
-
     def table_types(self, paths: Sequence[str]) -> Any:
         return self.infer(list(self.sample(paths)))
-
-    def _table(self, context: Context | None) -> Table:
-        listed = getattr(context, "listed", ())
-        if context and len(self.table.paths) <= 1 < len(listed):
-            tables = _LISTED.setdefault(context.run, {})
-            key = id(listed), repr((self.kind, self.compression, self.replace(span=None).arguments()))
-            table = tables.get(key) or tables.setdefault(key, Table(listed))
-            if self.file.path in table.members:
-                return table
-        return self.table if self.file.path in self.table.members else Table()
 
     def samples_of(self, paths: Sequence[str]) -> Iterator[tuple[Any, Sequence[int]]]:
         """What `samples` gives, for one file after another."""

@@ -16,6 +16,7 @@ from pyarrow import types
 from infeed.block.columns import Column, Objects
 from infeed.block.values import column_of
 from infeed.formats.common.arrow_columns import column_of_array, filled, mask, numpy_dtype
+from infeed.formats.common.chunks import Ambiguity
 from infeed.formats.jsonl.values import integer_type
 
 # In a column that is not text.
@@ -55,6 +56,8 @@ class Notation(NamedTuple):
 
     decimal: str = "."
     thousands: str | None = None
+    # Whether the user gave a mark.
+    declared: bool = False
 
     def plain(self, cells: Any) -> Any:
         """Text cells without spaces around them, and numbers in this notation as Python would write them."""
@@ -182,7 +185,8 @@ def converted(
         try:
             rows[row] = _value(cell, kind, dtype)
         except (ValueError, ArithmeticError):
-            rows[row], problems[row] = np.zeros((), dtype)[()], _problem(texts[row].as_py(), kind, name)
+            rows[row] = np.zeros((), dtype)[()]
+            problems[row] = _problem(texts[row].as_py(), kind, notation, name)
     return (Objects(rows) if temporal else column_of(rows)), problems
 
 
@@ -216,8 +220,11 @@ def _value(cell: str, kind: Kind, dtype: np.dtype[Any]) -> Any:
     return int(cell) if re.fullmatch(_INTEGER, cell) else np.float64(cell)
 
 
-def _problem(cell: str, kind: Kind, name: str) -> str:
+def _problem(cell: str, kind: Kind, notation: Notation, name: str) -> str:
     found = f"has {cell[:60]!r} in column {name!r}, which is {'declared' if kind.declared else 'otherwise'}"
     options = ["decimal=", "thousands="] if re.fullmatch(r"[-+]?\d[\d.,\s]*[.,\s]\d+", cell) else []
     fix = ", ".join([*options, "or " * bool(options) + f"dtypes={{{name!r}: str}} to read the column as text"])
-    return f"{found} {numpy_dtype(kind.type)}: pass {fix}"
+    problem = f"{found} {numpy_dtype(kind.type)}: pass {fix}"
+    is_marked = options and is_number(cell) and not re.fullmatch(_NUMBER, cell) and not notation.declared
+    is_code = re.fullmatch(_INTEGER, cell.strip()) and types.is_integer(kind.type) and not kind.declared
+    return Ambiguity(problem) if is_marked or is_code else problem

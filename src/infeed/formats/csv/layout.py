@@ -15,6 +15,7 @@ from infeed.formats.csv.syntax import Syntax
 
 HEAD_LINES = 200
 _Names = Sequence[str] | None
+_DIGITS = re.compile(r"\d+")
 _DELIMITERS = ",;\t|"
 _EXCEL_HINT = re.compile(rb'"?sep=([\t -~])"?[ ,;\t]*(?:\r\n|\r|\n)')
 _DECIMAL_COMMA = re.compile(
@@ -158,8 +159,9 @@ def layout_of(
         raise Ambiguous("the header has a stray quote: pass skip_rows=, delimiter= or quoted=False")
     header = head.cells(top) if names is None else names
     first = top + (names is None)
-    below = head.columns(first, len(head.widths), len(header)) if delimiter == ";" or not header[-1] else []
-    if names is None and skip_rows is None and _is_data(header):
+    header = _fitted(header, head, first)
+    below = head.columns(first, len(head.widths), len(header))
+    if names is None and skip_rows is None and _is_data(header, below):
         line = head.text(top)[:60].decode(errors="replace").strip()
         raise Ambiguous(
             f"the first line looks like data, not a header ({line!r}): "
@@ -174,12 +176,48 @@ def layout_of(
     return Layout(head.syntax, found, skipped + head.starts[first], "," if commas else ".")
 
 
-def _is_data(cells: Sequence[str]) -> bool:
-    """Some names are numbers, such as years, or the positions that pandas writes; few are fractions."""
+def _fitted(header: Sequence[str], head: _Head, first: int) -> Sequence[str]:
+    """The header with or without an empty last cell, as the rows below it have it."""
+    widths = set(head.widths[first:]) - {BROKEN}
+    if not widths or len(header) in widths:
+        return header
+    if head.width == len(header) + 1 and not any(head.columns(first, len(head.widths), head.width)[-1]):
+        return [*header, ""]
+    if head.width == len(header) - 1 and not header[-1]:
+        return header[:-1]
+    if len(head.widths) - first > 1:
+        raise Ambiguous(
+            f"the header has {len(header)} cells, but the rows have {head.width} (split at "
+            f"{head.syntax.delimiter!r}): pass delimiter=, skip_rows= or names="
+        )
+    return header
+
+
+def _is_data(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
+    """Whether a cell of the first line looks like those below it, as "7.jpg" does above "12.jpg"."""
     numbers = [cell for cell in cells if is_number(cell)]
-    if numbers == list(map(str, range(len(numbers)))) and len(numbers) != 1:
-        return False
-    return len(numbers) == len(cells) != cells.count("0") or not all(map(str.isdigit, numbers))
+    # Years in a row are names, as are the positions that pandas writes, unless they could be a row's values.
+    start = int(numbers[0]) if numbers and re.fullmatch("0|[12][0-9]{3}", numbers[0]) else 0
+    is_run = len(numbers) > 1 and numbers == list(map(str, range(start, start + len(numbers))))
+    are_names = is_run and (
+        2 < len(numbers) < len(cells)
+        or not all(
+            each.isdigit()
+            for name, column in zip(cells, below, strict=True)
+            if name in numbers
+            for each in column
+        )
+    )
+    # Files that were joined repeat their header.
+    rows = [row for row in zip(*below, strict=True) if list(row) != list(cells)]
+    for place, cell in enumerate(cells):
+        column = [row[place] for row in rows if row[place]]
+        if is_number(cell):
+            if not are_names and 2 * sum(map(is_number, column)) >= len(column):
+                return True
+        elif cell and _DIGITS.sub("0", "\0".join(column)).split("\0").count(_DIGITS.sub("0", cell)) > 1:
+            return True
+    return False
 
 
 def _has_decimal_commas(cells: Sequence[str]) -> bool:

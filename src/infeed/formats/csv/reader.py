@@ -20,7 +20,7 @@ from infeed.block.spec import Spec
 from infeed.block.structure import dict_of
 from infeed.errors import DataLossError
 from infeed.formats.common.arrow_columns import spec_of
-from infeed.formats.common.chunks import Chunk, ChunkedFile, Rows, bytes_of, line_ends
+from infeed.formats.common.chunks import Ambiguity, Chunk, ChunkedFile, Rows, bytes_of, line_ends
 from infeed.formats.common.line_kernels import after_last_line, find
 from infeed.formats.common.pieces import SeekableFile
 from infeed.formats.csv import cells as csv_cells
@@ -36,6 +36,12 @@ from infeed.plan.stream import Stream
 _LOGGER = logging.getLogger("infeed")
 _FIRST_HEAD, _LARGEST_HEAD = 1 << 16, 1 << 22
 _LINE_END = re.compile(rb"\r\n|\r|\n")
+# Files with these delimiters are often written with no quoting at all.
+_OFTEN_UNQUOTED = "\t|"
+_SWALLOWS = Ambiguity(
+    "opens a quote that takes in lines which look like rows: "
+    "pass quoted=False if quotes are plain text, or quoted=True if the cell does span lines"
+)
 
 
 class _Plan(NamedTuple):
@@ -139,7 +145,9 @@ class CsvFile(ChunkedFile, SeekableFile):
             return None
         names = [name for name in layout.names if name is not None]
         if any(name.encode(errors="ignore").decode() != name for name in names):
-            raise DataLossError(f"the header {self.undecodable}")
+            raise self.refusal(f"the header {self.undecodable}")
+        if ended and data.strip() == b'""':
+            return None  # This is how pandas saves a frame with no columns.
         hint = " (if they are not, pass delimiter=, skip_rows= or names=)"
         self.require("columns", self.columns or (), names, hint)
         self.require("dtypes", filter(None, self.dtypes), names, hint)
@@ -151,7 +159,8 @@ class CsvFile(ChunkedFile, SeekableFile):
         decimal = self.decimal or {".": ",", ",": "."}.get(self.thousands or "", layout.decimal)
         wanted = {name: places[name] for name in self.columns or names}
         offset, line = offset + layout.start, line + len(_LINE_END.findall(data, 0, layout.start))
-        return _Plan(layout.syntax, Notation(decimal, self.thousands), len(layout.names), wanted, offset, line)
+        notation = Notation(decimal, self.thousands, bool(self.decimal or self.thousands))
+        return _Plan(layout.syntax, notation, len(layout.names), wanted, offset, line)
 
     def samples(self) -> Iterator[tuple[Any, Sequence[int]]]:
         if (plan := self._plan()) is None:
@@ -289,7 +298,8 @@ class _Parser:
             bad = {row: text or self.source.undecodable for row, text in problems.items()} | bad
         columns = [done[name] for name in plan.wanted]
         structure, count = dict_of(list(plan.wanted)), len(columns[0])
-        if not bad and (records is None or len(records.table) == count):
+        swallowing = self._swallowing(buffer, found)
+        if not bad and not swallowing and (records is None or len(records.table) == count):
             return Rows(count, (structure, columns))
         table = (records or plan.syntax.records(buffer, plan.width, True)).table
         fits = table[:, CELLS] == plan.width
@@ -297,9 +307,27 @@ class _Parser:
         if 0 in reasons and chunk.offset == plan.offset:
             reasons[0] += "; if this line is part of the header, pass skip_rows=, with names= if need be"
         reasons |= {row: self._misshapen(table[row, CELLS]) for row in (~fits).nonzero()[0].tolist()}
-        good = np.delete(np.arange(count), list(bad))
+        reasons |= dict.fromkeys(swallowing, _SWALLOWS)
+        good = np.flatnonzero(~np.isin(fits.nonzero()[0], list(reasons)))
         values = (structure, [column.take(good) for column in columns]) if len(good) else None
         return Rows(len(table), values, {row: (table[row, START], text) for row, text in reasons.items()})
+
+    def _swallowing(self, buffer: Any, found: _Found) -> list[int]:
+        """The records that span lines, each of which would be a whole row if quotes were plain text."""
+        syntax, width = self.plan.syntax, self.plan.width
+        is_one_a_line = found.records is None and (found.longest or 0) < buffer.size
+        if self.source.quoted or not syntax.quotes or syntax.delimiter not in _OFTEN_UNQUOTED or is_one_a_line:
+            return []
+        starts = np.append((found.records or syntax.records(buffer, width, True)).table[:, START], buffer.size)
+        data, mark = bytes_of(buffer), syntax.delimiter.encode()
+        spanning = np.diff(line_ends(data).nonzero()[0].searchsorted(starts)) > 1
+        spanning[-1:] = True
+        swallowing = []
+        for row in spanning.nonzero()[0].tolist():
+            lines = data[starts[row] : starts[row + 1]].tobytes().splitlines()
+            marks = [line.count(mark) for line in lines if line.strip(b" \t" + mark)]
+            swallowing += [row] * (len(marks) > 1 and set(marks) == {width - 1})
+        return swallowing
 
     def _misshapen(self, cells: int) -> str:
         if cells == BROKEN:

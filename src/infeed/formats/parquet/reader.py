@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from typing import Any, ClassVar
@@ -19,8 +19,9 @@ from infeed.errors import DataLossError
 from infeed.formats.common.arrow_columns import filled, spec_of, values_of
 from infeed.formats.common.source import FileSource
 from infeed.formats.common.table import TableFile
+from infeed.formats.parquet.schemas import Columns, TableTypes, partition_types, unified
 from infeed.io.opening import compression_of, has_ranges, open_file, open_raw
-from infeed.io.paths import is_url
+from infeed.io.paths import find_files, is_url
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf, SpecUnknown
 from infeed.plan.stream import Stream
@@ -30,6 +31,8 @@ _MAGIC = b"PAR1"
 _BATCH_ROWS, _BATCH_BYTES = 1 << 16, 1 << 23
 # For each column that is being read.
 _BUFFER_BYTES = 1 << 20
+# Of local files. Of URLs, only the first and the last are looked at ahead of their turn.
+_SAMPLED_SCHEMAS = 32
 
 
 class ParquetFile(TableFile):
@@ -72,10 +75,36 @@ class ParquetFile(TableFile):
         try:
             with self._opened() as (reader, _):
                 schema = reader.schema_arrow
-                fields = {name: pa.nulls(0, schema.field(name).type) for name in self._names(schema)}
-                return {name: spec_of(filled(empty, name, self.fills).type) for name, empty in fields.items()}
+            columns = self._columns(schema, self.types())
+            batch = pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema=schema)
+            empty = zip(columns.names, columns.arrays(batch), strict=True)
+            return {name: spec_of(filled(array, name, self.fills).type) for name, array in empty}
         except (DataLossError, OSError, ValueError) as error:
             raise SpecUnknown from error
+
+    def _schemas(self, paths: Iterable[str]) -> Generator[Any, None, None]:
+        for path in paths:
+            try:
+                with self.replace(file=find_files(path, self.file.storage)[0])._opened() as (reader, _):
+                    yield reader.schema_arrow
+            except (DataLossError, OSError, ValueError) as error:
+                # A file's own errors are reported when its turn comes.
+                if RowError(error).transient:
+                    raise
+
+    def table_types(self, paths: Sequence[str]) -> TableTypes:
+        """Unify the schemas of some files, and of as many more as it takes to find each named column."""
+        partitions, fields = partition_types(paths), dict[str, Any]()
+        if len(paths) > 1:
+            count = min(len(paths), 2 if is_url(paths[0]) else _SAMPLED_SCHEMAS)
+            spread = [paths[n * (len(paths) - 1) // (count - 1)] for n in range(count)]
+            fields, others = unified({}, self._schemas(spread)), self._schemas(reversed(paths))
+            while {*(self.columns or ()), *self.fills} - {*fields, *partitions}:
+                if (schema := next(others, None)) is None:
+                    break
+                fields = unified(fields, [schema])
+            others.close()
+        return TableTypes(fields, partitions)
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[Any, bool]]:
@@ -90,7 +119,12 @@ class ParquetFile(TableFile):
                     shutil.copyfileobj(contents, source)
             with self._damage_named(0):
                 reader = pq.ParquetFile(
-                    source, buffer_size=_BUFFER_BYTES, pre_buffer=False, page_checksum_verification=True
+                    source,
+                    buffer_size=_BUFFER_BYTES,
+                    pre_buffer=False,
+                    page_checksum_verification=True,
+                    # Nanoseconds end in the year 2262, and Spark, which writes these, keeps microseconds.
+                    coerce_int96_timestamp_unit="us",
                 )
             yield reader, native
 
@@ -104,32 +138,39 @@ class ParquetFile(TableFile):
                 raise
             raise self.damage(str(error).strip(), record) from None
 
-    def _names(self, schema: Any) -> list[str]:
-        names = list(self.columns or schema.names)
-        self.require("columns", names, schema.names)
+    def _columns(self, schema: Any, table: TableTypes) -> Columns:
+        kinds, constants = table.of_file(schema, self.file.path)
+        names = list(self.columns or kinds)
+        self.require("columns", names, list(kinds))
         self.require("fill_nulls", self.fills, names)
         for name in names:
             if len(schema.get_all_field_indices(name)) > 1:
                 raise self.refusal(f"two columns are named {name!r}: leave them out with columns=")
-        return names
+        return Columns({name: kinds[name] for name in names}, constants, schema)
 
     def records(self, context: Context, state: State) -> Stream:
         with self._opened() as (reader, native):
-            names, end = self._names(reader.schema_arrow), 0
+            schema, end = reader.schema_arrow, 0
+            if not schema.names:
+                return
+            columns = self._columns(schema, self.types(context))
+            stored = [name for name in self.columns if name in schema.names] if self.columns else None
             threads = native and context.run.cpu_budget > 1
             for index in range(reader.num_row_groups):
                 group = reader.metadata.row_group(index)
                 row, end = end, end + group.num_rows
                 if end <= max(row, state or 0) or (self.groups and index not in self.groups):
                     continue
-                batches = reader.iter_batches(_batch_rows(group), [index], self.columns, threads)
+                batches = reader.iter_batches(_batch_rows(group), [index], stored, threads)
                 try:
                     while row < end:
                         with self._damage_named(row):
                             if (batch := next(batches, None)) is None:
                                 raise DataLossError("the row group has fewer rows than it claims")
-                            wanted = batch.select(names).slice(min(max((state or 0) - row, 0), len(batch)))
-                            values = values_of(names, wanted.columns, self.fills) if len(wanted) else None
+                            wanted = batch.slice(min(max((state or 0) - row, 0), len(batch)))
+                            values = len(wanted) and values_of(
+                                columns.names, columns.arrays(wanted), self.fills
+                            )
                         row += len(batch)
                         if values:
                             origins = self.origins(context, row - len(wanted), len(wanted))

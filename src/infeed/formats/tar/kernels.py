@@ -15,6 +15,9 @@ FIRST_HEADER, START, SIZE = range(3)
 _NAME_BYTES, _SIZE, _CHECKSUM, _TYPE, _MAGIC, _PREFIX, _PREFIX_BYTES = 100, 124, 148, 156, 257, 345, 155
 _SPACE, _SLASH, _ZERO, _NEWLINE = b" /0\n"
 _FILES = tuple(b"\x0007")
+_LINKS = tuple(b"12")
+# Stands for the size of a hard or symbolic link.
+LINK = -1
 # Links, devices and folders: no data follows, whatever their size says.
 _WITHOUT_DATA = tuple(b"123456")
 _EXTENDED = tuple(b"xXLKg")
@@ -101,7 +104,7 @@ def _pax(data: Array, at: int, end: int, name: int, name_end: int, size: int) ->
 
 @kernel
 def scan(data: Array, members: Indices, names: Array) -> tuple[int, int, int, int, int]:
-    """List the regular files, with their names in `names`, each ended by a zero. The last may be incomplete.
+    """List the files and links, with their names in `names`, each ended by a zero. The last may be incomplete.
 
     Returns their number, the bytes in `names`, the reason for stopping, where the first unfinished entry
     begins, and how far `data` would have to reach to go on.
@@ -135,7 +138,7 @@ def scan(data: Array, members: Indices, names: Array) -> tuple[int, int, int, in
             size = 0
         elif stated_size >= 0:
             size = stated_size
-        if kind in _FILES:
+        if kind in _FILES or kind in _LINKS:
             if name == name_end:
                 name, name_end = at, at + _NAME_BYTES
                 if data[at + _PREFIX] and _begins(data, at + _MAGIC, start, _USTAR):
@@ -145,6 +148,8 @@ def scan(data: Array, members: Indices, names: Array) -> tuple[int, int, int, in
             used = _append(names, used, data, name, name_end) + 1
             names[used - 1] = 0
             members[count, FIRST_HEADER], members[count, START], members[count, SIZE] = first, start, size
+            if kind in _LINKS:
+                members[count, SIZE] = LINK
             count += 1
         at = start + (size + BLOCK - 1) // BLOCK * BLOCK
         # An extended header belongs to the entry after it, unless it is the whole archive's.

@@ -16,7 +16,7 @@ from infeed.block.positions import Positions, State
 from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec
 from infeed.block.structure import dict_of
-from infeed.errors import DataLossError
+from infeed.errors import DataLossError, never_skipped
 from infeed.formats.common.buffering import ReadBuffer
 from infeed.formats.common.pieces import SeekableFile
 from infeed.io.opening import compression_of, fill, open_file
@@ -28,6 +28,9 @@ from infeed.plan.stream import Stream
 LARGEST_SAMPLE = 1 << 32
 _FIRST_READ = 1 << 16
 _BLOCK = 512
+_MOST_KEYS_KEPT = 1 << 16
+_GZIP = b"\x1f\x8b"
+_DEREFERENCE = "`tar --dereference --hard-dereference`"
 _KEY = "__key__"
 # One match for each zero-ended name: its key and extension, or empty strings if it is part of no sample.
 _NAME = re.compile(
@@ -65,6 +68,31 @@ def _members(found: Indices, names: Array) -> _Members:
     return _Members(*[column[wanted] for column in columns])
 
 
+class _EarlierKeys:
+    """The fields of an archive's first samples, which show when a key's members lie apart."""
+
+    def __init__(self) -> None:
+        self._fields: dict[str, list[str]] = {}
+        # The fields that all the samples so far have had, or none once they differ.
+        self._usual: list[str] | None = None
+
+    def first_split(self, members: _Members, bounds: Indices) -> int | None:
+        """The first sample whose key came before, with none of its fields. A repeated sample is no fault."""
+        keys, extensions = members.keys[bounds[:-1]].tolist(), members.extensions[: bounds[-1]].tolist()
+        has_room, first = len(self._fields) < _MOST_KEYS_KEPT, extensions[: bounds[1]]
+        if self._usual in (None, first) and extensions == first * len(keys) and not np.diff(bounds, 2).any():
+            self._usual = first
+            self._fields.update(dict.fromkeys(keys if has_room else (), first))
+            return None
+        self._usual = []
+        for sample, (key, (start, stop)) in enumerate(zip(keys, pairwise(bounds.tolist()), strict=True)):
+            if key in self._fields and set(self._fields[key]).isdisjoint(extensions[start:stop]):
+                return sample
+            if len(self._fields) < _MOST_KEYS_KEPT:
+                self._fields[key] = extensions[start:stop]
+        return None
+
+
 class TarFile(SeekableFile):
     """The samples of one WebDataset archive."""
 
@@ -86,7 +114,7 @@ class TarFile(SeekableFile):
         record, offset = state or (0, 0)
         compression = compression_of(self.file.path, self.compression)
         # Samples are mostly large, and the last of each read is copied to the next.
-        largest_read, needed = 4 * sizing.READ_BYTES, 0
+        largest_read, needed, earlier = 4 * sizing.READ_BYTES, 0, _EarlierKeys()
         with open_file(self.file, compression, offset, self.stop) as source:
             reader = ReadBuffer(source, offset, _FIRST_READ, largest_read)
             while True:
@@ -102,9 +130,16 @@ class TarFile(SeekableFile):
                     finished, error = _only_zeros(data[unfinished:], source, error)
                 # A sample is known to be whole once another key, or the archive's end, has followed it.
                 whole = bounds if finished else bounds[:-1]
+                split = earlier.first_split(members, whole) if len(whole) > 1 else None
+                whole = whole if split is None else whole[: split + 1]
                 if len(whole) > 1:
                     yield self._block(context, data, members, whole, record, offset)
                     record += len(whole) - 1
+                if split is not None:
+                    raise self.refusal(
+                        f"the members of sample {members.keys[whole[-1]]!r} are not adjacent: "
+                        "make the archive in sorted order, as `tar --sort=name` does"
+                    )
                 kept = unfinished if finished or len(bounds) == 1 else int(members.first_headers[bounds[-2]])
                 reader.consume(kept)
                 needed, offset = reach - kept, reader.offset
@@ -116,7 +151,8 @@ class TarFile(SeekableFile):
                     magic = data[:2].tobytes() if reach == _BLOCK and not offset else None
                     held = f"; sample {members.keys[-1]!r} may lack members" if len(bounds) > 1 else ""
                     problem = _problem(reason, needed, magic) + held
-                    raise self.damage(problem, record, offset + unfinished - kept)
+                    damage = self.damage(problem, record, offset + unfinished - kept)
+                    raise never_skipped(damage) if magic == _GZIP else damage
 
     def _block(
         self, context: Context, data: Array, members: _Members, bounds: Indices, record: int, offset: int
@@ -125,13 +161,17 @@ class TarFile(SeekableFile):
         ends = (members.starts + members.sizes)[bounds[1:] - 1]
         origins = self.origins(context, record, count)
         positions = _positions(ends + -ends % _BLOCK, record, offset)
-        contents = Ragged.within(data, members.starts[:stop], members.sizes[:stop, None], is_bytes=True)
+        links, sizes = np.flatnonzero(members.sizes[:stop] < 0), np.maximum(members.sizes[:stop, None], 0)
+        contents = Ragged.within(data, members.starts[:stop], sizes, is_bytes=True)
         keys, extensions = members.keys[bounds[:-1]], members.extensions[:stop].tolist()
         fields = [_KEY, *extensions[:width]]
-        if (np.diff(bounds) == width).all() and len(set(fields)) > width and extensions == fields[1:] * count:
+        are_alike = (np.diff(bounds) == width).all() and extensions == fields[1:] * count
+        if are_alike and len(set(fields)) > width and not len(links):
             columns = [contents.take(bounds[:-1] + index) for index in range(width)]
             return Block(dict_of(fields), [Objects(keys, text=True), *columns], origins, positions)
-        values = contents.rows()
+        values = list(contents.rows())
+        for link in links:
+            values[link] = None
         spans = zip(keys, pairwise(bounds.tolist()), strict=True)
         samples = [self._sample(key, extensions[a:b], values[a:b]) for key, (a, b) in spans]
         block = Block.of_rows(samples, origins, positions)
@@ -142,8 +182,9 @@ class TarFile(SeekableFile):
     def _sample(self, key: str, extensions: list[str], values: Any) -> dict[str, Any] | RowError:
         sample = {_KEY: key}
         for extension, value in zip(extensions, values, strict=True):
-            if extension in sample:
-                error = DataLossError(f"sample {key!r} has the field {extension!r} twice")
+            if extension in sample or value is None:
+                fault = "twice" if extension in sample else f"as a link: make the archive with {_DEREFERENCE}"
+                error = DataLossError(f"sample {key!r} has the field {extension!r} {fault}")
                 return RowError(error, self.label, internal=True)
             sample[extension] = value
         return sample
@@ -166,7 +207,7 @@ def _problem(reason: int, needed: int, magic: bytes | None) -> str:
     """Why reading stopped. `magic` is the file's beginning, if not even its first header was good."""
     from infeed.formats.tar import kernels
 
-    if magic == b"\x1f\x8b":
+    if magic == _GZIP:
         return "the file looks compressed: pass compression_type='GZIP'"
     if magic and reason == kernels.BAD_HEADER:
         return "the first header is wrong: is this a tar archive, plain or gzip?"

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+from functools import cache
 from typing import Any
 
 from infeed.block.block import Block
@@ -10,7 +11,7 @@ from infeed.block.positions import Positions, State
 from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF
-from infeed.formats.common.decoding import LONGEST_LINE, UNDECODABLE, marking_decoder
+from infeed.formats.common.decoding import LONGEST_LINE, UNDECODABLE, marking_decoder, start_problem
 from infeed.formats.common.pieces import LineFile
 from infeed.io.opening import compression_of, fill, open_file
 from infeed.plan import sizing
@@ -25,7 +26,8 @@ _LONG_LINE = 256
 class TextFile(LineFile):
     """The lines of one text file.
 
-    A line ends at LF, CRLF or CR. A place is a byte offset, the decoder's flags, and lines to pass over.
+    A line ends at LF or CRLF, or at CR in a file that has no LF.
+    A place is a byte offset, the decoder's flags, and lines to pass over.
     """
 
     kind = "TextLineDataset"
@@ -45,7 +47,8 @@ class TextFile(LineFile):
     def records(self, context: Context, state: State) -> Stream:
         line, offset, flags, passed = state or (0, 0, None, 0)
         encoding = "utf-8-sig" if codecs.lookup(self.encoding).name == "utf-8" else self.encoding
-        decoder = io.IncrementalNewlineDecoder(marking_decoder(encoding), translate=True)
+        decoder = io.IncrementalNewlineDecoder(marking_decoder(encoding), translate=False)
+        has_line_feed = cache(lambda: self._has_line_feed(encoding))
         if flags is not None:
             decoder.setstate((b"", flags))
         partial, length, data = list[str](), 0, bytearray()
@@ -59,7 +62,12 @@ class TextFile(LineFile):
                 data = data if len(data) == read_size else bytearray(read_size)
                 count, error = fill(source, memoryview(data))
                 ended = count < read_size and not error
+                if not offset and (problem := start_problem(memoryview(data)[:count], encoding)):
+                    raise self.refusal(f"the file {problem}")
                 text = decoder.decode(data[:count] if count < read_size else data, ended)
+                if "\r" in text:
+                    ends_lines = "\n" not in text and not has_line_feed()
+                    text = text.replace("\r" if ends_lines else "\r\n", "\n")
                 *lines, rest = _split(text)
                 marked = not text.isascii() and UNDECODABLE in text
                 if lines:
@@ -81,6 +89,16 @@ class TextFile(LineFile):
                 if ended:
                     return
                 read_size = min(4 * read_size, sizing.READ_BYTES)
+
+    def _has_line_feed(self, encoding: str) -> bool:
+        if not self.file.size:
+            return False  # A pipe cannot be read twice.
+        decoder, data = marking_decoder(encoding), memoryview(bytearray(_FIRST_READ))
+        with open_file(self.file, compression_of(self.file.path, self.compression)) as source:
+            while True:
+                count, error = fill(source, data)
+                if (found := "\n" in decoder.decode(data[:count])) or error or count < len(data):
+                    return found
 
     def _block(
         self, context: Context, lines: list[str], marked: bool, first: int, place: tuple[Any, ...]

@@ -15,6 +15,7 @@ from infeed.block.memory import HOST
 from infeed.block.positions import Positions, State
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF
+from infeed.errors import never_skipped
 from infeed.formats.common.buffering import ReadBuffer
 from infeed.formats.common.pieces import SeekableFile
 from infeed.io.opening import WINDOW_BITS, compression_of, open_file
@@ -79,8 +80,11 @@ class TFRecordFile(SeekableFile):
                     yield Block(LEAF, [column], origins, positions, nbytes=used - count * _FRAME)
                 reader.consume(used)
                 record, offset, left, needed = record + count, reader.offset, reader.left, length + _FRAME
+                is_bad = reason == kernels.BAD_LENGTH or (size < min(len(data), _HEADER) and not error)
+                if is_bad and not offset and (hint := _compression_hint(left)):
+                    raise never_skipped(self.damage(hint, record, offset))
                 if reason == kernels.BAD_LENGTH:
-                    raise self.damage(_bad_header(left, first=offset == 0), record, offset)
+                    raise self.damage(_bad_header(first=offset == 0), record, offset)
                 if reason == kernels.BAD_DATA:
                     raise self.damage("the record's checksum is wrong", record, offset)
                 if not 0 <= length <= LARGEST_RECORD:
@@ -90,8 +94,7 @@ class TFRecordFile(SeekableFile):
                     raise self.located(error, record, offset)
                 if size < len(data):
                     if len(left):
-                        hint = _compression_hint(left) if offset == 0 and len(left) < _HEADER else None
-                        raise self.damage(hint or "the file ends inside a record", record, offset)
+                        raise self.damage("the file ends inside a record", record, offset)
                     return
 
 
@@ -108,9 +111,9 @@ def _compression_hint(start: Array) -> str | None:
     return kind and f"the file looks compressed: pass compression_type={kind!r}"
 
 
-def _bad_header(start: Array, first: bool) -> str:
+def _bad_header(first: bool) -> str:
     if first:
-        return _compression_hint(start) or "the first length's checksum is wrong: is this a TFRecord file?"
+        return "the first length's checksum is wrong: is this a TFRecord file?"
     return "the checksum of the record's length is wrong"
 
 

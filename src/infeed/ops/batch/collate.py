@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any
@@ -93,9 +93,10 @@ class Stack:
         if len(sizes) == 1:
             first, *others = map(structure_of, rows.rows())
             odd = next((i for i, other in enumerate(others) if set(other.paths()) != set(first.paths())), 0)
-            raise BadRow(
-                odd + 1, ValueError(f"the row has {others[odd]}, but its batch's first row has {first}")
-            )
+            problem = f"the row has {others[odd]}, but its batch's first row has {first}"
+            if any(leaf is None for row in rows.rows() for leaf in flatten(row)[1]):
+                problem += ": for a null in a table, pass the reader a value in fill_nulls="
+            raise BadRow(odd + 1, ValueError(problem))
         batches = []
         for start, stop in pairwise([0, *sizes.cumsum().tolist()]):
             try:
@@ -116,6 +117,7 @@ class Pad(Stack):
     static: Spec | None = None
 
     def __post_init__(self) -> None:
+        _check_shapes(self.shapes)
         if self.static is not None:
             self.spec(self.static, None)
 
@@ -167,6 +169,23 @@ class Pad(Stack):
         return structure.build(padded)
 
 
+def _is_size(size: Any) -> bool:
+    return size is None or (hasattr(size, "__index__") and not np.ndim(size))
+
+
+def _check_shapes(shapes: Any) -> None:
+    """Refuse what no element could nest as."""
+    if isinstance(shapes, dict | tuple):
+        for part in shapes.values() if isinstance(shapes, dict) else shapes:
+            _check_shapes(part)
+    elif not _is_shape(shapes):
+        raise TypeError(f"padded_shapes must hold lists of sizes, nested in tuples and dicts, not {shapes!r}")
+
+
+def _is_shape(shape: Any) -> bool:
+    return _is_size(shape) or (isinstance(shape, Iterable) and all(map(_is_size, shape)))
+
+
 def _plain(tree: Any) -> Any:
     if isinstance(tree, dict):
         return {key: _plain(value) for key, value in sorted(tree.items(), key=repr)}
@@ -182,6 +201,8 @@ def _per_leaf(structure: Structure, given: Any, argument: str) -> list[Any]:
     if structure.kind is None:
         if isinstance(given, dict):
             raise ValueError(f"{argument} has fields {list(given)} where the element has a single value")
+        if argument == "padded_shapes" and not _is_shape(given):
+            raise ValueError(f"{argument} has the shapes {given!r} where the element has a single value")
         return [given]
     if given is None or (argument == "padding_values" and not isinstance(given, dict | tuple | list)):
         return [given] * len(structure.paths())

@@ -1,6 +1,7 @@
 """Dropping error rows. The state is the input's, and the number dropped so far."""
 
 import logging
+import traceback
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,11 @@ _LOGGER = logging.getLogger("infeed")
 
 def _positions(inner: Positions, before: int, dropped: Indices, count: int) -> Positions:
     return Positions.of(lambda row: [inner.after(row), before + int(dropped[row])], count)
+
+
+def _described(error: Exception) -> str:
+    """An error's `repr` would lack an OSError's file name, and any message that its class puts together."""
+    return " ".join(line.strip() for line in traceback.format_exception_only(error))
 
 
 class IgnoreErrors(Operator):
@@ -47,7 +53,6 @@ class IgnoreErrors(Operator):
                         dropped[index], skipped = True, skipped + 1
                         context.metrics.skipped += 1
                         if self.log_warning:
-                            notes = "".join(f" ({note})" for note in getattr(row_error.error, "__notes__", ()))
-                            _LOGGER.warning("skipped a row: %r%s", row_error.error, notes)
+                            _LOGGER.warning("skipped a row: %s", _described(row_error.error))
                 block = block.at(_positions(block.positions, before, dropped.cumsum(), len(block)))
                 yield block if skipped == before else block.take(np.flatnonzero(~dropped))
