@@ -17,6 +17,7 @@ from infeed.plan.retained import Key, retained
 SAMPLE_ROWS = 10_000
 SAMPLE_BYTES = 1 << 23
 SAMPLE_FILES = 256
+_PIECE_ARGUMENTS = ("bytes", "row_groups")
 _MOST_NAMES_SHOWN = 30
 
 
@@ -67,10 +68,9 @@ class TableFile(FileSource):
         listed = getattr(context, "listed", ())
         if context and len(self.table.paths) <= 1 < len(listed):
             tables = _LISTED.setdefault(context.run, {})
-            key = (
-                id(listed),
-                repr((self.kind, getattr(self, "compression", None), self.replace(span=None).arguments())),
-            )
+            # The pieces of a file are of its table too.
+            shared = {name: value for name, value in self.arguments().items() if name not in _PIECE_ARGUMENTS}
+            key = id(listed), repr((self.kind, getattr(self, "compression", None), shared))
             table = tables.get(key) or tables.setdefault(key, Table(listed))
             if self.file.path in table.members:
                 return table
