@@ -328,8 +328,7 @@ def test_other_file_systems(tmp_path, small_ranges):
     assert list(infeed.TextLineDataset(f"{folder}/*.txt")) == [*LINES, "b"]
     assert list(infeed.TextLineDataset(f"{folder}/?.txt")) == ["b"]
     assert len(find_files([f"{folder}/a [1].txt", f"{folder}/a [1]*"])) == 2
-    with pytest.raises(IsADirectoryError, match="name its files"):
-        find_files(folder)
+    assert list(infeed.TextLineDataset(folder)) == [*LINES, "b"]
     with pytest.raises(FileNotFoundError, match="no file matches"):
         find_files(f"{folder}/*.csv")
     with pytest.raises(ValueError, match="Protocol not known"):
