@@ -3,6 +3,7 @@
 import contextlib
 import re
 import socket
+import struct
 import threading
 import zlib
 from collections import deque
@@ -21,7 +22,7 @@ class Request(NamedTuple):
 class Server(ThreadingHTTPServer):
     """Serves `files`. Each request first takes the next of `faults`.
 
-    A fault is None, a status, "hang up", "stall", a `Cut`, or a function to call before answering.
+    A fault is None, a status, "hang up", "reset", "stall", a `Cut`, or a function to call before answering.
     """
 
     request_queue_size = 256
@@ -31,6 +32,8 @@ class Server(ThreadingHTTPServer):
         self.files, self.redirects, self.faults, self.requests = {}, {}, deque(), []
         self.ranges = self.lengths = self.tags = True
         self.signature = self.authorization = None
+        # Further headers of each answer with a body, and of each error.
+        self.headers, self.error_headers = {}, {}
         self.released = threading.Event()
         self._thread = threading.Thread(target=self.serve_forever, args=(0.005,), daemon=True)
         self._thread.start()
@@ -84,19 +87,26 @@ class _Handler(BaseHTTPRequestHandler):
             fault()
         if fault == "stall":
             server.released.wait()
+        if fault == "reset":
+            self.close_connection = True
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            return self.connection.close()
         if fault in ("hang up", "stall"):
             self.close_connection = True
             return self.connection.shutdown(socket.SHUT_RDWR)
-        path, _, query = self.path.partition("?")
+        path, _, query = re.sub("^http://[^/]*", "", self.path).partition("?")  # It is a proxy too.
         data = server.files.get(unquote(path))
         if path in server.redirects:
             return self._answer(302, [("Location", server.redirects[path])])
         if server.authorization not in (None, self.headers.get("Authorization")):
             return self._answer(401)
         if isinstance(fault, int) or server.signature not in (None, query) or data is None:
-            return self._answer(fault if isinstance(fault, int) else 404 if data is None else 403)
+            return self._answer(
+                fault if isinstance(fault, int) else 404 if data is None else 403, server.error_headers.items()
+            )
         headers = [("ETag", f'"{zlib.crc32(data[:4096])}"')] * server.tags
         headers += [("Content-Type", "text/html")] * path.endswith("/")
+        headers += server.headers.items()
         if not (asked and server.ranges):
             return self._answer(200, headers, memoryview(data), fault)
         if start >= len(data):

@@ -170,8 +170,8 @@ def test_a_file_from_another_process_is_checked_by_its_size(server):
     url = server.put("data", DATA)
     with open_raw(File(url, len(DATA))) as file:
         assert file.read() == DATA
-    with open_raw(File(url, 5)) as file, pytest.raises(OSError, match="had 5 bytes, and now has 100000"):
-        file.read()
+    with pytest.raises(OSError, match="had 5 bytes, and now has 100000"):
+        open_raw(File(url, 5))
 
 
 def test_listed_names_cost_no_further_request(server):

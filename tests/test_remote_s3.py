@@ -8,7 +8,7 @@ from moto.moto_server.werkzeug_app import create_backend_app
 from werkzeug.serving import make_server
 
 import infeed
-from infeed.block.row_errors import Fault
+from infeed.block.row_errors import RowError
 from infeed.io.opening import open_raw
 from infeed.io.paths import find_files, size_of
 from infeed.io.remote import failures
@@ -22,7 +22,7 @@ def faulty(environ, start_response):
     requests.append(environ.get("HTTP_RANGE"))
     fault = faults.pop(0) if faults else None
     if isinstance(fault, int):
-        start_response(f"{fault} Fault", [("Content-Length", "0")])
+        start_response(f"{fault} Fault", [("Content-Length", "0"), *[("Retry-After", "7")] * (fault == 429)])
         return []
     body = b"".join(moto(environ, start_response))
     return [body[:1000] if fault == "cut" else body]
@@ -36,8 +36,8 @@ client = boto3.client("s3", endpoint_url=endpoint)
 client.create_bucket(Bucket="data")
 
 
-def put(key, data):
-    client.put_object(Bucket="data", Key=key, Body=data)
+def put(key, data, **headers):
+    client.put_object(Bucket="data", Key=key, Body=data, **headers)
     return f"s3://data/{key}"
 
 
@@ -73,7 +73,7 @@ assert requests == ["bytes=0-4999", *["bytes=1000-4999"] * 3], requests
 faults += [500] * 4
 with pytest.raises(ConnectionError, match="gave up") as caught:
     read(small)
-assert Fault(caught.value).passing
+assert RowError(caught.value).transient
 
 # What fails at once.
 for change, kind, words in [
@@ -91,6 +91,26 @@ for change, kind, words in [
 for absent in ("s3://data/absent", "s3://absent/a", "s3://data/absent-*"):
     with pytest.raises(FileNotFoundError):
         find_files(absent)
+
+# Objects with a Content-Encoding, which only their answers tell.
+lines = [data[start : start + 500].hex() for start in range(0, 2 << 20, 500)]
+put("packed/large.txt", gzip.compress("\\n".join(lines).encode(), 1), ContentEncoding="gzip")
+put("packed/small.txt", gzip.compress(b"small"), ContentEncoding="gzip")
+assert list(infeed.TextLineDataset("s3://data/packed/*")) == [*lines, "small"]
+
+# A pause that the server asks for.
+async def sleep(seconds):
+    pauses.append(round(seconds))
+
+dataset, pauses, failures.sleep = infeed.TextLineDataset("s3://data/packed/small.txt"), [], sleep
+faults.append(429)
+assert list(dataset) == ["small"] and pauses == [7], pauses
+
+# Options in place of the configuration.
+options = fsspec.config.conf.pop("s3")
+with infeed.TFRecordWriter("s3://data/own.tfrecord", storage_options=options) as writer:
+    writer.write(b"own")
+assert list(infeed.TFRecordDataset("s3://data/own*", storage_options=options)) == [b"own"]
 
 # A presigned URL.
 put("a b.txt.gz", gzip.compress(b"signed"))

@@ -4,14 +4,16 @@ import io
 import math
 import os
 import re
+import shutil
 import sys
+import tempfile
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
 from isal import isal_zlib
 
-from infeed.errors import DataLossError, import_extra
+from infeed.errors import DataLossError, import_extra, never_skipped
 from infeed.io.urls import is_url, links, shown
 from infeed.plan.node import File
 
@@ -48,19 +50,32 @@ def compression_of(path: str, given: str | None = None) -> str:
 def has_ranges(file: File) -> bool:
     """Whether a part of the file can be read without all that comes before it."""
     if is_url(file.path):
-        from infeed.io.remote.listing import listing_of
+        from infeed.io.remote import reading
 
-        return not listing_of(file).serial
+        return reading.has_ranges(file)
     return os.path.isfile(file.path)
 
 
 def open_raw(file: File, stop: int | None = None) -> io.RawIOBase:
     """The file's own bytes, seekable. With `stop`, it seems to end there."""
+    raw, encoding = _open_stored(file, stop)
+    return _unpacked_copy(raw, encoding) if encoding else raw
+
+
+def _unpacked_copy(raw: io.RawIOBase, encoding: str) -> io.RawIOBase:
+    with PieceReader(_inflated(raw, encoding, 0), raw) as contents, tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(contents, copy)
+        copy.seek(0)
+        return io.FileIO(os.dup(copy.fileno()))
+
+
+def _open_stored(file: File, stop: int | None) -> tuple[io.RawIOBase, str]:
+    """The bytes as they are stored, and the compression that a store's `Content-Encoding` has added."""
     if is_url(file.path):
         from infeed.io.remote.reading import open_remote
 
         return open_remote(file, stop)
-    return _LocalFile(file.path) if stop is None else _FileStart(file.path, stop)
+    return _LocalFile(file.path) if stop is None else _FileStart(file.path, stop), ""
 
 
 class _LocalFile(io.FileIO):
@@ -102,9 +117,12 @@ def open_file(file: File, compression: str, offset: int = 0, stop: int | None = 
 
     A compressed file gives all that it can before it raises.
     """
-    if compression:
-        return PieceReader(_inflated(file, compression, offset))
-    raw = open_raw(file, stop)
+    raw, encoding = _open_stored(file, None if compression else stop)
+    # A name that ends in ".gz" and an encoding of gzip speak of the same packing.
+    if encoding and compression not in ("", encoding):
+        raw = _unpacked_copy(raw, encoding)
+    if compression := compression or encoding:
+        return PieceReader(_inflated(raw, compression, offset), raw)
     if offset:
         raw.seek(offset)
     return raw
@@ -136,6 +154,10 @@ def _codec(compression: str) -> tuple[Callable[[], Any], Any]:
         # Large corpora are often packed with `zstd --long=31`.
         options = {zstd.DecompressionParameter.window_log_max: 31}
         return partial(zstd.ZstdDecompressor, options=options), zstd.ZstdError
+    if compression not in WINDOW_BITS:
+        raise never_skipped(
+            ValueError(f"it is stored with a Content-Encoding that cannot be read: {compression}")
+        )
     return partial(isal_zlib.decompressobj, WINDOW_BITS[compression]), isal_zlib.error
 
 
@@ -165,24 +187,24 @@ class _Inflater:
             yield piece
 
 
-def _inflated(file: File, compression: str, skip: int) -> Generator[memoryview, None, None]:
+def _inflated(raw: io.RawIOBase, compression: str, skip: int) -> Generator[memoryview, None, None]:
     # A call that meets damage gives nothing, so that chunk is then done again, a byte at a time.
     careful_from = math.inf
     while True:
         inflater, position, produced = _Inflater(compression), 0, 0
         try:
-            with open_raw(file) as raw:
-                while data := raw.read(int(max(1, min(_COMPRESSED_CHUNK, careful_from - position)))):
-                    for piece in inflater.feed(data):
-                        if piece and produced + len(piece) > skip:
-                            yield memoryview(piece)[max(skip - produced, 0) :]
-                        produced += len(piece)
-                    position += len(data)
+            while data := raw.read(int(max(1, min(_COMPRESSED_CHUNK, careful_from - position)))):
+                for piece in inflater.feed(data):
+                    if piece and produced + len(piece) > skip:
+                        yield memoryview(piece)[max(skip - produced, 0) :]
+                    produced += len(piece)
+                position += len(data)
         except _Damaged as error:
-            if careful_from < math.inf:
+            if careful_from < math.inf or not raw.seekable():
                 problem = f"the {compression} stream is damaged, or is no such stream ({error})"
                 raise DataLossError(problem) from None
             careful_from, skip = position, max(skip, produced)
+            raw.seek(0)
             continue
         # A file of no bytes is empty, as in tf.data.
         if inflater.stream is not None and position:
@@ -191,10 +213,10 @@ def _inflated(file: File, compression: str, skip: int) -> Generator[memoryview, 
 
 
 class PieceReader(io.RawIOBase):
-    """A file over the pieces that a generator gives. None of them may be empty."""
+    """A file over the pieces that a generator gives. None of them may be empty. It also closes `source`."""
 
-    def __init__(self, pieces: Generator[memoryview, None, None]) -> None:
-        self._pieces, self._piece = pieces, memoryview(b"")
+    def __init__(self, pieces: Generator[memoryview, None, None], source: io.RawIOBase | None = None) -> None:
+        self._pieces, self._piece, self._source = pieces, memoryview(b""), source
 
     def readable(self) -> bool:
         return True
@@ -208,4 +230,6 @@ class PieceReader(io.RawIOBase):
 
     def close(self) -> None:
         self._pieces.close()
+        if self._source:
+            self._source.close()
         super().close()

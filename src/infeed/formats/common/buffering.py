@@ -21,7 +21,9 @@ class ReadBuffer:
 
     def believed(self, needed: int, file_size: int | None) -> int:
         """Limit a length that the file states to what it can hold, or without a size to twice what has come."""
-        return min(needed, 2 * len(self.left) if file_size is None else file_size - self.offset)
+        # More than the listed size comes of an object that is stored with a `Content-Encoding`.
+        rest = -1 if file_size is None else file_size - self.offset
+        return min(needed, rest if rest >= len(self.left) else 2 * len(self.left))
 
     def read_into(self, buffer: Array) -> tuple[Array, Exception | None]:
         """Return the part of the buffer that could be filled, and the error that came after it."""

@@ -6,9 +6,11 @@ from collections.abc import Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
 from infeed.io import fetching
+from infeed.io.remote.clouds import AzureStore, GcsStore, S3Store
 from infeed.io.remote.failures import with_retries
+from infeed.io.remote.hub import HubStore
 from infeed.io.remote.store import Listed, Store
-from infeed.io.remote.systems import S3Store, SystemStore
+from infeed.io.remote.systems import SystemStore
 from infeed.io.urls import is_http, links
 from infeed.plan.node import File
 from infeed.plan.storage import StorageOptions
@@ -16,6 +18,12 @@ from infeed.plan.storage import StorageOptions
 T = TypeVar("T")
 _MOST_REMEMBERED = 1 << 20
 _MOST_REQUESTS = 32
+_STORES: dict[str, type[Store]] = {
+    **dict.fromkeys(("s3", "s3a"), S3Store),
+    **dict.fromkeys(("gs", "gcs"), GcsStore),
+    **dict.fromkeys(("az", "abfs", "abfss"), AzureStore),
+    "hf": HubStore,
+}
 # Only the event loop's thread changes it.
 _REMEMBERED: OrderedDict[tuple[str, StorageOptions | None], Listed] = OrderedDict()
 
@@ -26,11 +34,9 @@ def store_of(url: str, storage: StorageOptions | None) -> Store:
         from infeed.io.remote.web import WebStore
 
         return WebStore(url, storage)
-    return (
-        S3Store(url, storage)
-        if url.startswith(("s3://", "s3a://")) and len(links(url)) == 1
-        else SystemStore(url, storage)
-    )
+    # The Hub's buckets have no commits.
+    is_plain = len(links(url)) == 1 and not url.startswith("hf://buckets/")
+    return _STORES.get(url.partition(":")[0] if is_plain else "", SystemStore)(url, storage)
 
 
 def last_seen(url: str, storage: StorageOptions | None) -> Listed | None:
@@ -72,10 +78,10 @@ async def _probed(store: Store, limit: asyncio.Semaphore) -> File:
         return _remember(await with_retries(store.probe, store), store.storage)
 
 
-async def _matches(pattern: str, storage: StorageOptions | None, limit: asyncio.Semaphore) -> list[File]:
+async def _matches(store: Store, limit: asyncio.Semaphore) -> list[File]:
+    pattern, storage = store.url, store.storage
     if listed := as_listed(pattern, storage):
         return [File(listed.url, listed.size, storage)]
-    store = store_of(pattern, storage)
     # A name such as "data [1].txt" means itself before it means a pattern.
     if not (store.may_be_pattern and "*" in pattern):
         try:
@@ -96,11 +102,5 @@ def find(patterns: Sequence[tuple[str, StorageOptions | None]]) -> list[list[Fil
     ]
     if len(known) == len(patterns):
         return known
-    limit = asyncio.Semaphore(_MOST_REQUESTS)
-    return fetching.finish(_all(_matches(*pattern, limit) for pattern in patterns))
-
-
-def listing_of(file: File) -> Listed:
-    """What the latest listing said about a file, which is looked up if that is not remembered."""
-    store = store_of(file.path, file.storage)
-    return last_seen(file.path, file.storage) or fetching.finish(with_retries(store.probe, store))
+    stores, limit = [store_of(*pattern) for pattern in patterns], asyncio.Semaphore(_MOST_REQUESTS)
+    return fetching.finish(_all(_matches(store, limit) for store in stores))

@@ -8,16 +8,34 @@ from typing import IO
 
 from infeed.block.memory import HOST
 from infeed.io import fetching
-from infeed.io.read_ahead import LARGEST_RANGE, ReadAhead
+from infeed.io.read_ahead import FIRST_RANGE, LARGEST_RANGE, ReadAhead
 from infeed.io.remote.failures import back_off, redact_error, with_retries
 from infeed.io.remote.listing import as_listed, store_of
 from infeed.io.remote.store import Listed, Pieces
 from infeed.plan.node import File
 
 
-def open_remote(file: File, stop: int | None = None) -> io.RawIOBase:
-    """Open a remote object as a seekable file, which ends at `stop` if that is given."""
-    return ReadAhead(_Object(file), file.size, stop)
+def open_remote(file: File, stop: int | None = None) -> tuple[io.RawIOBase, str]:
+    """Open a remote object's stored bytes as a seekable file, and tell what `Content-Encoding` has packed them.
+
+    `stop` is where the file seems to end, for an object that `has_ranges`.
+    """
+    stored = _Object(file)
+    raw = ReadAhead(stored, file.size, stop)
+    if stop is not None:
+        return raw, ""
+    try:
+        # Any read of a small object fetches it whole, so this costs no request of its own.
+        return raw, stored.encoding(raw if file.size <= FIRST_RANGE else None)
+    except BaseException:
+        raw.close()
+        raise
+
+
+def has_ranges(file: File) -> bool:
+    """Whether a part of the object's contents can be read without all that comes before it."""
+    stored = _Object(file)
+    return not stored.listed().serial and not stored.encoding()
 
 
 class _Object:
@@ -27,16 +45,28 @@ class _Object:
     """
 
     def __init__(self, file: File) -> None:
-        self._file, self._store, self._listed = (
-            file,
-            store_of(file.path, file.storage),
-            as_listed(file.path, file.storage),
-        )
+        self._file, self._store = file, store_of(file.path, file.storage)
+        self._listed = as_listed(file.path, file.storage)
         self._lock = asyncio.Lock()
         self._stream: Pieces | None = None
         # What the stream has given and no range has taken, and where that begins.
         self._left, self._position = b"", 0
         self._kept: IO[bytes] | None = None
+
+    def listed(self) -> Listed:
+        self._listed = self._listed or fetching.finish(with_retries(self._probe, self._store))
+        return self._listed
+
+    def encoding(self, raw: io.RawIOBase | None = None) -> str:
+        """If only an answer can tell, a byte is read: through `raw`, if that is given."""
+        if (known := self.listed().encoding) is not None or not self._file.size:
+            return known or ""
+        if raw:
+            raw.read(1)
+            raw.seek(0)
+        else:
+            fetching.finish(self.fetch(0, 1))
+        return self._store.answered_encoding
 
     async def _probe(self) -> Listed:
         found = await self._store.probe()
