@@ -14,6 +14,8 @@ from infeed.formats.csv.kernels import BROKEN, CELLS, FILLED, START
 from infeed.formats.csv.syntax import Syntax
 
 HEAD_LINES = 200
+# The first line is compared with this many rows.
+_FEW_ROWS = 32
 _Names = Sequence[str] | None
 _DIGITS = re.compile(r"\d+")
 _DELIMITERS = ",;\t|"
@@ -160,8 +162,9 @@ def layout_of(
     header = head.cells(top) if names is None else names
     first = top + (names is None)
     header = _fitted(header, head, first)
-    below = head.columns(first, len(head.widths), len(header))
-    if names is None and skip_rows is None and _is_data(header, below):
+    stop = len(head.widths) if delimiter == ";" or not header[-1] else min(len(head.widths), first + _FEW_ROWS)
+    below = head.columns(first, stop, len(header))
+    if names is None and skip_rows is None and _is_data(header, [each[:_FEW_ROWS] for each in below]):
         line = head.text(top)[:60].decode(errors="replace").strip()
         raise Ambiguous(
             f"the first line looks like data, not a header ({line!r}): "

@@ -29,8 +29,8 @@ from infeed.plan.stream import Stream
 _MAGIC = b"PAR1"
 # These decide how many rows a damaged page takes with it, so they do not follow the engine's block sizes.
 _BATCH_ROWS, _BATCH_BYTES = 1 << 16, 1 << 23
-# For each column that is being read.
-_BUFFER_BYTES = 1 << 20
+# A small row group is read whole, which is quicker. A larger one gets a buffer for each column.
+_UNBUFFERED_BYTES, _BUFFER_BYTES = 1 << 24, 1 << 20
 # Of local files. Of URLs, only the first and the last are looked at ahead of their turn.
 _SAMPLED_SCHEMAS = 32
 
@@ -117,15 +117,19 @@ class ParquetFile(TableFile):
                 source, native = stack.enter_context(tempfile.TemporaryFile()), False
                 with self._damage_named(0), open_file(self.file, compression) as contents:
                     shutil.copyfileobj(contents, source)
+            # Nanoseconds end in the year 2262, and Spark, which writes INT96 times, keeps microseconds.
+            options = {
+                "pre_buffer": False,
+                "page_checksum_verification": True,
+                "coerce_int96_timestamp_unit": "us",
+            }
             with self._damage_named(0):
-                reader = pq.ParquetFile(
-                    source,
-                    buffer_size=_BUFFER_BYTES,
-                    pre_buffer=False,
-                    page_checksum_verification=True,
-                    # Nanoseconds end in the year 2262, and Spark, which writes these, keeps microseconds.
-                    coerce_int96_timestamp_unit="us",
-                )
+                reader = pq.ParquetFile(source, **options)
+                groups = map(reader.metadata.row_group, range(reader.num_row_groups))
+                if not native or any(group.total_byte_size > _UNBUFFERED_BYTES for group in groups):
+                    reader = pq.ParquetFile(
+                        source, metadata=reader.metadata, buffer_size=_BUFFER_BYTES, **options
+                    )
             yield reader, native
 
     @contextmanager
