@@ -25,6 +25,10 @@ def marking_decoder(encoding: str) -> codecs.IncrementalDecoder:
     return codecs.getincrementaldecoder(encoding)("infeed.mark")
 
 
+def marked_utf8(data: memoryview) -> str:
+    return str(data, "utf-8", "infeed.mark")
+
+
 def start_problem(data: memoryview, encoding: str) -> str | None:
     """Why a file that begins with these bytes cannot be read in this encoding at all, if that is evident."""
     start = bytes(data[:_START_BYTES])

@@ -11,7 +11,13 @@ from infeed.block.positions import Positions, State
 from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF
-from infeed.formats.common.decoding import LONGEST_LINE, UNDECODABLE, marking_decoder, start_problem
+from infeed.formats.common.decoding import (
+    LONGEST_LINE,
+    UNDECODABLE,
+    marked_utf8,
+    marking_decoder,
+    start_problem,
+)
 from infeed.formats.common.pieces import LineFile
 from infeed.io.opening import compression_of, fill, open_file
 from infeed.plan import sizing
@@ -20,7 +26,9 @@ from infeed.plan.node import SpecOf
 from infeed.plan.stream import Stream
 
 _FIRST_READ = 1 << 14
-_LONG_LINE = 256
+_LONG_LINE, _VERY_LONG_LINE, _LONG_READS = 256, 1 << 14, 2
+_CR = ord("\r")
+_TOO_LONG = f"the line is longer than the limit of {LONGEST_LINE} characters"
 
 
 class TextFile(LineFile):
@@ -83,12 +91,45 @@ class TextFile(LineFile):
                     line += len(lines) - passed
                 passed, offset = max(passed - len(lines), 0), offset + count
                 if length > LONGEST_LINE:
-                    raise self.damage(f"the line is longer than the limit of {LONGEST_LINE} characters", line)
+                    raise self.damage(_TOO_LONG, line)
                 if error:
                     raise self.located(error, line, offset)
                 if ended:
                     return
+                is_long = lines and len(lines[0]) + len(text) > _VERY_LONG_LINE * (len(lines) + 1)
+                if is_long and encoding == "utf-8-sig" and not passed and (start := data.rfind(b"\n") + 1):
+                    yield from self._long_lines(context, source, data[start:], line, offset - count + start)
+                    return
                 read_size = min(4 * read_size, sizing.READ_BYTES)
+
+    def _long_lines(
+        self, context: Context, source: io.RawIOBase, left: bytearray, line: int, offset: int
+    ) -> Stream:
+        """Go on with UTF-8 lines from `offset`, where `left` lies. Each is decoded in place, with no copy."""
+        data, kept = left + bytes(_LONG_READS * sizing.READ_BYTES), len(left)
+        while True:
+            view, lines, start = memoryview(data), list[str](), 0
+            count, error = fill(source, view[kept:])
+            size = kept + count
+            ended = size < len(data) and not error
+            while (stop := data.find(b"\n", start, size)) >= 0:
+                lines.append(marked_utf8(view[start : stop - (stop > start and data[stop - 1] == _CR)]))
+                start = stop + 1
+            kept = size - start
+            if ended and kept:
+                lines.append(marked_utf8(view[start:size]))
+            if lines:
+                marked = any(UNDECODABLE in text for text in lines)
+                yield self._block(context, lines, marked, line, (offset, 0, 0))
+            line, offset = line + len(lines), offset + start
+            if kept > LONGEST_LINE and len(marked_utf8(view[start:size])) > LONGEST_LINE:
+                raise self.damage(_TOO_LONG, line)
+            if error:
+                raise self.located(error, line, offset + kept)
+            if ended:
+                return
+            data = data if 2 * kept < len(data) else bytearray(2 * len(data))
+            memoryview(data)[:kept] = view[start:size]
 
     def _has_line_feed(self, encoding: str) -> bool:
         if not self.file.size:
