@@ -200,8 +200,8 @@ def test_a_file_must_have_the_length_that_is_listed(tmp_path, listed, rows, prob
 def test_folders_that_cannot_be_read_say_why(tmp_path):
     with pytest.raises(FileNotFoundError, match="folder of one version"):
         TfdsDataset(tmp_path, "train")
-    with pytest.raises(ValueError, match="holds array_record files"):
-        TfdsDataset(numbered(tmp_path, [1], fileFormat="array_record"), "train")
+    with pytest.raises(ValueError, match="holds riegeli files"):
+        TfdsDataset(numbered(tmp_path, [1], fileFormat="riegeli"), "train")
     with pytest.raises(ValueError, match="'x' is a 'Mesh'"):
         TfdsDataset(written(tmp_path, {"x": {"type": "mine.Mesh", "content": {}}}, [[]]), "train")
     with pytest.raises(DataLossError, match="not as TensorFlow Datasets writes it"):

@@ -2,7 +2,7 @@
 
 from infeed import image
 from infeed.block.spec import TensorSpec
-from infeed.dataset.archives import TarDataset, TfdsDataset
+from infeed.dataset.archives import ArrayRecordDataset, TarDataset, TfdsDataset
 from infeed.dataset.dataset import Dataset
 from infeed.dataset.files import TextLineDataset, TFRecordDataset
 from infeed.dataset.tables import CsvDataset, JsonlDataset, ParquetDataset
@@ -24,6 +24,7 @@ __all__ = [
     "AUTOTUNE",
     "INFINITE_CARDINALITY",
     "UNKNOWN_CARDINALITY",
+    "ArrayRecordDataset",
     "AutoShardPolicy",
     "CenterCrop",
     "CsvDataset",

@@ -1,4 +1,4 @@
-"""The datasets that other loaders prepared: WebDataset archives and TensorFlow Datasets folders."""
+"""The datasets that other loaders prepared: WebDataset archives, ArrayRecord files and TFDS folders."""
 
 import os
 from collections.abc import Mapping
@@ -10,6 +10,8 @@ from infeed.block.spec import TensorSpec
 from infeed.dataset import checks
 from infeed.dataset.dataset import Dataset, derived
 from infeed.dataset.files import Paths, read_files
+from infeed.dataset.indexing import indexed
+from infeed.formats.array_record.reader import ArrayRecordFile
 from infeed.formats.tar.reader import TarFile
 from infeed.formats.tfds.parser import ParseTfds
 from infeed.formats.tfds.reader import Piece, PieceRecords, ReadPieces, prepared
@@ -40,13 +42,29 @@ class TarDataset(Dataset):
         super().__init__(read_files(paths, make, num_parallel_reads, storage_options=storage_options))
 
 
+class ArrayRecordDataset(Dataset):
+    """The records of local ArrayRecord files, as `bytes`. It has a length, and can be read by index.
+
+    It needs the `array-record` package. A damaged record is a `DataLossError` at its place.
+    """
+
+    def __init__(self, paths: Paths, *, name: str | None = None) -> None:
+        pipeline = read_files(paths, partial(ArrayRecordFile, name=name), None, partial(TensorSpec, (), bytes))
+        is_listed = not isinstance(paths, Dataset)
+        super().__init__(derived(indexed(pipeline, "ArrayRecordDataset")).pipeline if is_listed else pipeline)
+
+
+def _array_records(piece: Piece, name: str | None) -> Dataset:
+    return derived(ArrayRecordFile(file=piece.file, rows=piece.rows, length=piece.length, name=name))
+
+
 def _records(piece: Piece, name: str | None) -> Dataset:
     node = PieceRecords(file=piece.file, rows=piece.rows, length=piece.length, compression="", name=name)
     return derived(node)
 
 
 class TfdsDataset(Dataset):
-    """The rows of a folder that TensorFlow Datasets prepared as TFRecord files, without that library.
+    """The rows of a folder that TensorFlow Datasets prepared as TFRecord or ArrayRecord files.
 
     `directory` holds `dataset_info.json`. `split` is an expression such as "train[:95%]" or "train+test".
     Rows are nested dicts, in the order of the files; text is `bytes`, and images stay encoded.
@@ -66,12 +84,12 @@ class TfdsDataset(Dataset):
         if not isinstance(split, str):
             raise TypeError(f"split must be a str such as 'train[:95%]', not {split!r}")
         cycle = checks.files_at_once(num_parallel_reads)
-        fields, pieces = prepared(os.fsdecode(directory), split, checked_storage(storage_options))
+        fields, pieces, file_format = prepared(os.fsdecode(directory), split, checked_storage(storage_options))
         listed = file_list([piece.file for piece in pieces]).replace(columns=[Objects(pieces)])
         names = derived(listed)
         records = (names.shuffle(seed=seed) if shuffle_files else names)._then(
             ReadPieces,
-            function=_records,
+            function=_records if file_format == "tfrecord" else _array_records,
             other_arguments=(name,),
             cycle_length=cycle,
             parallelism=AUTOTUNE,

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from infeed.block.arrays import Array
 from infeed.block.spec import Signature, Spec, cast_exactly
 from infeed.formats.example.features import Feature
 from infeed.io.opening import compression_of
@@ -83,6 +84,16 @@ def features(name: str, given: Mapping[str, Feature]) -> dict[str, Feature]:
     if not valid:
         raise TypeError(f"{name} must map names to FixedLenFeature or VarLenFeature, but it is {given!r}")
     return dict(given)
+
+
+def row_weights(given: Any, rows: int) -> Array:
+    """Return a weight for each row, without the zeros at the end."""
+    weights = np.asarray(given, np.float64)
+    if weights.shape != (rows,):
+        raise ValueError(f"there are {rows} rows, but the weights have shape {weights.shape}")
+    if not (np.isfinite(weights.sum()) and weights.any() and weights.min() >= 0):
+        raise ValueError("weights must be finite and at least 0, and one must be above 0")
+    return np.trim_zeros(weights, "b")
 
 
 def pack_length(value: Any) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 
 from infeed.block.spec import Spec, common_spec
 from infeed.block.structure import flatten
-from infeed.dataset import checks
+from infeed.dataset import checks, indexing
 from infeed.dataset.image_checks import checked_options
 from infeed.errors import import_extra
 from infeed.execution.execution import element_spec
@@ -41,6 +41,7 @@ from infeed.ops.map.random_map import RandomMap
 from infeed.ops.map.stateful_map import StatefulMap
 from infeed.ops.pack.node import Pack
 from infeed.ops.prefetch import Prefetch
+from infeed.ops.select.by_index import Draw, Slice
 from infeed.ops.select.counting import Enumerate, Shard, Skip, Take, unseeded_order
 from infeed.ops.select.filter import Filter, TakeWhile
 from infeed.ops.select.ignore_errors import IgnoreErrors
@@ -57,6 +58,7 @@ from infeed.plan.specs import static_spec
 from infeed.plan.storage import checked_storage
 from infeed.planner.describe import before_and_after
 from infeed.planner.physical import for_iterator
+from infeed.planner.traversal import run_of, stacked
 from infeed.runtime.executors.idle_workers import IdleWorkers
 
 _NO_OPTIONS = Options().freeze()
@@ -105,6 +107,22 @@ class Dataset:
                 f"the dataset's length is {'infinite' if length == INFINITE_CARDINALITY else 'unknown'}"
             )
         return length
+
+    def __getitem__(self, key: int | slice) -> Any:
+        """A row of epoch 0, or for a slice a dataset. Files need `indexed()` first.
+
+        >>> [int(x) for x in Dataset.range(9)[2:5]], int(Dataset.range(9)[-1])
+        ([2, 3, 4], 8)
+        """
+        if not self.plan.indexable:
+            culprit = next(node for node in self.plan.walk() if not node.indexable)
+            raise TypeError(f"{culprit.label} cannot give rows by index: for files or a cache, use indexed()")
+        rows = builtins.range(len(self))
+        if isinstance(key, slice):
+            return self._then(Slice, rows=rows[key])
+        if not -len(rows) <= checks.integer("an index", key) < len(rows):
+            raise IndexError(f"there is no row {key} in a dataset of {len(rows)} rows")
+        return indexing.row_at(self.pipeline, rows[key])
 
     def __bool__(self) -> bool:
         return True
@@ -467,29 +485,51 @@ class Dataset:
     ) -> "Dataset":
         """Shuffle through a sliding buffer of `buffer_size` rows, or fully if it is None.
 
-        A full shuffle needs a dataset that can be read by index: arrays or a sequence, through any of map,
-        shuffle, shard, take, skip, repeat and cache.
+        A full shuffle works on arrays, sequences, files and caches. This call builds the files' indexes, or
+        fills the cache, and the order is then a true permutation. Parquet, CSV, compressed and remote files
+        have no index: many pieces of them are read at once, and mixed in a buffer.
 
         >>> sorted(int(x) for x in Dataset.range(4).shuffle(seed=0))
         [0, 1, 2, 3]
         """
-        if buffer_size is None and not self.plan.indexable:
-            culprit = next(node for node in self.plan.walk() if not node.indexable)
-            raise ValueError(
-                f"a full shuffle needs rows by index, which {culprit.label} cannot give: pass buffer_size"
-            )
         if buffer_size == UNKNOWN_CARDINALITY:
             # tf.data's spelling of a full shuffle, `shuffle(ds.cardinality())`, holds every row.
             buffer_size = 1 << 62
         reshuffle = reshuffle_each_iteration is None or bool(reshuffle_each_iteration)
-        return self._then(
-            Shuffle,
-            buffer_size=None if buffer_size is None else checks.integer("buffer_size", buffer_size, 1),
+        shuffle = partial(Shuffle, seed=checks.seed(seed), reshuffle=reshuffle, name=name)
+        if buffer_size is None:
+            return derived(indexing.shuffled(self.pipeline, shuffle), [self], random=reshuffle)
+        return self._then(shuffle, buffer_size=checks.integer("buffer_size", buffer_size, 1), random=reshuffle)
+
+    def indexed(self) -> "Dataset":
+        """The same rows in the same order, with `len` and `[]`. It indexes the files, or fills a cache.
+
+        >>> odd = Dataset.range(9).filter(lambda x: x % 2).cache().indexed()
+        >>> len(odd), int(odd[-1])
+        (4, 7)
+        """
+        return Dataset(self.pipeline._replace(plan=indexing.indexed(self.pipeline, "indexed()")))
+
+    def sample(
+        self, weights: Any, count: int | None = None, seed: int | None = None, name: str | None = None
+    ) -> "Dataset":
+        """Draw `count` rows with replacement, anew in each epoch, with chances in proportion to `weights`.
+
+        There is a weight for each row, and `count` is by default their number. Files are indexed first.
+
+        >>> [int(x) for x in Dataset.range(3).sample([0, 1, 0], 2)]
+        [1, 1]
+        """
+        # Maps run after the draw, so that a random one treats each copy of a row differently.
+        rows, maps = run_of(indexing.indexed(self.pipeline, "sample"), lambda node: node.is_pure_map)
+        draw = Draw(
+            inputs=(rows,),
+            sums=checks.row_weights(weights, rows.cardinality).cumsum(),
+            count=rows.cardinality if count is None else checks.integer("count", count, 0),
             seed=checks.seed(seed),
-            reshuffle=reshuffle,
             name=name,
-            random=reshuffle,
         )
+        return derived(stacked(draw, maps), [self], random=True)
 
     def take(self, count: int, name: str | None = None) -> "Dataset":
         """The first `count` rows, or all if it is -1.

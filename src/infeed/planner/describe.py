@@ -1,5 +1,6 @@
 """Plans as text."""
 
+from collections.abc import Callable
 from typing import Any
 
 from infeed.plan.node import Node
@@ -22,14 +23,20 @@ def _line(node: Node) -> str:
     return " + ".join([*fused, own] if node.is_pure_map else [own, *fused])
 
 
-def outline(plan: Node) -> list[str]:
+def _remarked_line(node: Node) -> str:
+    return f"{_line(node)}  # {remark}" if (remark := getattr(node, "remark", None)) else _line(node)
+
+
+def outline(plan: Node, line_of: Callable[[Node], str] = _line) -> list[str]:
     """Return a line for each stage, from the source down. The inputs of a stage with several are indented."""
     source, run = run_of(plan, lambda node: len(node.inputs) == 1)
-    branches = [outline(each) for each in source.inputs]
+    branches = [outline(each, line_of) for each in source.inputs]
     above = [("  " if index else "- ") + line for lines in branches for index, line in enumerate(lines)]
-    return [*above, *map(_line, [source, *run])]
+    return [*above, *map(line_of, [source, *run])]
 
 
 def before_and_after(written: Node, run: Node) -> str:
     """Return the text of `explain`: the plan as it was written, and as it runs."""
-    return "\n  ".join(["As written:", *outline(written)]) + "\n  ".join(["\nAs run:", *outline(run)])
+    return "\n  ".join(["As written:", *outline(written, _remarked_line)]) + "\n  ".join(
+        ["\nAs run:", *outline(run)]
+    )

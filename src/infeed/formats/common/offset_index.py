@@ -23,7 +23,7 @@ import numpy as np
 from isal.isal_zlib import crc32
 
 from infeed.block.arrays import Array, Indices, address_of, bytes_at
-from infeed.errors import DataLossError
+from infeed.errors import DataLossError, is_bad_data
 from infeed.formats.common.progress import scan_progress
 from infeed.plan.node import File
 
@@ -164,6 +164,8 @@ def _scanned(
             advance(int(offsets[-1]) - done)
             done = int(offsets[-1])
     except DataLossError as error:
+        if not is_bad_data(error):
+            raise
         problem = str(error)
     if stamp_of(source.file.path) != stamp:
         raise ValueError(f"{source.file.path} changed while it was being indexed")

@@ -1,7 +1,8 @@
 """JSON Lines. Arrow reads a chunk whose lines all fit the table's types, and `json` reads any other."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -11,13 +12,17 @@ import pyarrow.compute as pc
 import pyarrow.json
 from pyarrow import types
 
+from infeed.block.arrays import Indices
+from infeed.block.block import Block
 from infeed.block.positions import State
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import map_leaves
 from infeed.block.values import columns_of
+from infeed.errors import DataLossError
 from infeed.formats.common.arrow_columns import filler, joined, spec_of, values_of
 from infeed.formats.common.chunks import Chunk, ChunkedFile, Rows, as_cell, bytes_of, is_utf8, read_options
 from infeed.formats.common.line_kernels import after_last_line, count_objects, has_minus_zero
+from infeed.formats.common.offset_access import Decode, OffsetFile, Records
 from infeed.formats.common.pieces import LineFile
 from infeed.formats.jsonl.values import ANY, DEEPEST, Shape, is_too_deep, parts_of, type_of
 from infeed.plan.context import Context
@@ -55,7 +60,18 @@ def _has_doubtful_floats(array: Any, buffer: Any) -> bool:
     return not np.abs(values).max(initial=0) < 2**53
 
 
-class JsonlFile(ChunkedFile, LineFile):
+def _decoded(parse: Callable[[Chunk, None], Rows], records: Records) -> Block | None:
+    data = records.as_lines()
+    bytes_of(buffer := pa.allocate_buffer(len(data)))[:] = data
+    if (rows := parse(Chunk(buffer, 0, 1), None)).total != len(records.origins):
+        return None
+    if rows.values and not rows.problems:
+        return Block(*rows.values, records.origins)
+    row_errors = {row: records.damage(row, f"the line {reason}") for row, (_, reason) in rows.problems.items()}
+    return Block.around_errors(rows.values, row_errors, records.origins)
+
+
+class JsonlFile(ChunkedFile, LineFile, OffsetFile):
     """The objects of one JSON Lines file."""
 
     kind = "JsonlDataset"
@@ -134,16 +150,32 @@ class JsonlFile(ChunkedFile, LineFile):
             for name, value in self.fills.items()
         }
 
-    def records(self, context: Context, state: State) -> Stream:
+    def _parser(self, context: Context) -> Callable[[Chunk, None], Rows]:
         whole, wanted = self.types(context)
-        options, shape = self._parse_options(whole, wanted), Shape(wanted)
         fills = {name: value.as_py() for name, value in self._fillers(wanted).items()}
+        return partial(self._parsed, self._parse_options(whole, wanted), Shape(wanted), fills)
 
-        def parse(chunk: Chunk, _: None) -> Rows:
-            rows = self._by_arrow(chunk.buffer, options) if options else None
-            return rows or self._by_line(chunk.buffer, shape, fills)
+    def _parsed(self, options: Any, shape: Shape, fills: Mapping[str, Any], chunk: Chunk, _: None) -> Rows:
+        rows = self._by_arrow(chunk.buffer, options) if options else None
+        return rows or self._by_line(chunk.buffer, shape, fills)
 
-        yield from self.blocks(context, _cut, parse, state or (0, 0, 1, 0))
+    def records(self, context: Context, state: State) -> Stream:
+        yield from self.blocks(context, _cut, self._parser(context), state or (0, 0, 1, 0))
+
+    def scan(self) -> Iterator[Indices]:
+        count = end = 0
+        try:
+            for chunk, _ in self.chunks(_cut):
+                starts = np.array([start for start, _ in _lines(chunk.buffer)], np.int64)
+                yield chunk.offset + starts
+                count, end = count + len(starts), chunk.offset + chunk.buffer.size
+        except DataLossError as error:
+            yield np.array([end])
+            raise self.damage(error, count) from None
+        yield np.array([end])
+
+    def decoder(self, context: Context) -> Decode:
+        return partial(_decoded, self._parser(context))
 
     def _parse_options(self, whole: Any, wanted: Any) -> Any:
         # Arrow cannot pass over the other columns without passing over a wanted one's unknown fields too.

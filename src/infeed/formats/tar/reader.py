@@ -18,7 +18,7 @@ from infeed.block.spec import Spec
 from infeed.block.structure import dict_of
 from infeed.errors import DataLossError, never_skipped
 from infeed.formats.common.buffering import ReadBuffer
-from infeed.formats.common.pieces import SeekableFile
+from infeed.formats.common.offset_access import Decode, OffsetFile, Records
 from infeed.io.opening import compression_of, fill, open_file
 from infeed.plan import sizing
 from infeed.plan.context import Context
@@ -68,6 +68,15 @@ def _members(found: Indices, names: Array) -> _Members:
     return _Members(*[column[wanted] for column in columns])
 
 
+def _scanned(data: Array) -> tuple[_Members, int, int, int]:
+    """Return the members in these bytes, and the last three results of `kernels.scan`."""
+    from infeed.formats.tar import kernels
+
+    found, names = np.empty((len(data) // _BLOCK, 3), np.int64), np.empty(len(data), np.uint8)
+    count, used, reason, unfinished, reach = kernels.scan(data, found, names)
+    return _members(found[:count], names[:used]), reason, unfinished, reach
+
+
 class _EarlierKeys:
     """The fields of an archive's first samples, which show when a key's members lie apart."""
 
@@ -93,7 +102,7 @@ class _EarlierKeys:
         return None
 
 
-class TarFile(SeekableFile):
+class TarFile(OffsetFile):
     """The samples of one WebDataset archive."""
 
     kind = "TarDataset"
@@ -107,6 +116,16 @@ class TarFile(SeekableFile):
         yield np.zeros(1, np.int64)
         for block in self.scanned_blocks():
             yield np.array([block.positions.after(row)[1] for row in range(len(block))])
+
+    def decoder(self, context: Context) -> Decode:
+        return self._decoded
+
+    def _decoded(self, records: Records) -> Block | None:
+        members, _, unfinished, _ = _scanned(records.data)
+        # Neighbours here may have one key, so the records' edges tell the samples apart.
+        bounds = members.first_headers.searchsorted(records.edges)
+        is_whole = unfinished == len(records.data) and np.diff(bounds).all()
+        return self._samples(records.data, members, bounds, records.origins) if is_whole else None
 
     def records(self, context: Context, state: State) -> Stream:
         from infeed.formats.tar import kernels
@@ -122,9 +141,7 @@ class TarFile(SeekableFile):
                 length = max(length, reader.believed(needed, None if compression else self.file.size))
                 length = min(length, LARGEST_SAMPLE + 2 * kernels.LARGEST_EXTENDED_HEADER)
                 data, error = reader.read_into(HOST.empty(length))
-                found, names = np.empty((len(data) // _BLOCK, 3), np.int64), np.empty(len(data), np.uint8)
-                count, used, reason, unfinished, reach = kernels.scan(data, found, names)
-                members = _members(found[:count], names[:used])
+                members, reason, unfinished, reach = _scanned(data)
                 bounds, finished = members.bounds(), reason == kernels.END or offset + unfinished == self.stop
                 if finished:
                     finished, error = _only_zeros(data[unfinished:], source, error)
@@ -157,10 +174,14 @@ class TarFile(SeekableFile):
     def _block(
         self, context: Context, data: Array, members: _Members, bounds: Indices, record: int, offset: int
     ) -> Block:
-        count, width, stop = len(bounds) - 1, int(bounds[1]), int(bounds[-1])
         ends = (members.starts + members.sizes)[bounds[1:] - 1]
-        origins = self.origins(context, record, count)
-        positions = _positions(ends + -ends % _BLOCK, record, offset)
+        block = self._samples(data, members, bounds, self.origins(context, record, len(ends)))
+        for index, row_error in block.error_map().items():
+            row_error.locate(block.origins[index], context.run.labels)
+        return block.at(_positions(ends + -ends % _BLOCK, record, offset))
+
+    def _samples(self, data: Array, members: _Members, bounds: Indices, origins: Indices) -> Block:
+        count, width, stop = len(bounds) - 1, int(bounds[1]), int(bounds[-1])
         links, sizes = np.flatnonzero(members.sizes[:stop] < 0), np.maximum(members.sizes[:stop, None], 0)
         contents = Ragged.within(data, members.starts[:stop], sizes, is_bytes=True)
         keys, extensions = members.keys[bounds[:-1]], members.extensions[:stop].tolist()
@@ -168,16 +189,13 @@ class TarFile(SeekableFile):
         are_alike = (np.diff(bounds) == width).all() and extensions == fields[1:] * count
         if are_alike and len(set(fields)) > width and not len(links):
             columns = [contents.take(bounds[:-1] + index) for index in range(width)]
-            return Block(dict_of(fields), [Objects(keys, text=True), *columns], origins, positions)
+            return Block(dict_of(fields), [Objects(keys, text=True), *columns], origins)
         values = list(contents.rows())
         for link in links:
             values[link] = None
         spans = zip(keys, pairwise(bounds.tolist()), strict=True)
         samples = [self._sample(key, extensions[a:b], values[a:b]) for key, (a, b) in spans]
-        block = Block.of_rows(samples, origins, positions)
-        for index, row_error in block.error_map().items():
-            row_error.locate(origins[index], context.run.labels)
-        return block
+        return Block.of_rows(samples, origins)
 
     def _sample(self, key: str, extensions: list[str], values: Any) -> dict[str, Any] | RowError:
         sample = {_KEY: key}

@@ -2,9 +2,13 @@
 
 import codecs
 import io
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
+import numpy as np
+
+from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.columns import Objects
 from infeed.block.positions import Positions, State
@@ -18,6 +22,7 @@ from infeed.formats.common.decoding import (
     marking_decoder,
     start_problem,
 )
+from infeed.formats.common.offset_access import Decode, OffsetFile, Records
 from infeed.formats.common.pieces import LineFile
 from infeed.io.opening import compression_of, fill, open_file
 from infeed.plan import sizing
@@ -27,11 +32,13 @@ from infeed.plan.stream import Stream
 
 _FIRST_READ = 1 << 14
 _LONG_LINE, _VERY_LONG_LINE, _LONG_READS = 256, 1 << 14, 2
-_CR = ord("\r")
+_LF, _CR = b"\n\r"
 _TOO_LONG = f"the line is longer than the limit of {LONGEST_LINE} characters"
 
+_FIRST_PROBE = 1 << 10
 
-class TextFile(LineFile):
+
+class TextFile(LineFile, OffsetFile):
     """The lines of one text file.
 
     A line ends at LF or CRLF, or at CR in a file that has no LF.
@@ -131,6 +138,34 @@ class TextFile(LineFile):
             data = data if 2 * kept < len(data) else bytearray(2 * len(data))
             memoryview(data)[:kept] = view[start:size]
 
+    @property
+    def is_indexable(self) -> bool:
+        if not super().is_indexable:
+            return False
+        # The index goes by line feeds, and the first line end shows whether the file does too.
+        with open_file(self.file, "") as source:
+            while (data := source.read(_FIRST_PROBE)) and b"\n" not in data:
+                if b"\r" in data:
+                    return self._has_line_feed("utf-8")
+        return True
+
+    def scan(self) -> Iterator[Indices]:
+        with open_file(self.file, "") as source:
+            data = source.read(sizing.READ_BYTES) or b""
+            if problem := start_problem(memoryview(data), "utf-8"):
+                raise self.refusal(f"the file {problem}")
+            offset, last = 0, len(codecs.BOM_UTF8) * data.startswith(codecs.BOM_UTF8)
+            yield np.array([last])
+            while data:
+                yield (ends := np.flatnonzero(np.frombuffer(data, np.uint8) == _LF) + (offset + 1))
+                offset, last = offset + len(data), int(ends[-1]) if len(ends) else last
+                data = source.read(sizing.READ_BYTES) or b""
+        if last < offset:
+            yield np.array([offset])
+
+    def decoder(self, context: Context) -> Decode:
+        return _decoded
+
     def _has_line_feed(self, encoding: str) -> bool:
         if not self.file.size:
             return False  # A pipe cannot be read twice.
@@ -155,6 +190,18 @@ class TextFile(LineFile):
     def _undecodable(self, line: int) -> RowError:
         problem = f"line {line + 1} is not {self.encoding} text: pass encoding= (or compression_type=)"
         return RowError(self.damage(problem, line), self.label).locate(None, {})
+
+
+def _decoded(records: Records) -> Block | None:
+    text = marked_utf8(records.as_lines().data)
+    lines = _split(text.replace("\r\n", "\n") if "\r" in text else text)[:-1]
+    if len(lines) != len(records.origins):
+        return None
+    if text.isascii() or UNDECODABLE not in text:
+        return Block(LEAF, [Objects(lines, text=True)], records.origins)
+    problem = "the line is not utf-8 text: pass encoding="
+    rows = [records.damage(row, problem) if UNDECODABLE in line else line for row, line in enumerate(lines)]
+    return Block.of_rows(rows, records.origins)
 
 
 def _split(text: str) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from infeed.block.arrays import Indices
 from infeed.block.positions import State
 from infeed.errors import DataLossError
-from infeed.formats.common.offset_index import indexes_of
+from infeed.formats.common.offset_index import OffsetIndex, indexes_of
 from infeed.formats.common.pieces import even_ranges
 from infeed.formats.common.source import FileSource
 from infeed.formats.tfds.features import fields_of
@@ -25,6 +25,7 @@ from infeed.plan.node import UNKNOWN_CARDINALITY, File, Properties
 from infeed.plan.storage import StorageOptions
 from infeed.plan.stream import Stream
 
+_FORMATS = ("tfrecord", "array_record")
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
@@ -85,6 +86,20 @@ class PieceRecords(TFRecordFile):
     def scan(self) -> Iterator[Indices]:
         return TFRecordFile(file=self.file, compression=self.compression).scan()
 
+    def indexed_rows(self, index: OffsetIndex) -> tuple[range, str | None]:
+        found = index.records
+        rows = range(min(self.rows.start, found), min(self.rows.stop, found))
+        if self.rows.stop < self.length and found >= self.rows.stop:
+            return rows, None
+        if found > self.length or (found < self.length and not index.problem):
+            return rows, str(self._miscounted(found))
+        return rows, index.problem
+
+    def _miscounted(self, read: int) -> DataLossError:
+        found = "more" if read > self.rows.stop else read
+        problem = f"dataset_info.json lists {self.length} records, but there are {found}"
+        return self.damage(problem, min(read, self.rows.stop))
+
     def records(self, context: Context, state: State) -> Stream:
         read, stop = state[0] if state else 0, self.rows.stop
         # A piece that reaches the end of its file reads on, to see that the file ends there too.
@@ -101,9 +116,7 @@ class PieceRecords(TFRecordFile):
                 if read > stop:
                     break
         if read != stop:
-            found = "more" if read > stop else read
-            problem = f"dataset_info.json lists {self.length} records, but there are {found}"
-            raise self.damage(problem, min(read, stop))
+            raise self._miscounted(read)
 
 
 class ReadPieces(Interleave):
@@ -138,38 +151,39 @@ def _metadata(directory: str, name: str, storage: StorageOptions | None) -> Any:
         raise DataLossError(f"{shown(file.path)} is not JSON: {error}") from None
 
 
-def _file_name(dataset: str, split: dict[str, Any], index: int) -> str:
+def _file_name(dataset: str, split: dict[str, Any], index: int, file_format: str) -> str:
     count = len(split["shardLengths"])
     own, total = (str(number).zfill(max(len(str(count)), 5)) for number in (index, count))
-    parts = {"DATASET": dataset, "SPLIT": split["name"], "FILEFORMAT": "tfrecord"}
+    parts = {"DATASET": dataset, "SPLIT": split["name"], "FILEFORMAT": file_format}
     parts |= {"SHARD_INDEX": own, "NUM_SHARDS": total, "SHARD_X_OF_Y": f"{own}-of-{total}"}
     template: str = split.get("filepathTemplate") or _DEFAULT_TEMPLATE
     return re.sub(r"\{(\w+)\}", lambda match: parts[match[1]], template)
 
 
-def _parts(info: dict[str, Any], expression: str) -> Iterator[tuple[str, range, int]]:
+def _parts(info: dict[str, Any], expression: str, file_format: str) -> Iterator[tuple[str, range, int]]:
     """The name, the selected rows and the length of each file that the expression reads."""
     splits = {split["name"]: split for split in info.get("splits", ())}
     lengths = {name: [int(size) for size in split.get("shardLengths", ())] for name, split in splits.items()}
     for name, rows in selected(expression, lengths):
         for index, (length, end) in enumerate(zip(lengths[name], accumulate(lengths[name]), strict=True)):
             if own := range(max(rows.start - end + length, 0), min(rows.stop - end + length, length)):
-                yield _file_name(info["name"], splits[name], index), own, length
+                yield _file_name(info["name"], splits[name], index, file_format), own, length
 
 
 def prepared(
     directory: str, expression: str, storage: StorageOptions | None
-) -> tuple[dict[str, Any], list[Piece]]:
-    """Return a folder's fields, and the pieces of a split expression."""
+) -> tuple[dict[str, Any], list[Piece], str]:
+    """Return a folder's fields, the pieces of a split expression, and the format of their files."""
     folder = shown(directory := directory.rstrip("/"))
     info, features = (_metadata(directory, name, storage) for name in ("dataset_info.json", "features.json"))
     try:
         formats = [info.get("fileFormat") or "tfrecord", *info.get("alternativeFileFormats", ())]
-        if "tfrecord" not in formats:
+        if (file_format := next((each for each in _FORMATS if each in formats), None)) is None:
             raise ValueError(f"{folder!r} holds {formats[0]} files: prepare it with file_format='tfrecord'")
-        fields, parts = fields_of(features), list(_parts(info, expression))
+        fields, parts = fields_of(features), list(_parts(info, expression, file_format))
     except (AttributeError, KeyError, TypeError) as error:
         problem = f"the metadata in {folder!r} is not as TensorFlow Datasets writes it ({error!r})"
         raise DataLossError(problem) from None
     files = find_files([f"{directory}/{name}" for name, _, _ in parts], storage) if parts else []
-    return fields, [Piece(file, rows, length) for file, (_, rows, length) in zip(files, parts, strict=True)]
+    pieces = [Piece(file, rows, length) for file, (_, rows, length) in zip(files, parts, strict=True)]
+    return fields, pieces, file_format

@@ -17,7 +17,7 @@ from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF
 from infeed.errors import never_skipped
 from infeed.formats.common.buffering import ReadBuffer
-from infeed.formats.common.pieces import SeekableFile
+from infeed.formats.common.offset_access import Decode, OffsetFile, Records
 from infeed.io.opening import WINDOW_BITS, compression_of, open_file
 from infeed.io.paths import PathLike, is_url
 from infeed.plan import sizing
@@ -31,7 +31,7 @@ _FIRST_READ = 1 << 18
 _HEADER, _FOOTER, _FRAME = 12, 4, 16
 
 
-class TFRecordFile(SeekableFile):
+class TFRecordFile(OffsetFile):
     """The records of one TFRecord file, as bytes, with their checksums verified."""
 
     kind = "TFRecordDataset"
@@ -48,6 +48,9 @@ class TFRecordFile(SeekableFile):
             (column,) = block.columns
             assert isinstance(column, Ragged)
             yield (ends := ends[-1] + (column.items + _FRAME).cumsum())
+
+    def decoder(self, context: Context) -> Decode:
+        return _decoded
 
     def records(self, context: Context, state: State) -> Stream:
         from infeed.formats.tfrecord import kernels
@@ -96,6 +99,18 @@ class TFRecordFile(SeekableFile):
                     if len(left):
                         raise self.damage("the file ends inside a record", record, offset)
                     return
+
+
+def _decoded(records: Records) -> Block | None:
+    from infeed.formats.tfrecord import kernels
+
+    data, count = records.data, len(records.origins)
+    found = np.empty((2, len(data) // _FRAME + 1), np.int64)
+    if kernels.scan(address_of(data), len(data), found[0], found[1])[0] != count:
+        return None
+    addresses, lengths = found[:, :count].copy()
+    column = Ragged(data.dtype, addresses, lengths[:, None], data, flat=data, is_bytes=True)
+    return Block(LEAF, [column], records.origins, nbytes=len(data) - count * _FRAME)
 
 
 def _positions(spans: Indices, record: int, shift: int) -> Positions:

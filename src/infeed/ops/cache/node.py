@@ -9,7 +9,7 @@ such a pass does not line up with a complete cache.
 from contextlib import ExitStack, closing
 from dataclasses import field
 from functools import cache, partial
-from typing import Any
+from typing import Any, ClassVar
 
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
@@ -38,6 +38,8 @@ class Cache(Operator):
     # Set by `lower`: this worker's share of each list of files, and the seeds that are in a file's name.
     shares: tuple[tuple[int, int], ...] = ()
     named_seeds: tuple[AutoSeed, ...] = ()
+    # The number of rows, where a complete cache has told it and the input cannot be read by index.
+    length: ClassVar[int | None] = None
 
     def hints(self) -> dict[str, Any]:
         return {"filename": self.filename}
@@ -47,6 +49,8 @@ class Cache(Operator):
         return {"seeds": seeds, "first_seeds": self.location and tuple(each.seed for each in seeds)}
 
     def properties(self) -> Properties:
+        if self.length is not None:
+            return Properties(self.length, self.input.batch_size, indexable=True)
         return self.like_input(seekable=False)
 
     def lower(self) -> Node:
@@ -73,9 +77,23 @@ class Cache(Operator):
             context.run.labels.update(contents.labels)
         return contents
 
+    def completed(self, context: Context) -> Contents:
+        """Return the complete cache, which is filled first if need be. A row's error is raised."""
+        if (contents := self._found(context)) is None:
+            with closing(self._from_input(context._replace(probing=False), None)) as blocks:
+                for block in blocks:
+                    for row_error in block.error_map().values():
+                        raise row_error.release()
+            contents = self._found(context)
+        if contents is None or self.length not in (None, contents.edges[-1]):
+            raise ValueError(f"{self.label} has lost its file, or its input now gives another number of rows")
+        return contents
+
     def index(self, context: Context) -> Fetch:
         @cache
         def source() -> Fetch:
+            if self.length is not None:
+                return self.completed(context).fetch
             contents = self._found(context)
             if contents is None and not context.probing:
                 # In order, the input runs in parallel. A failed row means that there will be no cache.

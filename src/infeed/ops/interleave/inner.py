@@ -38,6 +38,10 @@ class Input(NamedTuple):
     arguments: tuple[Any, ...] | RowError
     origin: Indices
 
+    @staticmethod
+    def of(number: int, value: Any, origin: Indices) -> "Input":
+        return Input(number, value if type(value) in (tuple, RowError) else (value,), origin)
+
 
 OpenInner = Callable[[Input, State], Stream]
 
@@ -56,7 +60,8 @@ class Inner:
     def opener(self, context: Context) -> OpenInner:
         return partial(self.stream, context)
 
-    def _plan(self, row: Input) -> Node | RowError:
+    def plan(self, row: Input) -> Node | RowError:
+        """Call the function on a row, and return the plan of its dataset or the fault."""
         if isinstance(row.arguments, RowError):
             row.arguments.marks_lost_rows = True
             return row.arguments
@@ -75,7 +80,7 @@ class Inner:
         if state == _FAILED:
             return
         with working(context.metrics):
-            plan = self._plan(row)
+            plan = self.plan(row)
         if isinstance(plan, RowError):
             if state:
                 raise plan.release()

@@ -72,13 +72,16 @@ class Interleave(Operator):
     def properties(self) -> Properties:
         return Properties(is_shardable=True)
 
+    def inner(self) -> Inner:
+        return Inner(self.function, self.other_arguments, self.seed, self.fused, self.label, self.storage)
+
     def stream(self, context: Context, state: State) -> Stream:
         parallel = self.parallelism is not None and not context.probing
         unordered = _is_unordered(context, parallel and context.may_reorder(self.deterministic), state)
         ahead = max(self.cycle_length, self.least_ahead) if parallel or unordered else 0
         tuned = self.parallelism in (None, AUTOTUNE)
         threads = min(2 * ahead, _MOST_AUTOTUNE_THREADS) if tuned or not ahead else self.parallelism or 0
-        inner = Inner(self.function, self.other_arguments, self.seed, self.fused, self.label, self.storage)
+        inner = self.inner()
         context = context._replace(
             listed=self.listed or context.listed, changes_thread=context.changes_thread or bool(threads)
         )

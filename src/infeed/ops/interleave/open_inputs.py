@@ -13,7 +13,6 @@ import numpy as np
 from infeed.block.arrays import Indices
 from infeed.block.block import Block, places_in_groups
 from infeed.block.positions import LazyState, Positions, State, fixed
-from infeed.block.row_errors import RowError
 from infeed.ops.interleave.inner import Input, OpenInner
 from infeed.plan.context import Context
 from infeed.plan.node import Node
@@ -124,8 +123,7 @@ class OpenInputs:
 
     def _queue(self, block: Block) -> None:
         for index, value in enumerate(block.rows()):
-            arguments = value if type(value) in (tuple, RowError) else (value,)
-            self._rows.append((Input(self._count + index, arguments, block.origins[index]), self._mark))
+            self._rows.append((Input.of(self._count + index, value, block.origins[index]), self._mark))
             self._mark = block.positions.mark(index)
         self._count += len(block)
 

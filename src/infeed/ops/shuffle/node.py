@@ -9,6 +9,7 @@ from infeed.block.arrays import Indices
 from infeed.block.origins import RECORD
 from infeed.block.positions import State
 from infeed.ops.combine.concatenate import Concatenate
+from infeed.ops.shuffle.mixing import GROUPS, MixPieces
 from infeed.ops.shuffle.sliding import SlidingShuffle, random_order
 from infeed.ops.sources.range import Range, only_picks_indices
 from infeed.options import AUTOTUNE
@@ -57,6 +58,15 @@ class Shuffle(Operator):
     def arguments(self) -> dict[str, Any]:
         reshuffle = None if self.reshuffle else False
         return {"buffer_size": self.buffer_size, "seed": self.seed, "reshuffle_each_iteration": reshuffle}
+
+    @property
+    def remark(self) -> str:
+        """Which kind of shuffle it is, for `explain`."""
+        if self.permutes:
+            return f"a true permutation of {self.cardinality:,} rows"
+        if isinstance(self.input, MixPieces):
+            return f"the files have no index, so up to {GROUPS} pieces are read at once and mixed in a buffer"
+        return "a sliding buffer, which mixes only rows that are near each other"
 
     def choices(self) -> dict[str, Any]:
         source = self.input

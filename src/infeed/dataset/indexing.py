@@ -1,0 +1,203 @@
+"""Rebuilding a plan so that it can be read by index, or shuffled as a whole."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from infeed.block.block import Block
+from infeed.block.hashing import hash_ints
+from infeed.block.row_errors import RowError
+from infeed.dataset.file_parts import (
+    Part,
+    ignores_order,
+    indexed_parts,
+    inner_parts,
+    is_map,
+    peeled,
+    reads_files,
+    with_common_stages_apart,
+)
+from infeed.dataset.mixed_shuffle import mixed
+from infeed.execution.execution import evaluate
+from infeed.execution.pipeline import Pipeline
+from infeed.formats.common.indexed import IndexableFile, Indexed, indexed_files
+from infeed.formats.common.source import FileSource
+from infeed.ops.cache.node import Cache
+from infeed.ops.combine.concatenate import Concatenate
+from infeed.ops.interleave.indexed import IndexedInterleave
+from infeed.ops.interleave.node import Interleave
+from infeed.ops.shuffle.node import Shuffle
+from infeed.ops.sources.range import Range
+from infeed.plan.context import Context, Scope
+from infeed.plan.node import Node
+from infeed.planner.traversal import rebuilt, run_of, stacked
+
+_STAND_IN = Range(values=range(1))
+
+
+class _Finished(Node):
+    """Keeps `rebuilt` out of a plan."""
+
+    plan: Node
+
+
+class _Indexer:
+    """It first tries a plan with stand-ins for the files, so that nothing is scanned in vain."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self.inner_parts = cache(partial(inner_parts, pipeline=pipeline))
+
+    def obstacle(self, plan: Node) -> Node | None:
+        """Return the first stage that no index helps."""
+        tried = self._rebuilt(plan, lambda _: _STAND_IN)
+        return None if tried.indexable else next(node for node in tried.walk() if not node.indexable)
+
+    def indexed(self, plan: Node) -> Node:
+        return self._rebuilt(plan, self._with_index)
+
+    def _rebuilt(self, plan: Node, with_index: Callable[[Node], Node]) -> Node:
+        def down(node: Node) -> Node:
+            if not node.indexable and self._may_get_index(node):
+                return _Finished(plan=with_index(node))
+            is_last = node.indexable or not node.inputs or isinstance(node, Interleave)
+            return _Finished(plan=node) if is_last else node
+
+        return rebuilt(plan, lambda node: node.plan if isinstance(node, _Finished) else node, down)
+
+    def _may_get_index(self, node: Node) -> bool:
+        if isinstance(node, Interleave):
+            parts = self.inner_parts(node)
+            return bool(parts) and not any(self.obstacle(part.plan) for part in parts or ())
+        return (
+            node.is_indexable
+            if isinstance(node, IndexableFile)
+            else isinstance(node, Cache) and not node.endless
+        )
+
+    def _with_index(self, node: Node) -> Node:
+        if isinstance(node, Cache):
+            return node.replace(length=evaluate(self._pipeline._replace(plan=node), partial(_filled, node)))
+        if not isinstance(node, Interleave):
+            return self.joined([Part(node)]).plan
+        parts, maps = with_common_stages_apart(self.inner_parts(node) or (), is_map)
+        plan, lengths = self.joined(parts)
+        is_shuffled = any(isinstance(each, Shuffle) for each in run_of(node.input, ignores_order)[1])
+        if len(parts) > 1 and (node.cycle_length > 1 or is_shuffled):
+            rows, reading = run_of(plan, lambda each: each.is_pure_map)
+            order = IndexedInterleave(
+                inputs=(rows, node.input) if is_shuffled else (rows,),
+                lengths=tuple(lengths),
+                names=tuple(part.name for part in parts),
+                cycle_length=node.cycle_length,
+                block_length=node.block_length,
+            )
+            plan = stacked(order, reading)
+        return stacked(plan, maps)
+
+    def joined(self, parts: Sequence[Part]) -> Indexed:
+        """Return the parts' rows end to end. Files that are read alike share one source."""
+        plans, lengths = [], []
+        for alike, run in groupby(parts, lambda part: _reading(part.plan)):
+            group: list[Any] = list(run)
+            if alike:
+                found = [indexed_files([part.plan for part in group], [part.key for part in group])]
+            else:
+                found = [Indexed(plan := self.indexed(part.plan), [plan.cardinality]) for part in group]
+            plans += [each.plan for each in found]
+            lengths += [length for each in found for length in each.lengths]
+        return Indexed(plans[0] if len(plans) == 1 else Concatenate(inputs=tuple(plans)), lengths)
+
+    def parts(self, whole: Part) -> list[Part] | None:
+        """Return plans that between them give the same rows, each from one file where that is possible."""
+        source, run = peeled(whole.plan)
+        children = indexed_parts(source)
+        if isinstance(source, Interleave):
+            children = self.inner_parts(source)
+        elif isinstance(source, Concatenate):
+            first, chain = run_of(source, lambda node: isinstance(node, Concatenate))
+            inputs = [first, *(each for node in chain for each in node.inputs[1:])]
+            children = [Part(each, hash_ints(number)) for number, each in enumerate(inputs)]
+        if not children:
+            first = run_of(source, lambda node: ignores_order(node) or node.ignores_values)[0]
+            is_one_file = isinstance(first, FileSource) and not source.endless
+            return (
+                [whole._replace(plan=stacked(source, run))]
+                if is_one_file or not self.obstacle(source)
+                else None
+            )
+        found = []
+        for child in children:
+            if (
+                own := self.parts(
+                    child._replace(key=hash_ints(whole.key, child.key) if whole.key else child.key)
+                )
+            ) is None:
+                return None
+            found += [part._replace(plan=stacked(part.plan, run)) for part in own]
+        return found
+
+
+def _reading(plan: Node) -> Any:
+    """Return what files must have in common to share a source, or None if the plan is not just a file."""
+    is_file = isinstance(plan, IndexableFile)
+    return (type(plan), repr(plan.arguments()), getattr(plan, "table", None)) if is_file else None
+
+
+def _filled(cache: Cache, context: Context) -> int:
+    planned = context.planner(cache)
+    assert isinstance(planned, Cache)
+    return int(planned.completed(context).edges[-1])
+
+
+def _refusal(wanted: str, obstacle: Node, remedy: str) -> ValueError:
+    why = ""
+    if isinstance(obstacle, FileSource | Interleave):
+        why = (
+            " (only local, uncompressed files of records or UTF-8 lines have an index, and an interleave must "
+            "read the same files in each epoch)"
+        )
+    return ValueError(f"{wanted} needs rows by index, which {obstacle.label} cannot give{why}: {remedy}")
+
+
+def indexed(pipeline: Pipeline, wanted: str) -> Node:
+    """Return an indexable plan with the same rows in the same order. `wanted` names the call in an error."""
+    indexer = _Indexer(pipeline)
+    if obstacle := indexer.obstacle(pipeline.plan):
+        raise _refusal(wanted, obstacle, "put cache() before it")
+    return indexer.indexed(pipeline.plan)
+
+
+def shuffled(pipeline: Pipeline, shuffle: Callable[..., Shuffle]) -> Node:
+    """Return a plan with all the rows in a random order. `shuffle` makes a node from its inputs and size."""
+    plan, indexer = pipeline.plan, _Indexer(pipeline)
+    if plan.indexable:
+        return shuffle(inputs=(plan,), buffer_size=None)
+    source, run = peeled(plan)
+    parts = indexer.parts(Part(source))
+    if parts is None or (source.indexable and not reads_files(source)):
+        raise _refusal("a full shuffle", indexer.obstacle(plan) or source, "pass buffer_size")
+    parts, common = with_common_stages_apart(parts, ignores_order)
+    if any(indexer.obstacle(part.plan) for part in parts):
+        source = mixed([part.plan for part in parts], shuffle, pipeline)
+    else:
+        source = shuffle(inputs=(indexer.joined(parts).plan,), buffer_size=None)
+    return stacked(source, [*common, *run])
+
+
+def row_at(pipeline: Pipeline, index: int) -> Any:
+    """Return one row of an indexable pipeline's epoch 0, or raise its error."""
+
+    def read(context: Context) -> Block:
+        plan = context.planner(pipeline.plan)
+        assert isinstance(plan, Node)
+        with Scope() as scope:
+            return plan.index(context._replace(scope=scope))(np.array([index]))
+
+    (row,) = evaluate(pipeline, read).separate_rows()
+    if isinstance(row, RowError):
+        raise row.release()
+    return row
