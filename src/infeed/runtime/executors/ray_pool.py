@@ -34,7 +34,7 @@ _PINNED_TRIES = 2
 _POLL_SECONDS = 0.2
 # Each worker takes two of the trainer's threads, and more would be fed no faster.
 _MOST_AUTOTUNE_CORES = 128
-_RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_NTASKS")
+_RANK_COUNTS = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
 _WORKERS: "weakref.WeakSet[RayWorker]" = weakref.WeakSet()
 
 
