@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from pictures import encoded, photo
 
 import infeed
 from infeed import Dataset
@@ -39,3 +40,33 @@ def test_multi_device_iterator():
     assert [(a.is_cuda, b.is_cuda, int(a[0]), int(b[0])) for a, b in rounds] == [
         (True, False, n, n + 5) for n in range(0, 100, 10)
     ]
+
+
+def test_graphs_are_captured_while_batches_are_on_their_way():
+    rows = Dataset.range(4000).map(lambda n: np.full(1000 + 97 * (n // 4), n // 4, np.float32))
+    static = torch.zeros(1, device="cuda")
+    for number, step in enumerate(infeed.distribute(rows.batch(4), "cuda")):
+        if number % 20 == 0:
+            graph = torch.cuda.CUDAGraph()
+            with infeed.pause_cuda(), torch.cuda.graph(graph):
+                doubled = static * 2
+        static.copy_(step.batch[0, :1])
+        graph.replay()
+        assert int(doubled) == 2 * number
+
+
+def test_batches_that_a_map_shrinks_are_not_pinned():
+    batches = Dataset.range(64).map(lambda n: np.full((1 << 18) + n % 2, n)).padded_batch(16)
+    torch.cuda.init()
+    before = torch.cuda.host_memory_stats().get("allocated_bytes.allocated", 0)
+    assert len(list(infeed.distribute(batches.map(lambda batch: batch[:, 0].copy()), "cuda"))) == 4
+    assert torch.cuda.host_memory_stats().get("allocated_bytes.allocated", 0) - before < 1 << 20
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_nvjpeg_shrinks_by_any_ratio(interpolation):
+    pytest.importorskip("torchcodec", reason="nvJPEG needs the nvjpeg extra")
+    files = Dataset.from_tensor_slices([encoded(photo().resize((side, side))) for side in (1440, 2880, 4000)])
+    options = {"size": 32, "interpolation": interpolation}
+    (expected,), (batch,) = (files.decode_image(decoder=name, **options).batch(3) for name in ("cpu", "nvjpeg"))
+    assert np.abs(infeed.image.on_device(batch, "cuda").cpu().numpy() - expected.astype(int)).mean() < 2

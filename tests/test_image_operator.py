@@ -194,6 +194,21 @@ def test_nvjpeg_rows_match_the_cpu_decoders_with_a_stand_in_for_the_gpu(interpol
         on_device(FILES, "cpu")
 
 
+@pytest.mark.parametrize(("interpolation", "most"), [("bilinear", 94), ("bicubic", 47)])
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_an_image_that_cuda_could_not_shrink_enough_is_decoded_on_the_cpu(interpolation, most, orientation):
+    """torch's kernel takes 65 floats of 48 KiB for each tap of the filter, which allows for `most`."""
+    sides = [2 * most + 2, 3 * most // 2]
+    files = [
+        encoded(photo().resize((20, side) if orientation == 1 else (side, 20)), orientation=orientation)
+        for side in sides
+    ]
+    options = {"size": (2, 10), "interpolation": interpolation}
+    tall, ordinary = Dataset.from_tensor_slices(files).decode_image(decoder="nvjpeg", **options)
+    assert np.array_equal(tall.content, next(iter(Dataset.from_tensors(files[0]).decode_image(**options))))
+    assert isinstance(ordinary.content, bytes)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="nvJPEG needs a CUDA device")
 def test_nvjpeg_on_a_gpu():
     pytest.importorskip("torchcodec", reason="nvJPEG needs the nvjpeg extra")

@@ -6,6 +6,7 @@ from infeed.dataset.archives import ArrayRecordDataset, TarDataset, TfdsDataset
 from infeed.dataset.dataset import Dataset
 from infeed.dataset.files import TextLineDataset, TFRecordDataset
 from infeed.dataset.tables import CsvDataset, JsonlDataset, ParquetDataset
+from infeed.devices.pausing import pause_cuda
 from infeed.distributed.loader import Loader, distribute, distribute_from_function
 from infeed.distributed.multi_device import MultiDeviceIterator, reset_container
 from infeed.distributed.step import Step
@@ -53,6 +54,7 @@ __all__ = [
     "distribute_from_function",
     "encode_example",
     "image",
+    "pause_cuda",
     "reset_container",
     "trace",
 ]

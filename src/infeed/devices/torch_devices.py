@@ -6,7 +6,6 @@ reusing the device memory while that stream may still read it.
 """
 
 import os
-import threading
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ import torch
 from infeed.block.arrays import Array
 from infeed.block.structure import Structure, flatten, map_leaves
 from infeed.devices.base import Device, InFlight, is_numeric
+from infeed.devices.pausing import CUDA_CALLS
 
 # A field below this size travels in one copy with the other small ones.
 _SMALL_BYTES = 1 << 18
@@ -112,18 +112,17 @@ class CudaDevice(Device):
         self._device = device
         self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
         self._being_read: deque[tuple[Any, list[torch.Tensor]]] = deque()
-        self._lock = threading.Lock()
         self.allocate = lambda nbytes: self._pinned(nbytes).numpy()
 
     def _pinned(self, nbytes: int) -> torch.Tensor:
         # Without this, a new thread would make a context on GPU 0.
-        with torch.cuda.device(self._device):
+        with CUDA_CALLS, torch.cuda.device(self._device):
             return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
 
     def send(self, element: Any) -> Any:
-        self._release_finished()
         structure, leaves = flatten(element)
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+        with CUDA_CALLS, torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            self._release_finished()
             tensors = {index: as_tensor(leaf) for index, leaf in enumerate(leaves) if is_numeric(leaf)}
             large = [index for index, tensor in tensors.items() if tensor.nbytes >= _SMALL_BYTES]
             direct = [index for index in large if tensors[index].is_contiguous() and tensors[index].is_pinned()]
@@ -135,16 +134,14 @@ class CudaDevice(Device):
             places = zip(offsets, tensors.values(), strict=True)
             buffers += [_part(together, offset, like).clone() for offset, like in places]
             event = self._stream.record_event()
-        with self._lock:
             self._being_read.append((event, [*hosts, staging]))
         for index, buffer in zip([*direct, *tensors], buffers, strict=True):
             leaves[index] = buffer
         return _Copying(structure, leaves, buffers, event)
 
     def _release_finished(self) -> None:
-        with self._lock:
-            while self._being_read and self._being_read[0][0].query():
-                self._being_read.popleft()
+        while self._being_read and self._being_read[0][0].query():
+            self._being_read.popleft()
 
     def _staged(self, tensors: list[torch.Tensor]) -> tuple[torch.Tensor, list[int]]:
         """One pinned buffer with all the tensors, and where each begins."""
@@ -155,5 +152,6 @@ class CudaDevice(Device):
         return staging, offsets
 
     def settle(self) -> None:
-        self._stream.synchronize()
-        self._release_finished()
+        with CUDA_CALLS:
+            self._stream.synchronize()
+            self._release_finished()

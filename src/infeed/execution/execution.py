@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 from infeed.block.arrays import Array
 from infeed.block.block import Block
 from infeed.block.spec import Spec, observed_spec
+from infeed.devices.pausing import check_not_paused
 from infeed.execution.dataloader_workers import check_dataloader_worker
 from infeed.execution.pipeline import Pipeline
 from infeed.execution.state import StateSerializer
@@ -54,6 +55,7 @@ class Execution(Generic[T]):
     ) -> None:
         self._run = IteratorResources(pipeline.options, pipeline.idle_workers, allocate)
         self._metrics, self._pid = Metrics("consumer"), os.getpid()
+        self._is_for_cuda = allocate is not None
         seed_of = dict(zip(pipeline.auto_seeds(), seeds, strict=True))
         deterministic = pipeline.options.deterministic is not False
         planner = partial(for_inner_dataset, version)
@@ -71,6 +73,8 @@ class Execution(Generic[T]):
             raise RuntimeError(
                 "this iterator's threads are in the process that was forked: make a new iterator"
             )
+        if self._is_for_cuda:
+            check_not_paused()
         accounted, start = ACCOUNTED.seconds, perf_counter()
         self._span.started = self._span.started or start
         try:

@@ -16,6 +16,7 @@ _BLOCKS = 4
 
 class Prefetch(Operator):
     kind = "prefetch"
+    forwards_blocks = True
     is_passthrough = is_pure_map = is_mergeable = True
 
     buffer_size: int

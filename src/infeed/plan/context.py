@@ -44,8 +44,9 @@ class Runtime(Protocol):
 
     cpu_budget: int
     ram_budget: int
-    # For batches: pinned when a GPU is the target.
     memory: Memory
+    # For the batches that go straight to the device: pinned if that is a GPU.
+    delivery_memory: Memory
     labels: dict[int, str]
     closed: bool
     # Whether the iteration ran to its end, so that another epoch is likely.
@@ -81,6 +82,7 @@ class Stage(Protocol):
 
     id: ClassVar[int | None]
     endless: ClassVar[bool]
+    forwards_blocks: ClassVar[bool]
 
     @property
     def label(self) -> str: ...
@@ -120,6 +122,9 @@ class Context(NamedTuple):
     listed: Sequence[str] = ()
     # The reader of this very stream stacks this many rows at a time; 0 if it does not.
     group_rows: int = 0
+    # This stream's blocks reach the consumer as they are, and so do those of the streams that it opens.
+    is_delivered: bool = False
+    inputs_are_delivered: bool = True
     # How many streams like this one share the memory budget.
     siblings: int = 1
     # Without it, as in an interleave's inner datasets, a stream that may be read again keeps its order.
@@ -133,6 +138,11 @@ class Context(NamedTuple):
     def block_bytes(self) -> int:
         share = self.run.ram_budget // (sizing.BLOCKS_IN_BUDGET * self.siblings)
         return min(sizing.BLOCK_BYTES, max(share, sizing.LEAST_BLOCK_BYTES))
+
+    @property
+    def batch_memory(self) -> Memory:
+        """Where this stream makes batches. torch never frees pinned memory, so only the last stage gets it."""
+        return self.run.delivery_memory if self.is_delivered else self.run.memory
 
     @property
     def room(self) -> BatchCapacity:
@@ -154,9 +164,19 @@ class Context(NamedTuple):
             order_log = OrderLog(order_log, slot) if isinstance(slot, int) else order_log
             state = order_log.load(state)
         passes = {} if watched and passes is None else passes
-        context = self._replace(metrics=metrics, group_rows=group_rows, order_log=order_log, passes=passes)
+        delivered = self.inputs_are_delivered
+        context = self._replace(
+            metrics=metrics,
+            group_rows=group_rows,
+            order_log=order_log,
+            passes=passes,
+            is_delivered=delivered,
+            inputs_are_delivered=delivered and node.forwards_blocks,
+        )
         if node.id is not None and watermark_of(state) == node.id:
-            stream = remaining_rows(partial(context._replace(replayed=True).open, node), state)
+            stream = remaining_rows(
+                partial(context._replace(replayed=True, inputs_are_delivered=delivered).open, node), state
+            )
         else:
             stream = node.stream(context, state)
         if watched:

@@ -78,6 +78,8 @@ class Node(_Frozen):
     is_pure_map: ClassVar[bool] = False
     # It changes no row either.
     is_passthrough: ClassVar[bool] = False
+    # It hands on its inputs' arrays, or parts of them, and keeps none.
+    forwards_blocks: ClassVar[bool] = False
     # It resumes a Python iterator, which may be tied to the thread that began it.
     thread_bound: ClassVar[bool] = False
     # It advances an object of the user's, so running it a second time may give other rows.

@@ -50,7 +50,8 @@ class IteratorResources:
         self._threads: set[threading.Thread] = set()
         self._callbacks: dict[object, Callable[[], None]] = {}
         self._pid = os.getpid()
-        self.memory: Memory = _ThreadedMemory(self, allocate)
+        self.memory: Memory = _ThreadedMemory(self)
+        self.delivery_memory: Memory = _OtherMemory(self.memory, allocate) if allocate else self.memory
         _OPEN_RUNS.add(self)
 
     def executor(self, kind: str, function: Callable[[Any], Any], stage: str) -> Executor:
@@ -124,11 +125,22 @@ def _close_open_runs() -> None:
         run.close()
 
 
+class _OtherMemory(Memory):
+    """Buffers from `allocate`, which are filled on the threads of `copier`."""
+
+    def __init__(self, copier: Memory, allocate: Callable[[int], Array]) -> None:
+        super().__init__(allocate)
+        self._copier = copier
+
+    def copy(self, work: Callable[[int, int], None], rows: int, nbytes: int, parallel: bool | None) -> None:
+        self._copier.copy(work, rows, nbytes, parallel)
+
+
 class _ThreadedMemory(Memory, WorkerThreads[Callable[[], None]]):
     """Spreads large copies over helper threads; the caller takes the parts that no helper has."""
 
-    def __init__(self, run: IteratorResources, allocate: Callable[[int], Array] | None) -> None:
-        Memory.__init__(self, allocate)
+    def __init__(self, run: IteratorResources) -> None:
+        Memory.__init__(self)
         WorkerThreads.__init__(self, weakref.proxy(run), "copy")
         self._run_threads, self._helpers = run._threads, 0
         self._jobs: deque[Callable[[], None]] = deque()

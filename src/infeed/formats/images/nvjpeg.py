@@ -6,6 +6,7 @@ randomness, states and most errors are those of the CPU decoder. What nvJPEG doe
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,8 @@ from infeed.formats.images.jpeg import Jpeg
 from infeed.formats.images.options import DecodeOptions, open_picture
 
 TORCH_MODES = {"nearest": "nearest-exact", "bilinear": "bilinear", "bicubic": "bicubic"}
+# CUDA's antialiased resize keeps its weights in 48 KiB of shared memory, and refuses to shrink much further.
+_MOST_REDUCTION = {"nearest": math.inf, "bilinear": 90, "bicubic": 45}
 # Whole pictures lie in the GPU's memory until they are resized: about this many pixels at a time.
 GROUP_PIXELS = 1 << 27
 
@@ -47,12 +50,23 @@ def _is_ordinary(data: bytes) -> bool:
     return colours in ("YCbCr", "Gray") and subsampling in ("444", "422", "420", "440", "Gray")
 
 
+def _is_resizable(options: DecodeOptions, box: Box, turn: Turn) -> bool:
+    (top, left, bottom, right), (height, width) = box, turn.of_size(options.size or (1, 1))
+    return max((bottom - top) / height, (right - left) / width) <= _MOST_REDUCTION[options.interpolation]
+
+
 def deferred(options: DecodeOptions, data: Any, rng: Any) -> DeferredImage:
-    """Draw an image's crop and flip, and leave it encoded if nvJPEG can decode it."""
+    """Draw an image's crop and flip, and leave it encoded if the GPU can decode and resize it."""
     picture = open_picture(data)
     box, turn = options.choose(picture, rng)
+    fits = _is_resizable(options, box, turn)
     # Stripped of its EXIF data, it is not turned by the decoder as well.
-    if isinstance(picture, Jpeg) and picture.header.is_single_scan and _is_ordinary(file := picture.stripped()):
+    if (
+        fits
+        and isinstance(picture, Jpeg)
+        and picture.header.is_single_scan
+        and _is_ordinary(file := picture.stripped())
+    ):
         return DeferredImage(file, picture.size, box, turn, options)
     return DeferredImage(options.render(picture, box, turn), picture.size, box, turn, options)
 

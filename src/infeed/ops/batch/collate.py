@@ -82,7 +82,7 @@ class Stack:
         bad_rows = []
         for (field, padding), column in zip(self._fields(rows.structure), rows.columns, strict=True):
             try:
-                columns.append(Stacker(field, padding, context.run.memory, self.parallel)(column, sizes))
+                columns.append(Stacker(field, padding, context.batch_memory, self.parallel)(column, sizes))
             except BadRow as bad:
                 bad_rows.append(bad)
         if bad_rows:

@@ -35,6 +35,7 @@ def common_batch_size(inputs: Sequence[Node]) -> int | None:
 
 class Concatenate(Operator):
     kind = "concatenate"
+    forwards_blocks = True
     is_mergeable = True
 
     def properties(self) -> Properties:

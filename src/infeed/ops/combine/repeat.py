@@ -24,6 +24,7 @@ class Repeat(Operator):
     """Reads its input `count` times, or for ever if that is None."""
 
     kind = "repeat"
+    forwards_blocks = True
     ignores_values = True
 
     count: int | None

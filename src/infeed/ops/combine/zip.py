@@ -42,6 +42,7 @@ class Zip(Operator):
     """Joins one row of each input into an element. `structure` has an input at each leaf."""
 
     kind = "zip"
+    forwards_blocks = True
 
     structure: Structure
 

@@ -67,6 +67,7 @@ class _Counting(Operator):
 
 class Take(_Counting):
     kind = "take"
+    forwards_blocks = True
     ignores_values = True
 
     count: int
@@ -85,6 +86,7 @@ class Take(_Counting):
 
 class Skip(_Counting):
     kind = "skip"
+    forwards_blocks = True
     ignores_values = is_mergeable = True
 
     count: int
@@ -107,6 +109,7 @@ class Shard(_Counting):
     """Keeps the rows whose number is `shard` modulo `shards`."""
 
     kind = "shard"
+    forwards_blocks = True
     ignores_values = True
 
     shards: int

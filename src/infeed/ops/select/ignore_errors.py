@@ -27,6 +27,7 @@ def _described(error: Exception) -> str:
 
 class IgnoreErrors(Operator):
     kind = "ignore_errors"
+    forwards_blocks = True
 
     log_warning: bool
     max_errors: int | None

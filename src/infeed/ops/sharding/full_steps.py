@@ -21,6 +21,7 @@ class FullSteps(Operator):
     """Keeps the steps that have at least `rows` real rows, and the failed ones. Its state is its input's."""
 
     kind = "drop_short"
+    forwards_blocks = True
 
     rows: int
 

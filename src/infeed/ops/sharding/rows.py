@@ -121,6 +121,7 @@ class RebatchForWorker(Operator):
     """For a worker that reads batches of its own: serves each over as many steps as there are workers."""
 
     kind = "portion"
+    forwards_blocks = True
 
     layout: Layout
 
