@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
 DEMO_VENV ?= .venv-demo
+# Tests and benchmarks compare with it. Without --no-deps, it could replace the build of torch.
+TORCHVISION = torchvision==0.28.0
 
 .PHONY: demo test lint bench clean
 
@@ -32,9 +34,11 @@ $(DEMO_VENV)/.ready: pyproject.toml
 $(VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q torch==2.13.0 -e '.[test]'
+	$(VENV)/bin/pip install -q --no-deps $(TORCHVISION)
 	touch $@
 
 $(BENCH_VENV)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(BENCH_VENV)
 	$(BENCH_VENV)/bin/pip install -q torch==2.13.0 -e '.[bench]'
+	$(BENCH_VENV)/bin/pip install -q --no-deps $(TORCHVISION)
 	touch $@

@@ -1,10 +1,11 @@
+import io
 import struct
 import zlib
 
 import numpy as np
 import pytest
 import simplejpeg
-from pictures import encoded, gap, photo, upright
+from pictures import encoded, gap, photo, random_box, upright
 from PIL import Image, ImageFile, PngImagePlugin
 
 from infeed import CenterCrop, DataLossError, RandomResizedCrop
@@ -54,7 +55,8 @@ def patched(data, marker, offset, new):
 
 
 def cropped(image, box):
-    return image.crop((box.left, box.top, box.right, box.bottom))
+    top, left, bottom, right = box
+    return image.crop((left, top, right, bottom))
 
 
 @pytest.fixture(autouse=True)
@@ -90,6 +92,28 @@ def test_every_kind_gives_pillows_pixels(kind):
 def test_16_bits_are_scaled(colour, channels):
     line = np.array([0, 0x0101, 0x8080, 0xFFFF], ">u2").repeat(channels).tobytes()
     assert decode(png(4, 1, 16, colour, [line])).tolist() == [[[value] * 3 for value in (0, 1, 128, 255)]]
+
+
+@pytest.mark.parametrize(("colour", "channels"), [(0, 1), (4, 2), (2, 3), (6, 4)])
+def test_unchanged_keeps_16_bits(colour, channels):
+    values = np.random.default_rng(0).integers(1 << 16, size=(3, 4, channels)).astype(">u2")
+    found = decode(png(4, 3, 16, colour, [line.tobytes() for line in values]), mode="unchanged")
+    assert found.dtype == np.uint16 and found.tolist() == values.tolist()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_grey_and_unchanged_modes_give_pillows_pixels(kind):
+    data, stored = KINDS[kind], Image.open(io.BytesIO(KINDS[kind]))
+    unchanged = np.atleast_3d(np.asarray(stored).astype(np.uint8))
+    assert gap(decode(data, mode="unchanged"), unchanged).max() == 0
+    assert gap(decode(data, mode="unchanged", crop=CenterCrop(0.5)), unchanged[15:45, 21:63]).max() == 0
+    # A JPEG's own grey plane differs from the grey of its colours where those were clipped.
+    assert gap(decode(data, mode="L"), np.atleast_3d(upright(data).convert("L"))).mean() < 0.1
+
+
+def test_palette_indices_are_never_blended():
+    indices = decode(KINDS["png palette"], mode="unchanged")
+    assert np.array_equal(decode(KINDS["png palette"], mode="unchanged", size=(20, 28)), indices[1::3, 1::3])
 
 
 @pytest.mark.parametrize("interpolation", FILTERS)
@@ -128,27 +152,11 @@ def test_crops_and_flips_are_of_the_upright_picture(kind, orientation):
     assert gap(decode(data), whole).max() == 0
     for seed in range(4):
         rng = np.random.default_rng(seed)
-        expected = cropped(whole, crop.box(whole.size[::-1], rng))
+        expected = cropped(whole, random_box(crop, whole.size[::-1], rng))
         expected = expected.transpose(Image.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else expected
         assert gap(decode(data, crop=crop, flip=True, rng=np.random.default_rng(seed)), expected).max() == 0
         found = decode(data, size=(30, 22), crop=crop, flip=True, rng=np.random.default_rng(seed))
         assert gap(found, expected.resize((22, 30), Image.BILINEAR)).max() <= 1
-
-
-def test_center_crop_keeps_the_shape_of_size():
-    assert CenterCrop(0.875).box((256, 400), (224, 224)) == (16, 88, 240, 312)
-    assert CenterCrop(1).box((100, 100), (10, 20)) == (25, 0, 75, 100)
-    assert CenterCrop(0.5).box((40, 80), None) == (10, 20, 30, 60)
-
-
-def test_random_boxes_cover_their_ranges():
-    crop, rng = RandomResizedCrop((0.1, 0.4), (0.5, 2)), np.random.default_rng(0)
-    top, left, bottom, right = np.array([crop.box((300, 300), rng) for _ in range(3000)]).T
-    shares, slants = (bottom - top) * (right - left) / 300**2, np.log2((right - left) / (bottom - top))
-    assert np.quantile(shares, [0, 0.5, 1]) == pytest.approx([0.1, 0.25, 0.4], abs=0.01)
-    assert np.quantile(slants, [0, 0.5, 1]) == pytest.approx([-1, 0, 1], abs=0.06)
-    assert (top.min(), left.min(), bottom.max(), right.max()) == (0, 0, 300, 300)
-    assert crop.box((10, 1000), rng) == (0, 490, 10, 510)
 
 
 def test_only_the_blocks_around_the_crop_are_decoded(decoded_shapes):
@@ -175,7 +183,7 @@ def test_a_crop_is_exactly_that_part_of_the_whole(decoded_shapes, mode, options)
     whole = upright(data)
     for seed in range(60):
         found = decode(data, crop=crop, rng=np.random.default_rng(seed))
-        assert gap(found, cropped(whole, crop.box((147, 163), np.random.default_rng(seed)))).max() == 0
+        assert gap(found, cropped(whole, random_box(crop, (147, 163), np.random.default_rng(seed)))).max() == 0
     assert (147, 163) not in decoded_shapes
 
 
@@ -197,7 +205,7 @@ def test_every_small_size_and_quality_gives_pillows_pixels(subsampling):
         whole, crop = upright(data), RandomResizedCrop((0.001, 0.1))
         assert gap(decode(data), whole).max() == 0
         for seed in range(20):
-            expected = cropped(whole, crop.box((height, width), np.random.default_rng(seed)))
+            expected = cropped(whole, random_box(crop, (height, width), np.random.default_rng(seed)))
             assert gap(decode(data, crop=crop, rng=np.random.default_rng(seed)), expected).max() == 0
 
 
@@ -229,9 +237,10 @@ def test_a_crop_that_reaches_missing_data_is_an_error():
 def test_a_large_photo_is_decoded_at_a_reduced_scale(decoded_shapes, size, reduction):
     data = encoded(photo(803, 1001), orientation=6, quality=90)
     whole = upright(data)
-    expected = cropped(whole, CenterCrop(0.7).box(whole.size[::-1], (1, 1))).resize(
-        (size, size), Image.BILINEAR
-    )
+    side = round(size / 0.7)
+    resized = whole.resize((side, side * 1001 // 803), Image.BILINEAR)
+    top, left = (round((each - size) / 2) for each in resized.size[::-1])
+    expected = cropped(resized, (top, left, top + size, left + size))
     differences = gap(decode(data, size=size, crop=CenterCrop(0.7)), expected)
     assert differences.mean() < 1 and differences.max() <= 8
     assert 562 <= decoded_shapes[0][1] * reduction < 562 + 100

@@ -60,9 +60,11 @@ def test_spec():
     ("key", "options", "text"),
     [
         ("jpg", {}, r"no image at key 'jpg'.*\['image'\]"),
-        (None, {}, "key must lead to the encoded image"),
+        (None, {}, "key must lead to the image"),
         ("image", {"decoder": "cuda"}, "'cpu' or 'nvjpeg'"),
         ("image", {"decoder": "nvjpeg"}, "needs a size"),
+        ("image", {"decoder": "nvjpeg", "size": 4, "channels_first": True}, "takes only size"),
+        ("image", {"mode": "L", "normalize": ([0, 0, 0], 1)}, "3 values, but the image has 1"),
     ],
 )
 def test_bad_arguments_are_refused_when_the_pipeline_is_built(key, options, text):
@@ -109,6 +111,12 @@ def test_jpegs_with_one_header_give_what_each_gives_alone(shape):
     assert outcomes(iter(rows)) == plain(
         [each if each is DataLossError else {"jpg": each} for each in expected]
     )
+
+
+def test_unchanged_images_of_several_kinds_share_a_block():
+    files = [encoded(photo().convert(mode), "PNG") for mode in ("RGB", "L", "I;16", "RGB", "RGBA", "RGB")] * 3
+    rows = Dataset.from_tensor_slices(files).decode_image(size=5, mode="unchanged")
+    assert plain(list(rows)) == plain([decode(file, size=5, mode="unchanged") for file in files])
 
 
 def test_rows_with_different_fields():

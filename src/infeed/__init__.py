@@ -14,7 +14,7 @@ from infeed.errors import DataLossError, OutOfRangeError, WorkerError
 from infeed.formats.example.encoder import encode_example
 from infeed.formats.example.features import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
 from infeed.formats.tfrecord.reader import TFRecordWriter
-from infeed.image import CenterCrop, RandomResizedCrop
+from infeed.image import CenterCrop, RandomCrop, RandomResizedCrop
 from infeed.options import AUTOTUNE, AutoShardPolicy, DistributeOptions, Options
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 from infeed.runtime.metrics.trace import trace
@@ -40,6 +40,7 @@ __all__ = [
     "Options",
     "OutOfRangeError",
     "ParquetDataset",
+    "RandomCrop",
     "RandomResizedCrop",
     "Step",
     "TFRecordDataset",

@@ -12,17 +12,17 @@ import numpy as np
 from infeed.block.spec import Spec, common_spec
 from infeed.block.structure import flatten
 from infeed.dataset import checks, indexing
-from infeed.dataset.image_checks import checked_options
-from infeed.errors import import_extra
+from infeed.dataset.image_checks import check_decoder, checked_key, checked_options
 from infeed.execution.execution import element_spec
 from infeed.execution.iterator import DatasetIterator
 from infeed.execution.pipeline import EpochCounter, Pipeline
 from infeed.formats.example.features import Feature
 from infeed.formats.example.parser import ParseExample
 from infeed.formats.example.sequence_parser import ParseSequenceExample
+from infeed.formats.images.augment import Augmentation
 from infeed.formats.images.geometry import Crop, Size
-from infeed.formats.images.node import DecodeImage
-from infeed.formats.images.nvjpeg import TORCH_MODES
+from infeed.formats.images.node import DecodeImage, TransformImage
+from infeed.formats.images.options import ImageOptions
 from infeed.io.paths import PathLike, find_files
 from infeed.io.urls import is_url
 from infeed.ops.batch.batch import Batch, PaddedBatch
@@ -866,20 +866,33 @@ class Dataset:
         key: Any = None,
         *,
         size: int | Size | None = None,
+        short_side: int | None = None,
         crop: Crop | None = None,
         flip: bool = False,
-        interpolation: str = "bilinear",
+        augment: Sequence[Augmentation] = (),
+        normalize: tuple[Any, Any] | None = None,
+        dtype: Any = None,
+        channels_first: bool = False,
+        interpolation: str | Mapping[Any, str] = "bilinear",
+        mode: str | Mapping[Any, str] = "RGB",
         seed: int | None = None,
         decoder: str = "cpu",
         num_parallel_calls: int | None = AUTOTUNE,
         executor: str | None = None,
         name: str | None = None,
     ) -> "Dataset":
-        """Decode an image file's bytes to upright RGB `uint8` (height, width, 3), on a thread for each core.
+        """Decode an image file's bytes to upright pixels, and transform them, on a thread for each core.
 
         `key` names the field: a dict's key, a tuple's index, or a tuple of them for a nested field. None means
-        the element itself. The `crop` is resized to `size`, which is one side or (height, width), and `flip`
-        mirrors half of the images. `interpolation` is "nearest", "bilinear", "bicubic" or "lanczos".
+        the element itself. Several fields, such as `("image", "mask")`, get one crop and flip.
+
+        The `crop` is resized to `size`, which is one side or (height, width). `short_side` resizes and keeps
+        the aspect ratio. `flip` mirrors half of the images, and `augment` lists classes of `infeed.image`.
+        `normalize=(mean, std)` gives `(pixel / 255 - mean) / std` as `dtype`: float32, float16 or bfloat16.
+        The result is (height, width, channels), unless `channels_first`.
+
+        `interpolation` is "nearest", "bilinear", "bicubic" or "lanczos". `mode` is "RGB", "L" or "unchanged".
+        Both may be dicts by field. A field that a dict gives "nearest" holds labels, which keep their values.
         With `decoder="nvjpeg"`, images stay encoded until `infeed.image.on_device` gets their batch.
 
         >>> import io, PIL.Image
@@ -888,27 +901,56 @@ class Dataset:
         >>> [row["image"].shape for row in rows.decode_image("image", size=32, crop=RandomResizedCrop())]
         [(32, 32, 3)]
         """
-        options, checked_seed = checked_options(size, crop, flip, interpolation), checks.seed(seed)
-        if decoder not in ("cpu", "nvjpeg"):
-            raise ValueError(f"decoder must be 'cpu' or 'nvjpeg', not {decoder!r}")
-        if decoder == "nvjpeg" and (size is None or interpolation not in TORCH_MODES):
-            raise ValueError(f"decoder='nvjpeg' needs a size, and an interpolation in {tuple(TORCH_MODES)}")
-        # Later, a missing library would be a fault of each row, which `ignore_errors` would skip.
-        for module in ("simplejpeg", "PIL"):
-            import_extra(module, "images")
-        decoded = self._then(
-            DecodeImage,
-            path=() if key is None else tuple(key) if isinstance(key, tuple | list) else (key,),
-            options=options,
-            decoder=decoder,
-            seed=checked_seed if options.is_random else None,
-            **checks.execution(num_parallel_calls, True, executor),
-            name=name,
-            random=options.is_random,
+        options = checked_options(
+            size, short_side, crop, flip, interpolation, mode, augment, normalize, dtype, channels_first
         )
+        check_decoder(decoder, options)
+        how = checks.execution(num_parallel_calls, True, executor)
+        return self._then_images(DecodeImage, key, options, seed, decoder=decoder, **how, name=name)
+
+    def transform_image(
+        self,
+        key: Any = None,
+        *,
+        size: int | Size | None = None,
+        short_side: int | None = None,
+        crop: Crop | None = None,
+        flip: bool = False,
+        augment: Sequence[Augmentation] = (),
+        normalize: tuple[Any, Any] | None = None,
+        dtype: Any = None,
+        channels_first: bool = False,
+        interpolation: str | Mapping[Any, str] = "bilinear",
+        mode: str | Mapping[Any, str] | None = None,
+        seed: int | None = None,
+        num_parallel_calls: int | None = AUTOTUNE,
+        executor: str | None = None,
+        name: str | None = None,
+    ) -> "Dataset":
+        """Crop, resize, flip, augment and normalise decoded images, as `decode_image` does with files.
+
+        An image is a PIL image, or an array or CPU tensor: (height, width), (height, width, channels), or
+        torchvision's (channels, height, width). Without a `mode`, arrays keep their channels, and PIL images
+        become RGB.
+
+        >>> rows = Dataset.from_tensor_slices(np.zeros((4, 32, 32, 3), np.uint8))
+        >>> rows = rows.transform_image(size=32, crop=RandomCrop(4), normalize=(0.5, 0.2), channels_first=True)
+        >>> rows.element_spec
+        TensorSpec(shape=(3, 32, 32), dtype=float32)
+        """
+        options = checked_options(
+            size, short_side, crop, flip, interpolation, mode, augment, normalize, dtype, channels_first
+        )
+        how = checks.execution(num_parallel_calls, True, executor)
+        return self._then_images(TransformImage, key, options, seed, **how, name=name)
+
+    def _then_images(
+        self, node: type[Node], key: Any, options: ImageOptions, seed: Any, **more: Any
+    ) -> "Dataset":
+        is_random, checked_seed = options.draws > 0, checks.seed(seed)
+        path, own_seed = checked_key(key, options), checked_seed if is_random else None
         # Where the fields are known, this refuses a wrong key.
-        static_spec(decoded.plan)
-        return decoded
+        return validated(self._then(node, path=path, options=options, seed=own_seed, random=is_random, **more))
 
 
 def validated(dataset: Dataset) -> Dataset:

@@ -1,15 +1,18 @@
 """Which part of a picture is kept, and which way up."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
-from typing import Any, NamedTuple
-
-import numpy as np
+from numbers import Integral, Real
+from typing import Any, ClassVar, NamedTuple
 
 # Height and width.
 Size = tuple[int, int]
-_ATTEMPTS = 10
+# How often a random box is drawn before a fixed one is taken.
+ATTEMPTS = 10
+# The numbers by which kernels know the kinds of crop.
+WHOLE, CENTRED, RESIZED_BOX, WINDOW = range(4)
+PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 
 
 class Box(NamedTuple):
@@ -40,53 +43,53 @@ class Turn(NamedTuple):
     def of_size(self, size: Size) -> Size:
         return (size[1], size[0]) if self.transposed else size
 
-    def undone(self, box: Box, upright: Size) -> Box:
-        """Where a box of the upright picture lies in the stored one."""
-        top, left, bottom, right = box
-        if self.upside_down:
-            top, bottom = upright[0] - bottom, upright[0] - top
-        if self.mirrored:
-            left, right = upright[1] - right, upright[1] - left
-        return Box(left, top, right, bottom) if self.transposed else Box(top, left, bottom, right)
+
+def is_number(value: Any, least: float = -math.inf, most: float = math.inf) -> bool:
+    """Whether it is a finite number from `least` to `most`."""
+    return isinstance(value, Real) and math.isfinite(value) and least <= float(value) <= most
 
 
-def _centred(picture: Size, height: float, width: float) -> Box:
-    rows, columns = max(1, round(height)), max(1, round(width))
-    top, left = (picture[0] - rows) // 2, (picture[1] - columns) // 2
-    return Box(top, left, top + rows, left + columns)
-
-
-def _is_within(value: Any, most: float) -> bool:
-    return isinstance(value, Real) and math.isfinite(value) and 0 < float(value) <= most
-
-
-def _bounds(name: str, value: Any, most: float) -> tuple[float, float]:
+def checked_range(name: str, value: Any, least: float | None, most: float) -> tuple[float, float]:
+    """Return (low, high). With `least=None`, both must be above 0."""
     is_pair = isinstance(value, tuple | list) and len(value) == 2
-    if not (is_pair and all(_is_within(each, most) for each in value) and value[0] <= value[1]):
-        limit = f" <= {most}" if math.isfinite(most) else ""
-        raise ValueError(f"{name} must be (low, high) with 0 < low <= high{limit}, not {value!r}")
+    lowest = math.ulp(0) if least is None else least
+    if not (is_pair and all(is_number(each, lowest, most) for each in value) and value[0] <= value[1]):
+        limits = "0 <" if least is None else f"{least} <=", f" <= {most}" if math.isfinite(most) else ""
+        raise ValueError(f"{name} must be (low, high) with {limits[0]} low <= high{limits[1]}, not {value!r}")
     return float(value[0]), float(value[1])
+
+
+def checked_colour(
+    name: str, value: Any, least: float = -math.inf, most: float = math.inf
+) -> tuple[float, ...]:
+    """Return one number for all channels, or one for each."""
+    given = value.tolist() if hasattr(value, "tolist") else value
+    values = given if isinstance(given, tuple | list) else [given]
+    if not values or not all(is_number(each, least, most) for each in values):
+        limits = f" from {least} to {most}" if math.isfinite(most) else ""
+        raise ValueError(f"{name} must be a number{limits}, or one for each channel, not {value!r}")
+    return tuple(map(float, values))
 
 
 @dataclass(frozen=True)
 class CenterCrop:
-    """The middle of the picture: `fraction` of each side of the largest box that has the shape of `size`.
+    """The middle of the picture, after it is resized so that `size` is `fraction` of its short side.
 
-    So nothing is stretched, and `size=224` with 0.875 is the usual "resize to 256, then crop to 224".
-    Without a `size`, it is `fraction` of each side of the picture.
+    So `size=224` with 0.875 takes the same pixels as torchvision's `Resize(256)` and `CenterCrop(224)`.
+    `short_side=256` says the same. Without a `size`, the crop is `fraction` of each side of the picture.
     """
 
     fraction: float = 0.875
+    # The most random numbers that one image needs.
+    draws: ClassVar[int] = 0
 
     def __post_init__(self) -> None:
-        if not _is_within(self.fraction, 1):
+        if not is_number(self.fraction, math.ulp(0), 1):
             raise ValueError(f"fraction must be above 0 and at most 1, not {self.fraction!r}")
         object.__setattr__(self, "fraction", float(self.fraction))
 
-    def box(self, picture: Size, size: Size | None) -> Box:
-        height, width = size or picture
-        factor = self.fraction * min(picture[0] / height, picture[1] / width)
-        return _centred(picture, height * factor, width * factor)
+    def _settings(self) -> tuple[float, ...]:
+        return CENTRED, self.fraction
 
 
 @dataclass(frozen=True)
@@ -99,22 +102,57 @@ class RandomResizedCrop:
 
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    draws: ClassVar[int] = 4 * ATTEMPTS
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "scale", _bounds("scale", self.scale, 1))
-        object.__setattr__(self, "ratio", _bounds("ratio", self.ratio, math.inf))
+        object.__setattr__(self, "scale", checked_range("scale", self.scale, None, 1))
+        object.__setattr__(self, "ratio", checked_range("ratio", self.ratio, None, math.inf))
 
-    def box(self, picture: Size, rng: np.random.Generator) -> Box:
-        (height, width), (least, most), (narrowest, widest) = picture, self.scale, self.ratio
-        for _ in range(_ATTEMPTS):
-            share, slant, down, across = rng.random(4).tolist()
-            area = height * width * (least + (most - least) * share)
-            ratio = narrowest * (widest / narrowest) ** slant
-            rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
-            if 0 < rows <= height and 0 < columns <= width:
-                top, left = int(down * (height - rows + 1)), int(across * (width - columns + 1))
-                return Box(top, left, top + rows, left + columns)
-        return _centred(picture, min(height, width / narrowest), min(width, height * widest))
+    def _settings(self) -> tuple[float, ...]:
+        return RESIZED_BOX, *self.scale, *self.ratio
 
 
-Crop = CenterCrop | RandomResizedCrop
+@dataclass(frozen=True)
+class RandomCrop:
+    """A window of `size` anywhere in the picture, which is not resized unless `short_side` is given.
+
+    The arguments are torchvision's. `padding` is for all sides, (left and right, top and bottom), or (left,
+    top, right, bottom). `pad_if_needed` pads a picture that is still too small. `fill` is a number, one for
+    each channel, or a dict of those by field. `padding_mode` is "constant", "edge", "reflect" or "symmetric".
+    """
+
+    padding: int | tuple[int, ...] = 0
+    pad_if_needed: bool = False
+    fill: Any = 0
+    padding_mode: str = "constant"
+    draws: ClassVar[int] = 2
+
+    def __post_init__(self) -> None:
+        given = self.padding or 0
+        sides = given if isinstance(given, tuple | list) else [given]
+        if len(sides) not in (1, 2, 4) or not all(
+            isinstance(s, Integral) and is_number(s, 0, 2**31) for s in sides
+        ):
+            raise ValueError(f"padding must be 1, 2 or 4 integers of at least 0, not {self.padding!r}")
+        if self.pad_if_needed not in (True, False):
+            raise TypeError(f"pad_if_needed must be True or False, not {self.pad_if_needed!r}")
+        if self.padding_mode not in PADDING_MODES:
+            raise ValueError(f"padding_mode must be one of {PADDING_MODES}, not {self.padding_mode!r}")
+        if isinstance(self.fill, Mapping):
+            fill: Any = {key: checked_colour("fill", value) for key, value in self.fill.items()}
+        else:
+            fill = checked_colour("fill", self.fill)
+        object.__setattr__(self, "padding", tuple(map(int, sides)) * (4 // len(sides)))
+        object.__setattr__(self, "fill", fill)
+
+    def _settings(self) -> tuple[float, ...]:
+        assert isinstance(self.padding, tuple)
+        return WINDOW, *self.padding, self.pad_if_needed
+
+
+Crop = CenterCrop | RandomResizedCrop | RandomCrop
+
+
+def settings_of(crop: Crop | None) -> tuple[float, ...]:
+    """Return the kind of crop and its numbers, as `placing.place` takes them."""
+    return crop._settings() if crop else (WHOLE,)

@@ -10,9 +10,10 @@ from infeed.block.arrays import Array
 from infeed.errors import import_extra
 from infeed.formats.images.geometry import Box
 from infeed.formats.images.header import header_of
-from infeed.formats.images.pictures import PillowPicture, damaged
+from infeed.formats.images.pictures import Decoded, PillowImage, PillowPicture, damaged
 from infeed.formats.images.scan import cut
 
+_COLOUR_SPACES = {1: "GRAY", 3: "RGB", 4: "CMYK"}
 _END = b"\xff\xd9"
 # libjpeg reports only its first complaint, and fills in whatever it could not decode.
 _DAMAGE = ("Corrupt JPEG data", "Premature end")
@@ -27,6 +28,8 @@ _SPARE_BYTES = 16
 class Jpeg:
     """A JPEG file whose header has been read, and whose end marker has been found."""
 
+    has_palette = False
+
     def __init__(self, data: memoryview) -> None:
         self._data, self.header = data, header_of(data)
         self.size, self.turn, start = self.header.size, self.header.turn, len(self.header.whole)
@@ -39,18 +42,19 @@ class Jpeg:
         """The file without metadata or stray bytes in its header."""
         return b"".join([self.header.stripped, self.scan, _END])
 
-    def pixels(self, box: Box, reduction: int) -> tuple[Array, Box, int]:
-        header, is_cmyk, wanted = self.header, self.header.channels == 4, box
+    def pixels(self, box: Box, reduction: int, mode: str | None) -> Decoded:
+        header, is_grey = self.header, mode == "L" or (mode == "unchanged" and self.header.channels == 1)
         reduction = 1 if header.is_lossless else reduction
         file: bytes | Array
         if smaller := cut(header, self.scan, box, reduction):
-            file, (height, width), box = smaller
+            file, (top, left, bottom, right) = smaller
         else:
-            file, (height, width) = self.stripped(), self.size
-        pixels = np.empty((-(-height // reduction), -(-width // reduction), 4 if is_cmyk else 3), np.uint8)
+            file, (top, left, bottom, right) = self.stripped(), (0, 0, *self.size)
+        channels = 4 if header.channels == 4 else 1 if is_grey else 3
+        pixels = np.empty((-((top - bottom) // reduction), -((left - right) // reduction), channels), np.uint8)
         if complaint := _decode(file, pixels, reduction, strict=True):
             if _RARE_HEADER.search(complaint):
-                return PillowPicture("JPEG", bytes(self._data)).pixels(wanted, reduction)
+                return PillowPicture("JPEG", bytes(self._data)).pixels(box, reduction, mode)
             if unread := _UNREAD.search(complaint):
                 if unread[2] == _END[1:].hex() or int(unread[1]) <= _SPARE_BYTES:
                     complaint = ""
@@ -59,7 +63,9 @@ class Jpeg:
                 complaint = _decode(file, pixels, reduction, strict=False)
         if complaint:
             raise damaged("JPEG", complaint)
-        return _rgb_of_inverted_cmyk(pixels) if is_cmyk else pixels, box, reduction
+        if channels == 4:
+            pixels = PillowImage(_of_inverted_cmyk(pixels)).pixels(box, 1, mode)[0]
+        return pixels, top, left, reduction
 
 
 @functools.cache
@@ -73,7 +79,7 @@ def _decode(file: bytes | Array, pixels: Array, reduction: int, *, strict: bool)
     try:
         _library().decode_jpeg(
             file,
-            "CMYK" if channels == 4 else "RGB",
+            _COLOUR_SPACES[channels],
             min_height=rows,
             min_width=columns,
             # Asked for its full size, a tiny image would also fit a smaller scale.
@@ -86,6 +92,5 @@ def _decode(file: bytes | Array, pixels: Array, reduction: int, *, strict: bool)
     return ""
 
 
-def _rgb_of_inverted_cmyk(pixels: Array) -> Array:
-    image = import_extra("PIL.Image", "images").frombytes("CMYK", pixels.shape[1::-1], pixels, "raw", "CMYK;I")
-    return np.asarray(image.convert("RGB"))
+def _of_inverted_cmyk(pixels: Array) -> Any:
+    return import_extra("PIL.Image", "images").frombytes("CMYK", pixels.shape[1::-1], pixels, "raw", "CMYK;I")

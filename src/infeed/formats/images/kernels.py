@@ -1,136 +1,223 @@
-"""Antialiased resizing of RGB pixels, with the filters and pixel centres that Pillow uses."""
+"""The loop that makes each image, from its decoded pixels to its place in the batch, and its last steps."""
 
 import math
-from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils, types
 
 from infeed.block.arrays import Array, Indices
-from infeed.block.jit import kernel, native
-from infeed.formats.images.vectors import address_as, narrowed, picked
+from infeed.block.hashing import GOLDEN, MIX_1, MIX_2, signed
+from infeed.block.jit import inline, kernel, memcpy, prefetch_row
+from infeed.formats.images import jobs as j
+from infeed.formats.images.geometry import ATTEMPTS, PADDING_MODES
+from infeed.formats.images.resizing import span
+from infeed.formats.images.steps import Pointer, address, at, keep, run_step, step
 
-# A filter's number is its radius in pixels, before it is widened for shrinking.
-NEAREST, BILINEAR, BICUBIC, LANCZOS = range(4)
-
-
-@kernel
-def _response(radius: int, distance: float) -> float:
-    if distance >= radius:
-        return 0.0
-    if radius == BILINEAR:
-        return 1 - distance
-    if radius == BICUBIC:
-        if distance < 1:
-            return (1.5 * distance - 2.5) * distance * distance + 1
-        return ((2.5 - 0.5 * distance) * distance - 4) * distance + 2
-    angle = math.pi * distance
-    return LANCZOS * math.sin(angle) * math.sin(angle / LANCZOS) / (angle * angle) if angle else 1.0
+_CONSTANT, _EDGE, _REFLECT = map(PADDING_MODES.index, ("constant", "edge", "reflect"))
+_GOLDEN, _MIX_1, _MIX_2 = signed(GOLDEN), signed(MIX_1), signed(MIX_2)
 
 
-@kernel
-def _taps(start: float, stop: float, count: int, radius: int) -> tuple[Indices, Array]:
-    """For each of `count` outputs, its first input and its weights. No input lies outside the span."""
-    low, high, step = int(start), math.ceil(stop), (stop - start) / count
-    widening = max(step, 1.0)
-    taps = max(1, min(math.ceil(2 * radius * widening), high - low))
-    firsts, weights = np.empty(count, np.int64), np.ones((count, taps), np.float32)
+@inline
+def _fill_offsets(job: Pointer, axis: int, is_reversed: int, stride: int, offsets: Pointer) -> None:
+    """For each pixel along the window, the offset of the source's nearest one, or -1 where it is filled."""
+    (start, length, low, high), mode = span(job, axis), job[j.PADDING_MODE]
+    count, size = job[j.WINDOW_SIZE + axis], job[j.RESIZED + axis]
     for index in range(count):
-        centre = start + (index + 0.5) * step
-        first = int(centre) if radius == NEAREST else math.floor(centre - radius * widening + 0.5)
-        firsts[index] = first = max(low, min(first, high - taps))
-        if radius != NEAREST:
-            total = 0.0
-            for tap in range(taps):
-                weights[index, tap] = _response(radius, abs(first + tap + 0.5 - centre) / widening)
-                total += weights[index, tap]
-            for tap in range(taps):
-                weights[index, tap] /= total
-    return firsts, weights
+        place, offset = job[j.WINDOW_START + axis] + index, -1
+        if not 0 <= place < size and mode != _CONSTANT:
+            period = max(2 * size - 2 * (mode == _REFLECT), 1)
+            folded = min(place % period, period - place % period - (mode != _REFLECT))
+            place = min(max(place, 0), size - 1) if mode == _EDGE else folded
+        if 0 <= place < size:
+            offset = max(low, min(int(start + (place + 0.5) * length), high - 1)) * stride
+        offsets[count - 1 - index if is_reversed else index] = offset
 
 
-@native
-def _blend(_: Any, pixels: Any, weights: Any, taps: Any, target: Any) -> Any:
-    """Write the weighted sum of float32 RGB pixels, as three bytes. It reads one float past the last pixel.
-
-    Numba does not put the channels of a pixel into one vector by itself.
-    """
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        real, integer = ir.FloatType(), ir.IntType(32)
-        vector, integers = ir.VectorType(real, 4), ir.VectorType(integer, 4)
-        values, factors = (builder.inttoptr(address, real.as_pointer()) for address in arguments[:2])
-        total = cgutils.alloca_once_value(builder, vector([0.5] * 4))
-        with cgutils.for_range(builder, arguments[2]) as loop:
-            place = builder.gep(values, [builder.mul(loop.index, loop.index.type(3))])
-            pixel = builder.load(builder.bitcast(place, vector.as_pointer()), align=4)
-            factor = builder.load(builder.gep(factors, [loop.index]))
-            weight = builder.insert_element(vector(None), factor, integer(0))
-            product = builder.fmul(pixel, builder.shuffle_vector(weight, weight, integers(None)))
-            builder.store(builder.fadd(builder.load(total), product), total)
-        channels = narrowed(builder, builder.fptosi(builder.load(total), integers), np.uint8)
-        # One store of three channels is slower.
-        for indices in ([0, 1], [2]):
-            part = picked(builder, channels, channels, indices)
-            builder.store(part, address_as(builder, arguments[3], part.type, indices[0]), align=1)
-        return context.get_dummy_value()
-
-    return types.void(*[types.int64] * 4), build
-
-
-@kernel
-def resize(source: Array, box: tuple[float, ...], radius: int, target: Array, turn: tuple[bool, ...]) -> None:
-    """Fill `target` from `box` (top, left, bottom, right) of `source`, then turned as a `Turn` says."""
-    top, left, bottom, right = box
-    transposed, upside_down, mirrored = turn
-    height, width = target.shape[:2]
-    # Where the source's first pixel goes, and how far each step along its axes moves that.
-    down, across = -3 * width if upside_down else 3 * width, -3 if mirrored else 3
-    origin = 3 * (upside_down * (height - 1) * width + mirrored * (width - 1))
-    if transposed:
-        height, width, down, across = width, height, across, down
-    rows, row_weights = _taps(top, bottom, height, radius)
-    columns, column_weights = _taps(left, right, width, radius)
-    start, stop = 3 * int(left), 3 * math.ceil(right)
-    lines, output = source.reshape(len(source), -1), np.int64(target.ctypes.data)
-    line, taps = np.zeros(stop - start + 1, np.float32), column_weights.shape[1]
-    addresses = np.int64(line.ctypes.data) + 4 * (3 * columns - start)
+@step
+def pick(source: Pointer, target: Pointer, job: Pointer, fill: Pointer) -> None:
+    """Fill the target with the source's nearest pixels, padded and turned. It takes any type as bytes."""
+    height, width, size = job[j.HEIGHT], job[j.WIDTH], job[j.PIXEL_BYTES]
+    offsets = np.empty(height + width, np.int64)
+    for side in range(2):
+        axis = side ^ job[j.TRANSPOSED]
+        stride = size if axis else size * job[j.SOURCE_SIZE + 1]
+        _fill_offsets(job, axis, job[j.UPSIDE_DOWN + side], stride, at(offsets, side * height))
+    rows, columns = at(offsets, 0), at(offsets, height)
+    # The longest run of neighbours, which is most of an unflipped row, is one copy.
+    run, run_end, begun = 0, 0, 0
+    for x in range(1, width):
+        if columns[x] != columns[x - 1] + size or columns[x - 1] < 0:
+            begun = x
+        elif x + 1 - begun > run_end - run:
+            run, run_end = begun, x + 1
+    leftmost = min(columns[0], columns[width - 1])
     for y in range(height):
-        # Two rows at a time, which halves the passes over the line.
-        for tap in range(0, row_weights.shape[1], 2):
-            other = min(tap + 1, row_weights.shape[1] - 1)
-            upper, lower = lines[rows[y] + tap, start:stop], lines[rows[y] + other, start:stop]
-            first, second = row_weights[y, tap], row_weights[y, other] if other > tap else np.float32(0)
-            if tap == 0:
-                for index in range(len(upper)):
-                    line[index] = first * np.float32(upper[index]) + second * np.float32(lower[index])
-            elif first or second:
-                for index in range(len(upper)):
-                    line[index] += first * np.float32(upper[index]) + second * np.float32(lower[index])
-        for x in range(width):
-            pixels, weights = addresses[x], np.int64(column_weights.ctypes.data) + 4 * taps * x
-            place = output + origin + y * down + x * across
-            # The usual counts are spelled out, so that their loops are unrolled.
-            if taps == 2:
-                _blend(pixels, weights, 2, place)
-            elif taps == 3:
-                _blend(pixels, weights, 3, place)
-            elif taps == 4:
-                _blend(pixels, weights, 4, place)
-            else:
-                _blend(pixels, weights, taps, place)
+        line, output, x = address(source) + rows[y], address(target) + y * width * size, 0
+        prefetch_row(address(source) + rows[min(y + 4, height - 1)] + leftmost, width * size)
+        while x < width:
+            if x == run < run_end and rows[y] >= 0:
+                memcpy(output + x * size, line + columns[x], (run_end - run) * size)
+                x = run_end
+                continue
+            stop, row = run if x < run else width, rows[y]
+            for each in range(x, stop):
+                pixel = address(fill) if row | columns[each] < 0 else line + columns[each]
+                # The usual sizes are spelled out, so that they are not calls.
+                if size == 3:
+                    memcpy(output + 3 * each, pixel, 3)
+                elif size == 1:
+                    memcpy(output + each, pixel, 1)
+                else:
+                    memcpy(output + size * each, pixel, size)
+            x = stop
+    keep(offsets)
+
+
+@inline
+def _strides(job: Pointer) -> tuple[int, int]:
+    """How far apart the result's pixels are, and its channels."""
+    return (1, job[j.HEIGHT] * job[j.WIDTH]) if job[j.CHANNELS_FIRST] else (job[j.CHANNELS], 1)
+
+
+@step
+def scale(source: Pointer, target: Pointer, job: Pointer, numbers: Pointer) -> None:
+    """Write float32 values from RGB pixels. `numbers` has three factors, and then three terms."""
+    count, factors = job[j.HEIGHT] * job[j.WIDTH], (numbers[0], numbers[1], numbers[2])
+    terms = numbers[3], numbers[4], numbers[5]
+    if job[j.CHANNELS_FIRST]:
+        for pixel in range(count):
+            red, green, blue = source[3 * pixel], source[3 * pixel + 1], source[3 * pixel + 2]
+            target[pixel] = np.float32(red) * factors[0] + terms[0]
+            target[pixel + count] = np.float32(green) * factors[1] + terms[1]
+            target[pixel + 2 * count] = np.float32(blue) * factors[2] + terms[2]
+    else:
+        for pixel in range(count):
+            red, green, blue = source[3 * pixel], source[3 * pixel + 1], source[3 * pixel + 2]
+            target[3 * pixel] = np.float32(red) * factors[0] + terms[0]
+            target[3 * pixel + 1] = np.float32(green) * factors[1] + terms[1]
+            target[3 * pixel + 2] = np.float32(blue) * factors[2] + terms[2]
+
+
+@step
+def look_up(source: Pointer, target: Pointer, job: Pointer, table: Pointer) -> None:
+    """Write each value's entry in its channel's table, which has one for every value of the source's type."""
+    (apart, plane), channels = _strides(job), job[j.CHANNELS]
+    for channel in range(channels):
+        entries = at(table, channel << 8 * job[j.PIXEL_BYTES] // channels)
+        values, output = at(source, channel), at(target, channel * plane)
+        for pixel in range(job[j.HEIGHT] * job[j.WIDTH]):
+            output[pixel * apart] = entries[values[pixel * channels]]
+
+
+@step
+def to_planes(source: Pointer, target: Pointer, job: Pointer, _: Pointer) -> None:
+    """Put the channels first."""
+    count, channels = job[j.HEIGHT] * job[j.WIDTH], job[j.CHANNELS]
+    for channel in range(channels):
+        for pixel in range(count):
+            target[channel * count + pixel] = source[pixel * channels + channel]
+
+
+@inline
+def _uniform(seed: int, counter: int) -> float:
+    """A number from 0 up to 1, from the SplitMix64 stream `seed`."""
+    word = seed + counter * _GOLDEN
+    word = (word ^ word >> 30 & (1 << 34) - 1) * _MIX_1
+    word = (word ^ word >> 27 & (1 << 37) - 1) * _MIX_2
+    return (word >> 32 & (1 << 32) - 1) / (1 << 32)
+
+
+@step
+def erase(values: Pointer, target: Pointer, job: Pointer, numbers: Pointer) -> None:
+    """Overwrite a random box of the result with a value for each channel, or with values picked at random.
+
+    `numbers` has a seed, the ranges of the box's share and of its height over width, and how many values there
+    are to pick from, or 0.
+    """
+    height, width, seed, choices = job[j.HEIGHT], job[j.WIDTH], int(numbers[1]), numbers[6]
+    apart, plane = _strides(job)
+    for used in range(0, 4 * ATTEMPTS, 4):
+        area = height * width * (numbers[2] + (numbers[3] - numbers[2]) * _uniform(seed, used))
+        ratio = numbers[4] * (numbers[5] / numbers[4]) ** _uniform(seed, used + 1)
+        rows, columns = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if rows < height and columns < width:
+            top = int(_uniform(seed, used + 2) * (height - rows + 1))
+            left = int(_uniform(seed, used + 3) * (width - columns + 1))
+            for channel in range(job[j.CHANNELS]):
+                for y in range(top, top + rows):
+                    for pixel in range(y * width + left, y * width + left + columns):
+                        counter = -1 - channel * height * width - pixel
+                        choice = int(_uniform(seed, counter) * choices) if choices else channel
+                        target[pixel * apart + channel * plane] = values[choice]
+            return
 
 
 @kernel
-def resize_each(sources: Array, jobs: Indices, radius: int, targets: Array) -> None:
-    """Resize pictures that lie end to end.
+def render(jobs: Indices, start: int, stop: int, steps: Array, shared: Indices, code: Indices) -> None:
+    """Do some jobs, which are spent afterwards. `steps` has each job's augmentations.
 
-    A job has a picture's height and width, a box at full scale, the reduction, a `Turn`, and its target.
+    `shared` has the last columns of every job. For each kind of step, `code` has its address, or 0 if it is not
+    wanted, and the address of its constants.
     """
-    start = 0
-    for job in jobs:
-        stop, edges = start + 3 * job[0] * job[1], job[2:6] / job[6]
-        box, turn = (edges[0], edges[1], edges[2], edges[3]), (job[7] != 0, job[8] != 0, job[9] != 0)
-        resize(sources[start:stop].reshape(job[0], job[1], 3), box, radius, targets[job[10]], turn)
-        start = stop
+    scratch, room = np.empty(0, np.uint8), 0
+    for row in range(start, stop):
+        job = at(jobs, row * j.COLUMNS)
+        if not job[j.SOURCE]:
+            continue
+        for column in range(j.CHANNELS, j.COLUMNS):
+            job[column] = shared[column - j.CHANNELS]
+        is_padded = is_resized = False
+        for axis in range(2):
+            spare = job[j.RESIZED + axis] - job[j.WINDOW_SIZE + axis]
+            is_padded |= not 0 <= job[j.WINDOW_START + axis] <= spare
+            is_resized |= job[j.RESIZED + axis] != job[j.BOX_SIZE + axis]
+        is_filtered = is_resized and job[j.FILTER] != j.NEAREST
+        nbytes = job[j.HEIGHT] * job[j.WIDTH] * job[j.PIXEL_BYTES]
+        whole = job[j.RESIZED] * job[j.RESIZED + 1] * job[j.PIXEL_BYTES] if is_padded and is_filtered else 0
+        if max(nbytes, whole) > room:
+            room = (max(nbytes, whole) | 63) + 1
+            scratch = np.empty(2 * room, np.uint8)
+        pixels, other = address(at(scratch, 0)), address(at(scratch, room))
+        if not code[j.CONVERT, 0] and not steps.shape[1]:
+            pixels = job[j.TARGET]
+        if is_filtered and not is_padded and not job[j.TRANSPOSED]:
+            run_step(code[j.RESIZE, 0], job[j.SOURCE], pixels, address(job), code[j.RESIZE, 1])
+        else:
+            if is_filtered:
+                _resize_apart(job, is_padded, other, code[j.RESIZE, 0], code[j.RESIZE, 1])
+            run_step(code[j.PICK, 0], job[j.SOURCE], pixels, address(job), code[j.PICK, 1])
+        erasing = 0
+        for index in range(steps.shape[1]):
+            numbers = at(steps, (row * steps.shape[1] + index) * j.STEP_COLUMNS)
+            if numbers[0] == j.ERASE:
+                erasing = address(numbers)
+            elif code[int(numbers[0]), 0]:
+                run_step(code[int(numbers[0]), 0], pixels, other, address(job), address(numbers))
+                pixels, other = other, pixels
+        if code[j.CONVERT, 0]:
+            run_step(code[j.CONVERT, 0], pixels, job[j.TARGET], address(job), code[j.CONVERT, 1])
+        elif steps.shape[1]:
+            memcpy(job[j.TARGET], pixels, nbytes)
+        if erasing:
+            run_step(code[j.ERASE, 0], code[j.ERASE, 1], job[j.TARGET], address(job), erasing)
+    keep(scratch)
+
+
+@inline
+def _resize_apart(job: Pointer, is_padded: bool, target: int, function: int, limits: int) -> None:
+    """Resize the window, or all that padding may reflect, without turning it. That becomes the job's source."""
+    flips = job[j.UPSIDE_DOWN], job[j.MIRRORED]
+    window = job[j.WINDOW_START], job[j.WINDOW_START + 1], job[j.WINDOW_SIZE], job[j.WINDOW_SIZE + 1]
+    for axis in range(2):
+        job[j.UPSIDE_DOWN + axis] = 0
+        if is_padded:
+            job[j.WINDOW_START + axis], job[j.WINDOW_SIZE + axis] = 0, job[j.RESIZED + axis]
+    run_step(function, job[j.SOURCE], target, address(job), limits)
+    job[j.SOURCE], job[j.REDUCTION] = target, 1
+    for axis in range(2):
+        job[j.BOX_START + axis], job[j.BOX_SIZE + axis] = 0, job[j.RESIZED + axis]
+        job[j.SOURCE_START + axis], job[j.SOURCE_SIZE + axis] = (
+            job[j.WINDOW_START + axis],
+            job[j.WINDOW_SIZE + axis],
+        )
+        job[j.WINDOW_START + axis], job[j.WINDOW_SIZE + axis] = window[axis], window[2 + axis]
+        job[j.UPSIDE_DOWN + axis] = flips[axis]

@@ -9,13 +9,18 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from infeed.block.arrays import Array
 from infeed.errors import import_extra
-from infeed.formats.images.geometry import Box, Size, Turn
+from infeed.formats.images import jobs as j
+from infeed.formats.images.geometry import Turn
 from infeed.formats.images.jpeg import Jpeg
-from infeed.formats.images.options import DecodeOptions, open_picture
+from infeed.formats.images.options import ImageOptions
+from infeed.formats.images.pictures import Picture
+
+if TYPE_CHECKING:
+    from infeed.formats.images.rendering import Renderer
 
 TORCH_MODES = {"nearest": "nearest-exact", "bilinear": "bilinear", "bicubic": "bicubic"}
 # CUDA's antialiased resize keeps its weights in 48 KiB of shared memory, and refuses to shrink much further.
@@ -29,10 +34,8 @@ class DeferredImage:
     """A row of `decode_image(decoder="nvjpeg")`. `content` is a JPEG file, or else the finished pixels."""
 
     content: bytes | Array
-    stored_size: Size
-    box: Box
-    turn: Turn
-    options: DecodeOptions
+    job: list[int]
+    options: ImageOptions
 
     def __repr__(self) -> str:
         return f"<image of size {self.options.size} for infeed.image.on_device>"
@@ -50,25 +53,20 @@ def _is_ordinary(data: bytes) -> bool:
     return colours in ("YCbCr", "Gray") and subsampling in ("444", "422", "420", "440", "Gray")
 
 
-def _is_resizable(options: DecodeOptions, box: Box, turn: Turn) -> bool:
-    (top, left, bottom, right), (height, width) = box, turn.of_size(options.size or (1, 1))
-    return max((bottom - top) / height, (right - left) / width) <= _MOST_REDUCTION[options.interpolation]
-
-
-def deferred(options: DecodeOptions, data: Any, rng: Any) -> DeferredImage:
+def deferred(renderer: "Renderer", picture: Picture, row: int) -> DeferredImage:
     """Draw an image's crop and flip, and leave it encoded if the GPU can decode and resize it."""
-    picture = open_picture(data)
-    box, turn = options.choose(picture, rng)
-    fits = _is_resizable(options, box, turn)
+    job, options = renderer.place(picture, row), renderer.options
+    reduction = max(job[j.BOX_SIZE + axis] / job[j.RESIZED + axis] for axis in range(2))
     # Stripped of its EXIF data, it is not turned by the decoder as well.
     if (
-        fits
+        reduction <= _MOST_REDUCTION[options.interpolation]
         and isinstance(picture, Jpeg)
         and picture.header.is_single_scan
         and _is_ordinary(file := picture.stripped())
     ):
-        return DeferredImage(file, picture.size, box, turn, options)
-    return DeferredImage(options.render(picture, box, turn), picture.size, box, turn, options)
+        return DeferredImage(file, job, options)
+    renderer.add(picture, row)
+    return DeferredImage(renderer.result(row).copy(), job, options)
 
 
 def _groups(images: Sequence[DeferredImage]) -> Iterator[dict[int, DeferredImage]]:
@@ -77,20 +75,22 @@ def _groups(images: Sequence[DeferredImage]) -> Iterator[dict[int, DeferredImage
     for row, image in enumerate(images):
         if isinstance(image.content, bytes):
             group[row] = image
-            pixels += image.stored_size[0] * image.stored_size[1]
+            pixels += image.job[j.PICTURE_ROWS] * image.job[j.PICTURE_COLUMNS]
         if group and (pixels >= GROUP_PIXELS or row == len(images) - 1):
             yield group
             group, pixels = {}, 0
 
 
-def _resized(torch: Any, pixels: Any, image: DeferredImage, size: Size) -> Any:
+def _resized(torch: Any, pixels: Any, image: DeferredImage) -> Any:
     """From a decoded picture with its channels first, to the result's unrounded values."""
-    (top, left, bottom, right), turn = image.box, image.turn
+    top, left, rows, columns, *resized, down, across, height, width = image.job[j.BOX_START : j.SOURCE]
+    turn = Turn(*map(bool, image.job[j.TRANSPOSED : j.HEIGHT]))
     mode = TORCH_MODES[image.options.interpolation]
-    kept = pixels[None, :, top:bottom, left:right].float()
+    kept = pixels[None, :, top : top + rows, left : left + columns].float()
     antialias = mode != "nearest-exact"
-    values = torch.nn.functional.interpolate(kept, turn.of_size(size), mode=mode, antialias=antialias)
-    values = values[0].permute((2, 1, 0) if turn.transposed else (1, 2, 0))
+    values = torch.nn.functional.interpolate(kept, resized, mode=mode, antialias=antialias)
+    values = values[0, :, down : down + height, across : across + width]
+    values = values.permute((2, 1, 0) if turn.transposed else (1, 2, 0))
     axes = [axis for axis, flipped in enumerate(turn[1:]) if flipped]
     return values.flip(axes) if axes else values
 
@@ -119,7 +119,7 @@ def finished(images: Sequence[DeferredImage], device: Any) -> Any:
                 stream.synchronize()
             files = [image.content for image in group.values()]
             decoded = zip(decoders.decode_jpeg(files, mode="RGB", device=device), group.values(), strict=True)
-            values = torch.stack([_resized(torch, pixels, image, size) for pixels, image in decoded])
+            values = torch.stack([_resized(torch, pixels, image) for pixels, image in decoded])
             batch[list(group)] = values.round_().clamp_(0, 255).to(torch.uint8)
         for row, image in enumerate(images):
             if not isinstance(image.content, bytes):

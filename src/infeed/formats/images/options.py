@@ -1,90 +1,100 @@
-"""From an encoded image to its cropped, turned and resized pixels."""
+"""What is done to each image, and what comes of it."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from infeed.block.arrays import Array
-from infeed.formats.images.geometry import Box, CenterCrop, Crop, RandomResizedCrop, Size, Turn
-from infeed.formats.images.header import START
-from infeed.formats.images.jpeg import Jpeg
-from infeed.formats.images.pictures import OTHER, Picture, PillowPicture
+from infeed.formats.images.augment import Augmentation
+from infeed.formats.images.geometry import Crop, RandomCrop, Size
 
-# In the order of the kernel's filter numbers.
+# In the order of the kernels' filter numbers.
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
-# A reduced scale leaves the filter this much to shrink, so that the result is close to the full scale's.
-_LEAST_SHRINKING = 2
-_BYTES = (bytes, bytearray, memoryview)
-
-
-def open_picture(data: Any) -> Picture:
-    """Open an encoded image, in any format that Pillow reads."""
-    is_array = isinstance(data, np.ndarray)
-    if not (data.dtype == np.uint8 and data.ndim == 1 if is_array else isinstance(data, _BYTES)):
-        hint = ": decode before you batch" if is_array and data.dtype == object else ""
-        raise TypeError(f"an encoded image must be bytes, not a {type(data).__name__}{hint}")
-    view = memoryview(data)
-    view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(bytes(view))
-    if view[:2] == START:
-        return Jpeg(view.toreadonly())
-    data = data if isinstance(data, bytes) else bytes(view)
-    if data.startswith(b"\x89PNG"):
-        return PillowPicture("PNG", data)
-    if data.startswith(b"RIFF") and data.startswith(b"WEBP", 8):
-        return PillowPicture("WebP", data)
-    return PillowPicture(OTHER, data)
+MODES = ("RGB", "L", "unchanged")
 
 
 @dataclass(frozen=True)
-class DecodeOptions:
-    """How to crop, flip and resize each image."""
+class ImageOptions:
+    """The checked arguments of `decode_image` or `transform_image`.
 
-    size: Size | None
-    crop: Crop | None
-    flip: bool
-    interpolation: str
+    `interpolation`, `mode` and a crop's `fill` may be dicts by field, until `of_field` has chosen from them.
+    """
+
+    size: Size | None = None
+    short_side: int | None = None
+    crop: Crop | None = None
+    flip: bool = False
+    interpolation: Any = "bilinear"
+    mode: Any = None
+    augment: tuple[Augmentation, ...] = ()
+    # The means and the standard deviations. They are given whenever `dtype` is.
+    normalize: tuple[tuple[float, ...], tuple[float, ...]] | None = None
+    dtype: np.dtype[Any] | None = None
+    channels_first: bool = False
+    is_label: bool = False
 
     @property
-    def is_random(self) -> bool:
-        return self.flip or isinstance(self.crop, RandomResizedCrop)
+    def geometry_draws(self) -> int:
+        """The most random numbers that one image's crop and flip need. Its augmentations' follow them."""
+        return (self.crop.draws if self.crop else 0) + self.flip
 
-    def choose(self, picture: Picture, rng: Any) -> tuple[Box, Turn]:
-        """The stored pixels to keep, and how to turn them. Only random options use the generator."""
-        turn = picture.turn
-        upright = turn.of_size(picture.size)
-        if isinstance(self.crop, CenterCrop):
-            box = self.crop.box(upright, self.size)
-        else:
-            box = self.crop.box(upright, rng) if self.crop else Box(0, 0, *upright)
-        flipped = self.flip and rng.random() < 0.5
-        return turn.undone(box, upright), turn._replace(mirrored=not turn.mirrored) if flipped else turn
+    @property
+    def draws(self) -> int:
+        return self.geometry_draws + sum(each.draws for each in self.augment)
 
-    def render(self, picture: Picture, box: Box, turn: Turn, target: Array | None = None) -> Array:
-        """The result, in `target` if there is a size and that is given."""
-        if self.size is None:
-            pixels, box, _ = picture.pixels(box, 1)
-            pixels = pixels[box.top : box.bottom, box.left : box.right]
-            pixels = pixels.swapaxes(0, 1) if turn.transposed else pixels
-            pixels = pixels[:: -1 if turn.upside_down else 1, :: -1 if turn.mirrored else 1]
-            return pixels if box.size == picture.size and pixels.flags.carray else pixels.copy()
-        from infeed.formats.images import kernels
+    @property
+    def resizes(self) -> bool:
+        return bool(self.short_side or (self.size and not isinstance(self.crop, RandomCrop)))
 
-        pixels, box, reduction = picture.pixels(box, self.reduction(box, turn))
-        # Pillow's arrays are read-only, and one kind of array needs one compilation.
-        pixels.flags.writeable = False
-        target = np.empty((*self.size, 3), np.uint8) if target is None else target
-        edges = tuple([edge / reduction for edge in box])
-        kernels.resize(pixels, edges, INTERPOLATIONS.index(self.interpolation), target, tuple(turn))
-        return target
+    def check_fields(self, fields: Collection[Any]) -> None:
+        """Refuse a dict that names another field than these."""
+        given = {"interpolation": self.interpolation, "mode": self.mode, "fill": getattr(self.crop, "fill", 0)}
+        for name, value in given.items():
+            if isinstance(value, Mapping) and (unknown := [key for key in value if key not in fields]):
+                raise ValueError(f"{name} names the field {unknown[0]!r}, which is not in key")
 
-    def reduction(self, box: Box, turn: Turn) -> int:
-        if self.size is None or self.interpolation == "nearest":
-            return 1
-        height, width = turn.of_size(box.size)
-        spare = min(height / self.size[0], width / self.size[1]) / _LEAST_SHRINKING
-        return 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
+    def of_field(self, field: Any) -> "ImageOptions":
+        """Return a field's options. It holds labels if a dict gives it "nearest", or else "unchanged"."""
+        interpolation, mode = (_own(each, field) for each in (self.interpolation, self.mode))
+        crop = self.crop
+        if isinstance(crop, RandomCrop) and isinstance(crop.fill, Mapping):
+            crop = replace(crop, fill=crop.fill.get(field, 0))
+        if interpolation == "nearest" or (interpolation is None and mode == "unchanged"):
+            if moving := [type(each).__name__ for each in self.augment if each.moves_pixels]:
+                raise ValueError(f"{moving[0]} moves pixels, so they would not match the labels in {field!r}")
+            plain = replace(self, augment=(), normalize=None, dtype=None, is_label=True)
+            return replace(plain, crop=crop, interpolation="nearest", mode=mode or "unchanged")
+        interpolation = interpolation or _shared(self.interpolation) or "bilinear"
+        return replace(self, crop=crop, interpolation=interpolation, mode=mode or _shared(self.mode))
 
-    def decode(self, data: Any, rng: Any) -> Array:
-        picture = open_picture(data)
-        return self.render(picture, *self.choose(picture, rng))
+    def shape(self, size: Any, channels: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Return the shape of a result. `channels` is the source's shape after its height and width."""
+        if not self.channels_first:
+            return *size, *channels
+        return *(channels if channels or self.is_label else (1,)), *size
+
+    def check_pixels(self, dtype: np.dtype[Any], channels: int) -> None:
+        """Refuse pixels that these options cannot work on."""
+        if self.normalize and dtype not in (np.uint8, np.uint16):
+            raise ValueError(f"normalize and dtype need uint8 or uint16 pixels, not {dtype}")
+        for each in self.augment:
+            if each.needs_colours and (dtype != np.uint8 or channels not in (1, 3)):
+                found = f"{channels} channels of {dtype}"
+                raise ValueError(f"{type(each).__name__} needs 1 or 3 channels of uint8, not {found}")
+        colours = [*zip(("normalize's mean", "normalize's std"), self.normalize or (), strict=False)]
+        for part in (self.crop, *self.augment):
+            colours += [
+                (f"{type(part).__name__}'s {name}", getattr(part, name, ())) for name in ("fill", "value")
+            ]
+        for name, values in colours:
+            if isinstance(values, tuple) and len(values) not in (0, 1, channels):
+                raise ValueError(f"{name} has {len(values)} values, but the image has {channels} channels")
+
+
+def _own(value: Any, field: Any) -> Any:
+    return value.get(field) if isinstance(value, Mapping) else None
+
+
+def _shared(value: Any) -> Any:
+    return None if isinstance(value, Mapping) else value

@@ -20,7 +20,15 @@ _NEVER_OPENED = ("EPS", "IPTC")
 # The kind of an image whose format Pillow is left to find.
 OTHER = "encoded"
 _PNG_SIGNATURE = 8
+# Where a PNG has its bit depth and its colour type.
+_PNG_LAYOUT = slice(24, 26)
+# For 16-bit RGB, grey with alpha, and RGBA. The second fits into Pillow's four bytes whole.
+_LOW_BYTES = {b"\x10\x02": "RGB;16L", b"\x10\x04": "RGBA", b"\x10\x06": "RGBA;16L"}
 _PNG_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
+
+
+# Contiguous pixels; the row and the column of the picture at which they begin; and their reduction.
+Decoded = tuple[Array, int, int, int]
 
 
 class Picture(Protocol):
@@ -29,9 +37,14 @@ class Picture(Protocol):
     # As stored, before it is turned.
     size: Size
     turn: Turn
+    # Its unchanged values are indices, which must not be blended.
+    has_palette: bool
 
-    def pixels(self, box: Box, reduction: int) -> tuple[Array, Box, int]:
-        """Contiguous RGB pixels, where `box` lies in them at full scale, and their reduction: this one or 1."""
+    def pixels(self, box: Box, reduction: int, mode: str | None) -> Decoded:
+        """Return at least the pixels in `box`, at this reduction or none. Only new pixels are writeable.
+
+        `mode` is one of `MODES`, or None for RGB, unless the picture is an array.
+        """
 
 
 def checked_size(height: int, width: int) -> Size:
@@ -103,8 +116,37 @@ def turn_of(image: Callable[[], Any]) -> Turn:
         return Turn()
 
 
-class PillowPicture:
-    """An image that Pillow decodes whole at once, because a PNG's orientation may follow its pixels."""
+class PillowImage:
+    """An image that Pillow has opened, as it is: its EXIF orientation is ignored."""
+
+    def __init__(self, image: Any) -> None:
+        self.size, self.turn, self._image = checked_size(image.height, image.width), Turn(), image
+        self.has_palette = image.mode in ("1", "P", "PA")
+        if not image.height or not image.width:
+            raise ValueError(f"the image has no pixels: its size is {self.size}")
+
+    def pixels(self, box: Box, reduction: int, mode: str | None) -> Decoded:
+        image, mode = self._image, mode or "RGB"
+        if mode == "unchanged":
+            pixels = np.asarray(image)
+            # Pillow's True is the byte 255.
+            pixels = (pixels != 0).view(np.uint8) if image.mode == "1" else pixels
+            pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
+        elif image.mode.startswith("I"):
+            # Pillow would clip 16-bit grey instead of scaling it.
+            grey = (np.asarray(image) >> 8).clip(0, 255).astype(np.uint8)
+            pixels = grey[..., None].repeat(len(mode), axis=2)
+        elif image.mode == mode:
+            pixels = np.asarray(image)
+        else:
+            if "transparency" in image.info:
+                (image := image.copy()).info.pop("transparency")
+            pixels = np.asarray(image.convert(mode))
+        return pixels.reshape(*self.size, -1), 0, 0, 1
+
+
+class PillowPicture(PillowImage):
+    """A file that Pillow decodes whole at once, because a PNG's orientation may follow its pixels."""
 
     def __init__(self, kind: str, data: bytes) -> None:
         try:
@@ -113,14 +155,19 @@ class PillowPicture:
             # Pillow limits the size of a PNG's colour profile and text, which only a global setting can change.
             if "MAX_TEXT" not in str(error):
                 raise
-            image = _loaded(kind, _without_metadata(data))
-        self.size, self.turn, self._image = (image.height, image.width), turn_of(lambda: image), image
+            image = _loaded(kind, data := _without_metadata(data))
+        super().__init__(image)
+        self.turn, self._kind, self._data = turn_of(lambda: image), kind, data
 
-    def pixels(self, box: Box, reduction: int) -> tuple[Array, Box, int]:
-        image = self._image
-        if image.mode.startswith("I"):
-            # Pillow would clip 16-bit grey instead of scaling it.
-            grey = (np.asarray(image) >> 8).clip(0, 255).astype(np.uint8)
-            return grey[..., None].repeat(3, axis=2), box, 1
-        image.info.pop("transparency", None)
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB")), box, 1
+    def pixels(self, box: Box, reduction: int, mode: str | None) -> Decoded:
+        decoded = super().pixels(box, reduction, mode)
+        if mode != "unchanged" or self._kind != "PNG" or self._data[_PNG_LAYOUT] not in _LOW_BYTES:
+            return decoded
+        # Pillow keeps only the high bytes of 16-bit colours. Told another layout, it gives the low ones.
+        layout, image = _LOW_BYTES[self._data[_PNG_LAYOUT]], opened("PNG", self._data)
+        image.tile = [tile._replace(args=layout) for tile in image.tile]
+        low = np.asarray(image)
+        pixels = (
+            low.view(">u2").astype(np.uint16) if layout == "RGBA" else decoded[0].astype(np.uint16) << 8 | low
+        )
+        return pixels, 0, 0, 1

@@ -1,41 +1,168 @@
-"""Many images into one buffer. Small ones are resized together, in one call without the GIL."""
+"""Many images into one buffer. Small ones are rendered together, in one call without the GIL."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from infeed.block.arrays import Array
-from infeed.formats.images.options import INTERPOLATIONS, DecodeOptions, open_picture
+from infeed.block.arrays import Array, Indices, address_of, starts_of
+from infeed.block.columns import Column, Dense, Ragged
+from infeed.block.memory import HOST
+from infeed.block.values import column_of
+from infeed.formats.images import jobs as j
+from infeed.formats.images import kernels, placing
+from infeed.formats.images.geometry import Box, Size, settings_of
+from infeed.formats.images.opening import has_channels_first, is_in_mode
+from infeed.formats.images.options import INTERPOLATIONS, ImageOptions
+from infeed.formats.images.pictures import MAX_PIXELS, Picture, checked_size
+from infeed.formats.images.program import Program, program_of
 
-# A run is resized once it has this many bytes, decoded and wanted, while they are still in the CPU's cache.
-_RUN_BYTES = 1 << 18
+# A run is rendered once it has this many decoded bytes, while they are still in the CPU's cache.
+_RUN_BYTES = 1 << 17
+
+
+def draws_of(key: int | None, row_keys: Indices, count: int) -> Array:
+    """Return at least `count` random numbers for each row."""
+    draws = np.empty((len(row_keys), count + -count % 4))
+    if key is not None:
+        placing.draw(key, np.ascontiguousarray(row_keys), draws)
+    return draws
 
 
 class Renderer:
-    """Decodes images into the rows of `targets`, which is complete after `flush`."""
+    """Renders one field of some rows, each of which has a row of `draws`."""
 
-    def __init__(self, options: DecodeOptions, targets: Array) -> None:
-        self._options, self._targets = options, targets
-        self._pixels: list[memoryview] = []
-        self._jobs: list[int] = []
-        self._nbytes = 0
+    def __init__(self, options: ImageOptions, draws: Array) -> None:
+        self.options, self.jobs = options, np.zeros((len(draws), j.COLUMNS), np.int64)
+        self._draws, self._filter = draws, INTERPOLATIONS.index(options.interpolation)
+        settings = *(options.size or (0, 0)), options.short_side or 0, options.flip, self._filter
+        self._settings = np.array([*settings, *settings_of(options.crop), *[0] * 5], float)
+        steps, used = [np.empty((len(draws), 0, j.STEP_COLUMNS))], options.geometry_draws
+        for each in options.augment:
+            steps.append(each.steps(draws[:, used : used + each.draws]))
+            used += each.draws
+        self._steps = np.concatenate(steps, axis=1) if options.augment else steps[0]
+        self._only_moves = not (options.augment or options.normalize or options.channels_first)
+        # The results: with a size, one array for the rows that are like the first; and one for each other.
+        self._whole: Array | None = None
+        self._apart: dict[int, Array] = {}
+        # The run: its dtype and channels, its program, its rows, and the pixels that they read.
+        self._kind: Any = None
+        self._program: Program
+        self._start = self._stop = self._nbytes = self._target = self._row_bytes = 0
+        self._sources: list[Array] = []
 
-    def add(self, data: Any, rng: Any, row: int) -> None:
-        picture, options = open_picture(data), self._options
-        box, turn = options.choose(picture, rng)
-        pixels, box, reduction = picture.pixels(box, options.reduction(box, turn))
-        self._pixels.append(pixels.data)
-        self._jobs += (*pixels.shape[:2], *box, reduction, *turn, row)
-        self._nbytes += pixels.nbytes + self._targets.strides[0]
+    def place(self, picture: Picture, row: int) -> list[int]:
+        """Draw a picture's crop and flip, and return its job."""
+        job = self.jobs[row]
+        job[: j.HEIGHT] = *picture.size, *picture.turn
+        placing.place(self.jobs, row, row + 1, self._draws, self._settings)
+        values: list[int] = job.tolist()
+        if not 0 < values[j.HEIGHT] * values[j.WIDTH] <= MAX_PIXELS:
+            checked_size(values[j.HEIGHT], values[j.WIDTH])
+            raise ValueError(
+                f"the image has size {picture.turn.of_size(picture.size)}, which is too small for a crop of "
+                f"{self.options.size}: pass short_side, or RandomCrop(pad_if_needed=True)"
+            )
+        return values
+
+    def add(self, picture: Picture, row: int) -> None:
+        """Decode a picture. Rows must ascend, and a result is complete only after `flush`."""
+        job, options = self.place(picture, row), self.options
+        needed = Box(*job[j.NEEDED_TOP : j.MOST_REDUCTION])
+        pixels, top, left, reduction = picture.pixels(needed, job[j.MOST_REDUCTION], options.mode)
+        shape = pixels.shape
+        if self._kind != (kind := (pixels.dtype, shape[2:])):
+            self._begin(kind)
+        if self._target:
+            target = self._target + row * self._row_bytes
+        elif self._only_moves and pixels.flags.writeable and _is_whole(job, picture.size):
+            self._apart[row] = pixels
+            return
+        else:
+            size = job[j.HEIGHT], job[j.WIDTH]
+            self._apart[row] = np.empty(options.shape(size, shape[2:]), self._program.dtype)
+            target = address_of(self._apart[row])
+        is_indexed = picture.has_palette and options.mode == "unchanged"
+        radius = j.NEAREST if is_indexed else self._filter
+        source = pixels.ctypes.data, shape[0], shape[1], top, left, reduction
+        self.jobs[row, j.SOURCE : j.CHANNELS] = *source, radius, target
+        self._sources.append(pixels)
+        self._stop, self._nbytes = row + 1, self._nbytes + pixels.nbytes
         if self._nbytes >= _RUN_BYTES:
             self.flush()
 
-    def flush(self) -> None:
-        if not self._pixels:
-            return
-        from infeed.formats.images import kernels
+    def _begin(self, kind: tuple[np.dtype[Any], tuple[int, ...]]) -> None:
+        """Start a run of another kind of pixels."""
+        self.flush()
+        program, size = program_of(self.options, kind[0], math.prod(kind[1])), self.options.size
+        self._kind, self._program, self._target = kind, program, 0
+        if size:
+            shape = len(self.jobs), *self.options.shape(size, kind[1])
+            if self._whole is None:
+                self._whole = HOST.empty(math.prod(shape), program.dtype).reshape(shape)
+            if (self._whole.shape, self._whole.dtype) == (shape, program.dtype):
+                self._target, self._row_bytes = address_of(self._whole), self._whole[0].nbytes
 
-        run, jobs = self._pixels, np.array(self._jobs, np.int64).reshape(len(self._pixels), -1)
-        self._pixels, self._jobs, self._nbytes = [], [], 0
-        sources = np.frombuffer(b"".join(run) if run[1:] else run[0].toreadonly(), np.uint8)
-        kernels.resize_each(sources, jobs, INTERPOLATIONS.index(self._options.interpolation), self._targets)
+    def flush(self) -> None:
+        if self._start < self._stop:
+            kernels.render(
+                self.jobs, self._start, self._stop, self._steps, self._program.shared, self._program.code
+            )
+            self._start, self._sources, self._nbytes = self._stop, [], 0
+
+    def result(self, row: int) -> Array:
+        """Return the image of a row that was added."""
+        self.flush()
+        return self._apart[row] if self._whole is None or row in self._apart else self._whole[row]
+
+    def column(self, rows: Indices) -> Column:
+        """Return the images of some rows that were added."""
+        self.flush()
+        if self._whole is not None and not self._apart:
+            whole = Dense(self._whole)
+            return whole.slice(0, len(rows)) if rows[-1] < len(rows) else whole.take(rows)
+        images = [self.result(row) for row in rows.tolist()]
+        # Such images go into a cache, which can then lend them without a copy.
+        if self.options.short_side and len({(image.dtype, image.ndim) for image in images}) == 1:
+            return Ragged.of_arrays(images)
+        return column_of(images)
+
+    def of_arrays(self, column: Ragged) -> Column | None:
+        """Render all rows, with no Python for each. None if some row needs `add`, to convert or refuse it."""
+        shapes, jobs, options = column.shapes, self.jobs, self.options
+        if shapes.shape[1] not in (2, 3) or column.dtype.kind not in "biuf" or not column.dtype.isnative:
+            return None
+        channels = tuple(shapes[0, 2:].tolist())
+        if not (
+            shapes.all()
+            and (shapes[:, 2:] == channels).all()
+            and is_in_mode(options.mode, column.dtype, channels)
+        ):
+            return None
+        if np.any(has_channels_first(shapes.T)):
+            return None
+        jobs[:, : j.TRANSPOSED] = jobs[:, j.SOURCE_SIZE : j.SOURCE_START] = shapes[:, :2]
+        placing.place(jobs, 0, len(jobs), self._draws, self._settings)
+        areas = jobs[:, j.HEIGHT] * jobs[:, j.WIDTH]
+        if not 0 < areas.min() <= areas.max() <= MAX_PIXELS:
+            return None
+        try:
+            program = program_of(options, column.dtype, math.prod(channels))
+        except ValueError:
+            return None
+        items = areas * math.prod(channels)
+        flat, starts = HOST.empty(int(items.sum()), program.dtype), starts_of(items)
+        jobs[:, j.SOURCE], jobs[:, j.TARGET] = column.addresses, address_of(flat) + starts * flat.itemsize
+        jobs[:, j.REDUCTION : j.TARGET] = 1, self._filter
+        kernels.render(jobs, 0, len(jobs), self._steps, program.shared, program.code)
+        if options.size:
+            return Dense(flat.reshape(len(jobs), *options.shape(options.size, channels)))
+        sizes = np.broadcast_arrays(*options.shape((jobs[:, j.HEIGHT], jobs[:, j.WIDTH]), channels))
+        return Ragged.within(flat, starts, np.stack(sizes, axis=1))
+
+
+def _is_whole(job: list[int], size: Size) -> bool:
+    """Whether a job only copies its picture."""
+    same = all(tuple(job[column : column + 2]) == size for column in (j.BOX_SIZE, j.RESIZED, j.WINDOW_SIZE))
+    return same and not any(job[j.TRANSPOSED : j.HEIGHT]) and not any(job[j.WINDOW_START : j.WINDOW_SIZE])

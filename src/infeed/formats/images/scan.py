@@ -58,8 +58,8 @@ def _layout(components: bytes, selectors: bytes) -> tuple[Size, Indices, int] | 
     return unit, np.array(blocks, np.int64), sum({1 << slot for block in blocks for slot in block[1:]})
 
 
-def cut(header: Header, scan: memoryview, box: Box, reduction: int) -> tuple[Array, Size, Box] | None:
-    """A file with the blocks around `box`, its size, and where the box lies in it.
+def cut(header: Header, scan: memoryview, box: Box, reduction: int) -> tuple[Array, Box] | None:
+    """A file with the blocks around `box`, and the box that it covers.
 
     None if that saves nothing, or if the data is not as expected.
     """
@@ -87,5 +87,4 @@ def cut(header: Header, scan: memoryview, box: Box, reduction: int) -> tuple[Arr
     head = np.frombuffer(b"".join([header.tables, _DC_TABLES, *frame, header.scan]), np.uint8)
     grid, units = (down, across, header.interval or down * across), (top, left, bottom, right)
     file = kernels.cut(head, np.frombuffer(scan, np.uint8), *tables, blocks, grid, units, _DETAIL[reduction])
-    inner = Box(box.top - kept.top, box.left - kept.left, box.bottom - kept.top, box.right - kept.left)
-    return (file, kept.size, inner) if len(file) else None
+    return (file, kept) if len(file) else None

@@ -13,7 +13,7 @@ from infeed.plan.metrics import Metrics
 from infeed.runtime.budget import default_cpu_budget
 
 _FUNCTIONS = ("map", "random_map", "from_sequence")
-_KERNELS = ("parse_example", "parse_sequence_example", "decode_image")
+_KERNELS = ("parse_example", "parse_sequence_example", "decode_image", "transform_image")
 _ADVICE = {
     "to devices": "send smaller dtypes, such as uint8, and convert them on the device",
     "delivery": "use larger batches with fewer fields, as handing them over takes longer than making them",
