@@ -5,6 +5,7 @@ from infeed.block.spec import TensorSpec
 from infeed.dataset.archives import ArrayRecordDataset, TarDataset, TfdsDataset
 from infeed.dataset.dataset import Dataset
 from infeed.dataset.files import TextLineDataset, TFRecordDataset
+from infeed.dataset.image_folder import ImageFolderDataset
 from infeed.dataset.tables import CsvDataset, JsonlDataset, ParquetDataset
 from infeed.devices.pausing import pause_cuda
 from infeed.distributed.loader import Loader, distribute, distribute_from_function
@@ -34,6 +35,7 @@ __all__ = [
     "DistributeOptions",
     "FixedLenFeature",
     "FixedLenSequenceFeature",
+    "ImageFolderDataset",
     "JsonlDataset",
     "Loader",
     "MultiDeviceIterator",

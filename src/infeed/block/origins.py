@@ -5,7 +5,7 @@ record. KEY differs between all the rows of an epoch, whatever the sharding and 
 and so keys their randomness.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -32,9 +32,26 @@ def rekeyed(origins: Indices, offsets: Indices | int) -> Indices:
     return result
 
 
+class FileNames(str):
+    """The name of a source whose records are whole files, so that errors name those. A copy is plain text."""
+
+    paths: Sequence[str]
+
+    @classmethod
+    def of(cls, source: str, paths: Sequence[str]) -> "FileNames":
+        (name := cls(source)).paths = paths
+        return name
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+
 def describe(origin: Indices, labels: Mapping[int, str]) -> str:
     label, record, sub = origin[:KEY].tolist()
-    place = f"record {record} of {labels.get(label, 'the source')}"
+    source = labels.get(label, "the source")
+    place = (
+        f"the file {source.paths[record]}" if isinstance(source, FileNames) else f"record {record} of {source}"
+    )
     if sub == BATCH:
         return f"the batch that starts with {place}"
     return place if sub == WHOLE_RECORD else f"row {sub} of the element that starts with {place}"

@@ -20,6 +20,7 @@ from infeed.block.arrays import Array, address_of
 from infeed.block.columns import Dense, Objects, Ragged
 from infeed.block.values import as_array
 from infeed.execution.pipeline import Pipeline
+from infeed.formats.images.folder import ImageFiles
 from infeed.ops.encoding import bytes_of
 from infeed.ops.sources.tensor_slices import TensorSlices
 from infeed.plan.node import File, Node
@@ -129,6 +130,8 @@ class _Digests:
 def _node(node: Node) -> Iterator[Any]:
     yield type(node).__name__, len(node.inputs), node.files
     yield from (getattr(node, field.name) for field in fields(node) if field.name not in _NOT_ABOUT_ROWS)
+    if isinstance(node, ImageFiles):
+        yield list(map(_file, node.listing.paths))
     for column in node.columns if isinstance(node, TensorSlices) else ():
         values: Any = column.array if isinstance(column, Objects | Dense) and column.array.ndim == 1 else ()
         if len(values) and isinstance(values[0], str | bytes | os.PathLike) and _file(values[0]):
