@@ -1,10 +1,10 @@
 """tf.data's pipeline model for PyTorch, JAX and NumPy, without TensorFlow."""
 
-from infeed import image
-from infeed.block.spec import TensorSpec
+from infeed import experimental, image
+from infeed.block.spec import DatasetSpec, TensorSpec
 from infeed.dataset.archives import ArrayRecordDataset, TarDataset, TfdsDataset
 from infeed.dataset.dataset import Dataset
-from infeed.dataset.files import TextLineDataset, TFRecordDataset
+from infeed.dataset.files import FixedLengthRecordDataset, TextLineDataset, TFRecordDataset
 from infeed.dataset.image_folder import ImageFolderDataset
 from infeed.dataset.tables import CsvDataset, JsonlDataset, ParquetDataset
 from infeed.devices.pausing import pause_cuda
@@ -32,9 +32,11 @@ __all__ = [
     "CsvDataset",
     "DataLossError",
     "Dataset",
+    "DatasetSpec",
     "DistributeOptions",
     "FixedLenFeature",
     "FixedLenSequenceFeature",
+    "FixedLengthRecordDataset",
     "ImageFolderDataset",
     "JsonlDataset",
     "Loader",
@@ -56,6 +58,7 @@ __all__ = [
     "distribute",
     "distribute_from_function",
     "encode_example",
+    "experimental",
     "image",
     "pause_cuda",
     "reset_container",

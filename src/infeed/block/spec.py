@@ -63,6 +63,19 @@ class TensorSpec:
         return hash(repr(self))
 
 
+class DatasetSpec(TensorSpec):
+    """The spec of a leaf that is a dataset, as `window` gives. `element_spec` describes that dataset's rows."""
+
+    element_spec: Spec
+
+    def __init__(self, element_spec: Spec) -> None:
+        super().__init__((), object)
+        object.__setattr__(self, "element_spec", element_spec)
+
+    def __repr__(self) -> str:
+        return f"DatasetSpec({self.element_spec!r})"
+
+
 def map_spec(change: Callable[[TensorSpec], TensorSpec], spec: Spec) -> Spec:
     return map_leaves(change, spec)
 
@@ -139,6 +152,9 @@ class Signature:
         if not all(isinstance(leaf, TensorSpec) for leaf in self._leaves):
             raise TypeError(f"output_signature must be TensorSpec values in tuples and dicts, not {spec!r}")
 
+    def leaf(self, value: Any, spec: TensorSpec, field: str) -> Any:
+        return conformed(value, spec, field)
+
     def __call__(self, element: Any) -> Any:
         try:
             if isinstance(element, list) and self._structure.kind not in (None, dict):
@@ -146,10 +162,10 @@ class Signature:
             values = self._structure.leaves(element if isinstance(element, tuple | dict) else capture(element))
         except ValueError as error:
             raise TypeError(f"the result does not match output_signature: {error}") from None
-        return self._structure.build(map(_conformed, values, self._leaves, self._fields))
+        return self._structure.build(map(self.leaf, values, self._leaves, self._fields))
 
 
-def _conformed(value: Any, spec: TensorSpec, field: str) -> Any:
+def conformed(value: Any, spec: TensorSpec, field: str) -> Any:
     if spec.dtype is object and not spec.shape:
         return capture(value)
     array: Array | None

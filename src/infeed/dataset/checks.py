@@ -106,3 +106,16 @@ def range_fits(values: range, dtype: Any) -> bool:
     if max(abs(ends[0]), abs(ends[1]), abs(ends[1] - ends[0]) + 1) >= 2**63:
         return False
     return dtype is np.int64 or cast_exactly(np.array(ends), np.dtype(dtype), round_floats=False) is not None
+
+
+def numbers_of(dtype: Any, **values: Any) -> list[Any]:
+    """Return the named values as Python numbers, if `dtype` holds them."""
+    if np.dtype(dtype).kind not in "iuf":
+        raise TypeError(f"dtype must be an integer or a float type, not {np.dtype(dtype)}")
+    numbers = []
+    for name, value in values.items():
+        cast = cast_exactly(np.asarray(value), np.dtype(dtype), round_floats=True)
+        if cast is None or cast.ndim:
+            raise TypeError(f"{name} must be a number that {np.dtype(dtype)} holds, not {value!r}")
+        numbers.append(cast.item())
+    return numbers

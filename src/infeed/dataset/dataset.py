@@ -4,11 +4,12 @@ import builtins
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial, reduce
-from itertools import pairwise
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
 
+from infeed.block.columns import copy_of
 from infeed.block.spec import Spec, common_spec
 from infeed.block.structure import flatten
 from infeed.dataset import checks, indexing
@@ -27,10 +28,12 @@ from infeed.io.paths import PathLike, find_files
 from infeed.io.urls import is_url
 from infeed.ops.batch.batch import Batch, PaddedBatch
 from infeed.ops.batch.collate import ByFunction, Pad, Stack
+from infeed.ops.batch.ragged import KeepRagged, RaggedBatch
 from infeed.ops.batch.rebatch import Rebatch, SplitBatches
 from infeed.ops.batch.unbatch import Unbatch
 from infeed.ops.bucket.node import Bucket
 from infeed.ops.cache.node import Cache
+from infeed.ops.combine.choose import Choose, choice_weights
 from infeed.ops.combine.concatenate import Concatenate
 from infeed.ops.combine.repeat import Repeat
 from infeed.ops.combine.sample import Sample, checked_weights
@@ -41,17 +44,26 @@ from infeed.ops.map.random_map import RandomMap
 from infeed.ops.map.stateful_map import StatefulMap
 from infeed.ops.pack.node import Pack
 from infeed.ops.prefetch import Prefetch
+from infeed.ops.resample import RejectionResample, checked_shares
+from infeed.ops.scan import Scan
+from infeed.ops.select.assert_cardinality import AssertCardinality
 from infeed.ops.select.by_index import Draw, Slice
 from infeed.ops.select.counting import Enumerate, Shard, Skip, Take, unseeded_order
 from infeed.ops.select.filter import Filter, TakeWhile
 from infeed.ops.select.ignore_errors import IgnoreErrors
+from infeed.ops.select.unique import Unique
 from infeed.ops.shuffle.node import Shuffle
 from infeed.ops.sources import tensor_slices
+from infeed.ops.sources.endless import Counter, Random
 from infeed.ops.sources.generator import GeneratorSource
 from infeed.ops.sources.iterable import IterableSource
+from infeed.ops.sources.output_types import generator_signature
 from infeed.ops.sources.range import Range
 from infeed.ops.sources.sequence import SequenceSource
 from infeed.ops.sources.tensor_slices import listed_paths
+from infeed.ops.window.by_key import GroupByWindow
+from infeed.ops.window.flat_map import flat_mapped_windows
+from infeed.ops.window.sliding import SlidingBatch, Window
 from infeed.options import AUTOTUNE, Options
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node
 from infeed.plan.specs import static_spec
@@ -164,6 +176,31 @@ class Dataset:
         return derived(Range(values=values, dtype=output_type, name=name))
 
     @staticmethod
+    def counter(start: float = 0, step: float = 1, dtype: Any = np.int64, name: str | None = None) -> "Dataset":
+        """Count from `start` in steps of `step`, without end.
+
+        >>> [int(x) for x in Dataset.counter(10, -3).take(3)]
+        [10, 7, 4]
+        """
+        first, stride = checks.numbers_of(dtype, start=start, step=step)
+        return derived(Counter(start=first, step=stride, dtype=dtype, name=name))
+
+    @staticmethod
+    def random(
+        seed: int | None = None, rerandomize_each_iteration: bool | None = None, name: str | None = None
+    ) -> "Dataset":
+        """Random int64 values from 0 to 2**32 - 1, without end.
+
+        Every epoch gives the same values, unless `rerandomize_each_iteration` is true.
+
+        >>> draws = Dataset.random(seed=4).take(3)
+        >>> list(draws) == list(draws)
+        True
+        """
+        rerandomize = bool(rerandomize_each_iteration)
+        return derived(Random(seed=checks.seed(seed), rerandomize=rerandomize, name=name), random=rerandomize)
+
+    @staticmethod
     def from_tensor_slices(tensors: Any, name: str | None = None) -> "Dataset":
         """The rows along axis 0 of arrays, memory maps or lists, which may be ragged, in tuples and dicts.
 
@@ -186,18 +223,23 @@ class Dataset:
     @staticmethod
     def from_generator(
         generator: Callable[..., Iterable[Any]],
+        output_types: Any = None,
+        output_shapes: Any = None,
+        args: Iterable[Any] | None = None,
         output_signature: Spec | None = None,
         name: str | None = None,
-        *,
-        args: Iterable[Any] = (),
     ) -> "Dataset":
         """What `generator(*args)` yields. It is called for each epoch, and a restore replays it.
+
+        The rows are cast to `output_signature`, or to the dtypes in `output_types` and, if they are given,
+        the shapes in `output_shapes`. `output_types` may also be a signature.
 
         >>> list(Dataset.from_generator(lambda: iter("ab")))
         ['a', 'b']
         """
-        make = partial(checks.function("generator", generator), *args)
-        return derived(GeneratorSource(make=make, signature=checks.signature(output_signature), name=name))
+        make = partial(checks.function("generator", generator), *(() if args is None else args))
+        signature = generator_signature(output_types, output_shapes, output_signature)
+        return derived(GeneratorSource(make=make, signature=signature, name=name))
 
     @staticmethod
     def from_iterable(
@@ -288,12 +330,7 @@ class Dataset:
         >>> sorted(int(x) for x in mixed)
         [0, 1, 10, 11, 12]
         """
-        inputs = [] if isinstance(datasets, Dataset) else list(datasets)
-        if isinstance(datasets, Dataset) or not all(isinstance(each, Dataset) for each in inputs):
-            raise TypeError("sample_from_datasets needs a list of datasets")
-        if not inputs:
-            raise ValueError("sample_from_datasets needs at least one dataset")
-        reduce(common_spec, [spec for each in inputs if (spec := static_spec(each.plan)) is not None] or [()])
+        inputs = _alike("sample_from_datasets", datasets)
         shares = None
         if isinstance(weights, Dataset):
             inputs.append(weights.map(partial(checked_weights, len(inputs)), batched=True))
@@ -314,6 +351,28 @@ class Dataset:
         )
         return derived(plan, inputs, random=rerandomize)
 
+    @staticmethod
+    def choose_from_datasets(
+        datasets: Iterable["Dataset"],
+        choice_dataset: "Dataset",
+        stop_on_empty_dataset: bool = True,
+        name: str | None = None,
+    ) -> "Dataset":
+        """For each number in `choice_dataset`, take the next row of the dataset with that number.
+
+        Choosing a dataset that has ended ends the result, or gives no row if `stop_on_empty_dataset` is false.
+
+        >>> both = [Dataset.range(3), Dataset.range(10, 13)]
+        >>> [int(x) for x in Dataset.choose_from_datasets(both, Dataset.from_tensor_slices([1, 1, 0]))]
+        [10, 11, 0]
+        """
+        inputs = _alike("choose_from_datasets", datasets)
+        if not isinstance(choice_dataset, Dataset):
+            raise TypeError(f"choice_dataset must be a Dataset, not a {type(choice_dataset).__name__}")
+        inputs.append(choice_dataset.map(partial(choice_weights, len(inputs)), batched=True))
+        plans = tuple(each.plan for each in inputs)
+        return derived(Choose(inputs=plans, stop_on_empty=bool(stop_on_empty_dataset), name=name), inputs)
+
     def map(
         self,
         map_func: Callable[..., Any],
@@ -325,6 +384,8 @@ class Dataset:
         stateful: bool = False,
         executor: str | None = None,
         output_signature: Spec | None = None,
+        synchronous: bool | None = None,
+        use_unbounded_threadpool: bool = False,
     ) -> "Dataset":
         """Apply a function to each row. A tuple is unpacked into its arguments.
 
@@ -334,6 +395,9 @@ class Dataset:
         `executor` is "threads", "processes" or "ray"; None means threads, except that `AUTOTUNE` moves a
         function that holds the GIL to processes.
 
+        As in tf.data, `synchronous=True` refuses parallel calls, and `use_unbounded_threadpool=True` runs
+        them on threads.
+
         >>> [int(x) for x in Dataset.range(3).map(lambda x: x * x)]
         [0, 1, 4]
         """
@@ -341,6 +405,10 @@ class Dataset:
             "function": checks.function("map_func", map_func),
             "signature": checks.signature(output_signature),
         }
+        if synchronous and (num_parallel_calls is not None or executor):
+            raise ValueError("synchronous=True cannot go with num_parallel_calls or an executor")
+        if use_unbounded_threadpool and num_parallel_calls is not None:
+            executor = executor or "threads"
         how = checks.execution(num_parallel_calls, deterministic, executor)
         if stateful:
             if how["parallelism"] not in (None, 1, AUTOTUNE) or executor or batched:
@@ -381,6 +449,51 @@ class Dataset:
             random=True,
         )
 
+    def scan(
+        self,
+        initial_state: Any,
+        scan_func: Callable[[Any, Any], tuple[Any, Any]],
+        name: str | None = None,
+        *,
+        output_signature: Spec | None = None,
+    ) -> "Dataset":
+        """Map with a memory: `scan_func(state, row)` returns the next state and the row to give.
+
+        Each pass begins with a copy of `initial_state`. A checkpoint holds the state if it is made of numbers,
+        text and NumPy arrays, in tuples, lists, sets and dicts. With any other state, a restore replays the
+        pass.
+
+        >>> [int(x) for x in Dataset.range(5).scan(0, lambda total, x: (total + x, total + x))]
+        [0, 1, 3, 6, 10]
+        """
+        function, signature = checks.function("scan_func", scan_func), checks.signature(output_signature)
+        return self._then(
+            Scan, initial=copy_of(initial_state), function=function, signature=signature, name=name
+        )
+
+    def reduce(
+        self, initial_state: Any, reduce_func: Callable[[Any, Any], Any], name: str | None = None
+    ) -> Any:
+        """Run an epoch, replace the state with `reduce_func(state, row)` for each row, and return the last.
+
+        >>> int(Dataset.range(5).reduce(0, lambda total, x: total + x))
+        10
+        """
+        with iter(self) as rows:
+            return reduce(checks.function("reduce_func", reduce_func), rows, copy_of(initial_state))
+
+    def get_single_element(self, name: str | None = None) -> Any:
+        """Return the dataset's only element. It is a `ValueError` if there is none, or more than one.
+
+        >>> Dataset.range(3).batch(3).get_single_element()
+        array([0, 1, 2])
+        """
+        with iter(self) as rows:
+            found = list(islice(rows, 2))
+        if len(found) != 1:
+            raise ValueError(f"the dataset has {'more than one element' if found else 'no element'}")
+        return found[0]
+
     def filter(
         self, predicate: Callable[..., Any], name: str | None = None, *, output_signature: Spec | None = None
     ) -> "Dataset":
@@ -402,6 +515,103 @@ class Dataset:
         """
         kept = self._then(TakeWhile, function=checks.function("predicate", predicate), name=name)
         return _checked(kept, output_signature)
+
+    def unique(self, name: str | None = None) -> "Dataset":
+        """Keep the first row with each value. Each row must be one integer or one text.
+
+        The values are held in memory, and a restore reads the pass again to find them.
+
+        >>> list(Dataset.from_tensor_slices(["b", "a", "b"]).unique())
+        ['b', 'a']
+        """
+        return validated(self._then(Unique, name=name))
+
+    def rejection_resample(
+        self,
+        class_func: Callable[..., Any],
+        target_dist: Iterable[float],
+        initial_dist: Iterable[float] | None = None,
+        seed: int | None = None,
+        name: str | None = None,
+    ) -> "Dataset":
+        """Drop rows at random so that the classes have the shares in `target_dist`. Gives `(class, row)` pairs.
+
+        `class_func` returns a row's class, from 0. `initial_dist` has the classes' shares in this dataset,
+        which are otherwise estimated from the rows so far. No row is repeated.
+
+        >>> odd = Dataset.range(6).rejection_resample(lambda x: x % 2, [0, 1], [0.5, 0.5])
+        >>> [int(x) for _, x in odd]
+        [1, 3, 5]
+        """
+        target, initial = checked_shares(target_dist, initial_dist)
+        return self._then(
+            RejectionResample,
+            function=checks.function("class_func", class_func),
+            target=target,
+            initial=initial,
+            seed=checks.seed(seed),
+            name=name,
+            random=True,
+        )
+
+    def window(
+        self,
+        size: int,
+        shift: int | None = None,
+        stride: int = 1,
+        drop_remainder: bool = False,
+        name: str | None = None,
+    ) -> "Dataset":
+        """Windows of `size` rows that are `stride` apart. One begins every `shift` rows, by default `size`.
+
+        A window is a dataset. If the rows are tuples or dicts, it is a tuple or dict with a dataset for each
+        field. `drop_remainder` drops the last windows if they are short. For arrays, see `batch(size, shift=)`.
+
+        >>> windows = Dataset.range(4).window(3, shift=1, drop_remainder=True)
+        >>> [batch.tolist() for batch in windows.flat_map(lambda window: window.batch(3))]
+        [[0, 1, 2], [1, 2, 3]]
+        """
+        return self._then(
+            Window,
+            size=checks.integer("size", size, 1),
+            shift=checks.integer("shift", size if shift is None else shift, 1),
+            stride=checks.integer("stride", stride, 1),
+            drop_remainder=bool(drop_remainder),
+            wrap=_Window,
+            static=static_spec(self.plan),
+            name=name,
+        )
+
+    def group_by_window(
+        self,
+        key_func: Callable[..., Any],
+        reduce_func: Callable[[Any, "Dataset"], "Dataset"],
+        window_size: int | None = None,
+        window_size_func: Callable[[Any], Any] | None = None,
+        name: str | None = None,
+    ) -> "Dataset":
+        """Gather rows by the integer from `key_func`, and read `reduce_func(key, window)` for each window.
+
+        A window is a dataset of `window_size`, or `window_size_func(key)`, rows with one key. It goes out when
+        it is full. At the end, the rest go in the order of their keys.
+
+        >>> grouped = Dataset.range(5).group_by_window(lambda x: x % 2, lambda _, rows: rows.batch(2), 2)
+        >>> [batch.tolist() for batch in grouped]
+        [[0, 2], [1, 3], [4]]
+        """
+        if (window_size is None) == (window_size_func is None):
+            raise ValueError("group_by_window needs either window_size or window_size_func")
+        return self._then(
+            GroupByWindow,
+            key_function=checks.function("key_func", key_func),
+            function=checks.function("reduce_func", reduce_func),
+            size=checks.function("window_size_func", window_size_func)
+            if window_size is None
+            else checks.integer("window_size", window_size, 1),
+            wrap=_Window,
+            static=static_spec(self.plan),
+            name=name,
+        )
 
     def interleave(
         self,
@@ -453,15 +663,11 @@ class Dataset:
         >>> [int(x) for x in Dataset.range(4).flat_map(Dataset.range)]
         [0, 0, 1, 0, 1, 2]
         """
-        return _checked(
-            self._then(
-                FlatMap,
-                function=checks.function("map_func", map_func),
-                listed=listed_paths(self.plan),
-                name=name,
-            ),
-            output_signature,
+        function = checks.function("map_func", map_func)
+        plan = flat_mapped_windows(self.plan, function, name) or FlatMap(
+            inputs=(self.plan,), function=function, listed=listed_paths(self.plan), name=name
         )
+        return _checked(derived(plan, [self]), output_signature)
 
     def ignore_errors(
         self, log_warning: bool = True, name: str | None = None, *, max_errors: int | None = None
@@ -584,6 +790,17 @@ class Dataset:
         """
         return self._then(Enumerate, start=checks.integer("start", start), name=name)
 
+    def assert_cardinality(self, expected_cardinality: int, name: str | None = None) -> "Dataset":
+        """Declare the number of rows, so that `len` works. Another number is a `ValueError` when it shows.
+
+        >>> len(Dataset.range(6).filter(lambda x: x % 2).assert_cardinality(3))
+        3
+        """
+        count = checks.integer("expected_cardinality", expected_cardinality, INFINITE_CARDINALITY)
+        if count == self.cardinality():
+            return Dataset(self.pipeline)
+        return self._then(AssertCardinality, count=count, name=name)
+
     def concatenate(self, dataset: "Dataset", name: str | None = None) -> "Dataset":
         """These rows, and then those of `dataset`.
 
@@ -611,6 +828,7 @@ class Dataset:
         deterministic: bool | None = None,
         name: str | None = None,
         *,
+        shift: int | None = None,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         output_signature: Spec | None = None,
     ) -> "Dataset":
@@ -619,8 +837,12 @@ class Dataset:
         `collate_fn` gets a list of rows instead; when distributed, one replica's rows. Large batches are
         copied on several threads and in order, whatever `num_parallel_calls` and `deterministic` say.
 
+        With `shift`, a batch begins every `shift` rows, so that the batches are sliding windows.
+
         >>> [batch.tolist() for batch in Dataset.range(3).batch(2)]
         [[0, 1], [2]]
+        >>> [batch.tolist() for batch in Dataset.range(4).batch(3, drop_remainder=True, shift=1)]
+        [[0, 1, 2], [1, 2, 3]]
         """
         checks.execution(num_parallel_calls, deterministic, None)
         if collate_fn is None and output_signature is not None:
@@ -629,7 +851,27 @@ class Dataset:
         if collate_fn is not None:
             collate = ByFunction(checks.function("collate_fn", collate_fn), checks.signature(output_signature))
         size = checks.integer("batch_size", batch_size, 1)
-        return self._then(Batch, size=size, drop_remainder=bool(drop_remainder), collate=collate, name=name)
+        step = size if shift is None else checks.integer("shift", shift, 1)
+        node = Batch if step == size else partial(SlidingBatch, shift=step)
+        return self._then(node, size=size, drop_remainder=bool(drop_remainder), collate=collate, name=name)
+
+    def ragged_batch(
+        self,
+        batch_size: int,
+        drop_remainder: bool = False,
+        row_splits_dtype: Any = np.int64,
+        name: str | None = None,
+    ) -> "Dataset":
+        """As `batch`, but a field whose `element_spec` has an unknown size becomes an object array of its rows.
+
+        There are no row splits, so `row_splits_dtype` has no effect.
+
+        >>> rows = Dataset.from_tensor_slices([[1], [2, 3]])
+        >>> [[row.tolist() for row in batch] for batch in rows.ragged_batch(2)]
+        [[[1], [2, 3]]]
+        """
+        size, keep = checks.integer("batch_size", batch_size, 1), KeepRagged(static_spec(self.plan))
+        return self._then(RaggedBatch, size=size, drop_remainder=bool(drop_remainder), collate=keep, name=name)
 
     def padded_batch(
         self,
@@ -951,6 +1193,35 @@ class Dataset:
         path, own_seed = checked_key(key, options), checked_seed if is_random else None
         # Where the fields are known, this refuses a wrong key.
         return validated(self._then(node, path=path, options=options, seed=own_seed, random=is_random, **more))
+
+
+class _Window(Dataset):
+    """The rows of one window. Windows are many, so each makes its plan only when it is used."""
+
+    def __init__(self, make_plan: Callable[[], Node]) -> None:
+        self._make_plan = make_plan
+
+    @cached_property
+    def pipeline(self) -> Pipeline:  # type: ignore[override]
+        return derived(self._make_plan()).pipeline
+
+    def __deepcopy__(self, _: object) -> "_Window":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only its own rows travel, not those of its neighbours.
+        return derived, (self.plan,)
+
+
+def _alike(method: str, datasets: Iterable[Dataset]) -> list[Dataset]:
+    """Return the datasets as a list, if there are some and their elements are not known to differ."""
+    inputs = [] if isinstance(datasets, Dataset) else list(datasets)
+    if isinstance(datasets, Dataset) or not all(isinstance(each, Dataset) for each in inputs):
+        raise TypeError(f"{method} needs a list of datasets")
+    if not inputs:
+        raise ValueError(f"{method} needs at least one dataset")
+    reduce(common_spec, [spec for each in inputs if (spec := static_spec(each.plan)) is not None] or [()])
+    return inputs
 
 
 def validated(dataset: Dataset) -> Dataset:

@@ -11,6 +11,7 @@ from infeed.dataset import checks
 from infeed.dataset.dataset import Dataset, derived
 from infeed.execution.pipeline import Pipeline
 from infeed.formats.common.source import FileSource
+from infeed.formats.fixed_length import FixedLengthFile
 from infeed.formats.text.reader import TextFile
 from infeed.formats.tfrecord.reader import TFRecordFile
 from infeed.io.paths import PathLike, find_files, is_url
@@ -124,6 +125,39 @@ class TFRecordDataset(Dataset):
         )
 
 
+class FixedLengthRecordDataset(Dataset):
+    """The records of files in which each has `record_bytes` bytes, as `bytes`.
+
+    A file's first `header_bytes` and last `footer_bytes` are skipped. A file that does not end with a whole
+    record gives its records, then `DataLossError`. The other arguments are as in `TFRecordDataset`.
+    """
+
+    def __init__(
+        self,
+        filenames: Paths,
+        record_bytes: int,
+        header_bytes: int | None = None,
+        footer_bytes: int | None = None,
+        buffer_size: int | None = None,
+        compression_type: str | None = None,
+        num_parallel_reads: int | None = None,
+        name: str | None = None,
+        *,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        make = partial(
+            FixedLengthFile,
+            record_bytes=checks.integer("record_bytes", record_bytes, 1),
+            header_bytes=checks.integer("header_bytes", header_bytes or 0, 0),
+            footer_bytes=checks.integer("footer_bytes", footer_bytes or 0, 0),
+            buffer_size=checks.integer("buffer_size", buffer_size or 0, 0),
+            compression=checks.compression(compression_type),
+            name=name,
+        )
+        spec = partial(TensorSpec, (), bytes)
+        super().__init__(read_files(filenames, make, num_parallel_reads, spec, storage_options=storage_options))
+
+
 class TextLineDataset(Dataset):
     """The lines of text files, as `str`, without their line ends or a byte-order mark.
 
@@ -136,17 +170,12 @@ class TextLineDataset(Dataset):
         encoding: str = "utf-8",
         *,
         compression_type: str | None = None,
+        buffer_size: int | None = None,
         num_parallel_reads: int | None = None,
         storage_options: Mapping[str, Any] | None = None,
         name: str | None = None,
     ) -> None:
-        make = partial(TextFile, **text_fields(encoding, compression_type), name=name)
-        super().__init__(
-            read_files(
-                filenames,
-                make,
-                num_parallel_reads,
-                partial(TensorSpec, (), str),
-                storage_options=storage_options,
-            )
-        )
+        size = None if buffer_size is None else checks.integer("buffer_size", buffer_size, 0)
+        make = partial(TextFile, **text_fields(encoding, compression_type), buffer_size=size, name=name)
+        spec = partial(TensorSpec, (), str)
+        super().__init__(read_files(filenames, make, num_parallel_reads, spec, storage_options=storage_options))

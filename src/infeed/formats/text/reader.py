@@ -49,6 +49,7 @@ class TextFile(LineFile, OffsetFile):
 
     encoding: str = "utf-8"
     compression: str | None = None
+    buffer_size: int | None = None
 
     def arguments(self) -> dict[str, Any]:
         return {"encoding": self.encoding, **super().arguments()}
@@ -107,7 +108,7 @@ class TextFile(LineFile, OffsetFile):
                 if is_long and encoding == "utf-8-sig" and not passed and (start := data.rfind(b"\n") + 1):
                     yield from self._long_lines(context, source, data[start:], line, offset - count + start)
                     return
-                read_size = min(4 * read_size, sizing.READ_BYTES)
+                read_size = min(4 * read_size, max(sizing.READ_BYTES, self.buffer_size or 0))
 
     def _long_lines(
         self, context: Context, source: io.RawIOBase, left: bytearray, line: int, offset: int

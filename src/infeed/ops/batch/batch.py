@@ -1,6 +1,9 @@
 """Batching: `batch` and `padded_batch` differ only in how they collate."""
 
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
@@ -8,8 +11,9 @@ from infeed.block.positions import Positions, State
 from infeed.block.spec import Spec
 from infeed.ops.batch.collate import Stack
 from infeed.ops.batch.grouping import GroupingNode
+from infeed.ops.batch.in_place import collated, fetched, spread
 from infeed.plan.context import Context
-from infeed.plan.node import INFINITE_CARDINALITY, Properties, SpecOf
+from infeed.plan.node import INFINITE_CARDINALITY, Fetch, Properties, SpecOf
 from infeed.plan.stream import Stream
 
 
@@ -42,10 +46,21 @@ class Batch(GroupingNode):
     def properties(self) -> Properties:
         rows = self.input.cardinality
         shardable = not self.drop_remainder or rows == INFINITE_CARDINALITY
-        return Properties(group_count(rows, self.size, self.drop_remainder), self.size, shardable)
+        count = group_count(rows, self.size, self.drop_remainder)
+        # It must not be seekable: that would turn a later `shuffle(B)` into a permutation, with another order.
+        return Properties(count, self.size, shardable, indexable=self.input.indexable)
 
     def spec(self, of: SpecOf) -> Spec:
         return self.collate.spec(of(self.input), self.size if self.drop_remainder else None)
+
+    def index(self, context: Context) -> Fetch:
+        fetch_rows, make = self.input.index(context), partial(collated, context, self.collate)
+
+        def fetch(numbers: Indices) -> Block:
+            sizes = np.minimum(self.input.cardinality - (starts := numbers * self.size), self.size)
+            return fetched(fetch_rows, spread(starts, sizes), sizes, make, overlap=False)
+
+        return fetch
 
     def stream(self, context: Context, state: State) -> Stream:
         def emit(rows: Block, sizes: Indices, positions: Positions) -> Block:

@@ -82,12 +82,17 @@ class Stack:
         bad_rows = []
         for (field, padding), column in zip(self._fields(rows.structure), rows.columns, strict=True):
             try:
-                columns.append(Stacker(field, padding, context.batch_memory, self.parallel)(column, sizes))
+                stacker = Stacker(field, padding, context.batch_memory, self.parallel)
+                columns.append(self.stacked(stacker, column, sizes))
             except BadRow as bad:
                 bad_rows.append(bad)
         if bad_rows:
             raise min(bad_rows, key=lambda bad: bad.index)
         return Block(rows.structure, columns, batch_origins(rows, sizes))
+
+    def stacked(self, stacker: Stacker, column: Column, sizes: Indices) -> Column:
+        """Return one field's batches."""
+        return stacker(column, sizes)
 
     def _each_batch(self, context: Context, rows: Block, sizes: Indices) -> Block:
         if len(sizes) == 1:

@@ -6,21 +6,19 @@ the batch waits for another.
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from infeed.block.arrays import Indices, counting, starts_of
+from infeed.block.arrays import Indices
 from infeed.block.block import Block
-from infeed.block.columns import Ragged
 from infeed.block.positions import Positions, State
 from infeed.block.spec import Spec
 from infeed.block.stacking import BadRow
 from infeed.ops.batch.collate import Pad, Stack
 from infeed.ops.batch.grouping import with_errors
 from infeed.ops.bucket.collate import padded_to
-from infeed.ops.bucket.waiting import WaitingRows, long_gap
+from infeed.ops.bucket.waiting import WaitingRows, integer_runs, long_gap, ready_groups, runs_around
 from infeed.ops.map.in_order import InOrder
 from infeed.plan.context import Context
 from infeed.plan.node import INFINITE_CARDINALITY, Operator, Properties, SpecOf, function_name, zero_or_endless
@@ -79,8 +77,7 @@ class _Bucketing:
         with waiting.opened(self._context, state) as reader:
             for rows, buckets in self._sorted(reader):
                 if buckets is None:
-                    waiting.advance(rows)
-                    yield rows.at(self._positions(np.empty(0, np.int64), np.zeros(1, np.int64), None))
+                    yield waiting.passed(rows)
                     continue
                 waiting.add(rows, buckets)
                 while block := self._next_batches(rows.positions, waiting.read - len(rows)):
@@ -92,46 +89,26 @@ class _Bucketing:
     def _sorted(self, reader: Reader) -> Iterator[tuple[Block, Indices | None]]:
         """Runs of good rows with their buckets, and single error rows without."""
         node = self._node
-        for rows, results in InOrder(self._context, node.function, math.floor).results(reader):
-            failed, lengths = results.error_rows(), np.zeros(len(rows), np.int64)
-            # An error row's filler is its neighbour's length, if any row is good.
-            if len(failed) < len(rows):
-                (column,) = results.columns
-                assert not isinstance(column, Ragged)
-                lengths = column.array
+        for rows, lengths in integer_runs(InOrder(self._context, node.function, math.floor).results(reader)):
+            if lengths is None:
+                yield rows, None
+                continue
             buckets = np.searchsorted(node.boundaries, lengths, "right")
-            if node.to_boundary:
-                failed = np.union1d(failed, np.flatnonzero(buckets == len(node.boundaries)))
-            for start, stop in pairwise(np.unique([0, *failed, *(failed + 1), len(rows)]).tolist()):
-                if start not in failed:
+            beyond = np.flatnonzero(buckets == len(node.boundaries)) if node.to_boundary else buckets[:0]
+            for start, stop in runs_around(beyond, len(rows)):
+                if start not in beyond:
                     yield rows.slice(start, stop), buckets[start:stop]
-                elif (result := results.slice(start, stop)).row_errors is not None:
-                    yield result, None
-                else:
-                    message = (
-                        f"the row has length {lengths[start]}, but with pad_to_bucket_boundary every length "
-                        f"must be below the last boundary, {node.boundaries[-1]}"
-                    )
-                    yield with_errors(self._context, rows.slice(start, stop), ValueError(message)), None
-
-    def _ready(self, ended: bool) -> tuple[Indices, Indices]:
-        """The places of the rows of the next batches, and the sizes of those batches."""
-        buckets = self._waiting.buckets
-        counts = np.bincount(buckets, minlength=len(self._sizes))
-        by_bucket = buckets.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")
-        if ended:
-            sizes = counts[counts > 0][: self._sizer.rows]
-            return by_bucket[: sizes.sum()], sizes
-        batches = counts // self._sizes
-        sizes = self._sizes.repeat(batches)
-        starts = starts_of(counts).repeat(batches) + counting(batches) * sizes
-        first = by_bucket[starts + sizes - 1].argsort()[: self._sizer.rows]
-        return by_bucket[starts[first].repeat(sizes[first]) + counting(sizes[first])], sizes[first]
+                    continue
+                message = (
+                    f"the row has length {lengths[start]}, but with pad_to_bucket_boundary every length "
+                    f"must be below the last boundary, {node.boundaries[-1]}"
+                )
+                yield with_errors(self._context, rows.slice(start, stop), ValueError(message)), None
 
     def _next_batches(self, latest: Positions | None, first: int) -> Block | None:
         """Some batches, or an error row. `latest` is of the input's rows from `first` on; None at its end."""
         waiting = self._waiting
-        places, sizes = self._ready(latest is None)
+        places, sizes = ready_groups(waiting.buckets, None if latest is None else self._sizes, self._sizer.rows)
         if not len(sizes):
             return None
         rows, ends = waiting.rows(places), sizes.cumsum()
@@ -148,9 +125,7 @@ class _Bucketing:
                     block = with_errors(self._context, rows.slice(bad.index, bad.index + 1), bad.error)
                     gone, counts = places[bad.index : bad.index + 1], np.ones(1, np.int64)
                     break
-        closers = waiting.numbers[places[ends - 1]]
-        after = None if latest is None else (closers + 1, latest.take(closers - first))
-        positions = self._positions(gone, counts, after)
+        positions = waiting.positions(gone, counts, places[ends - 1], latest, first)
         waiting.remove(gone)
         return block.at(positions)
 
@@ -160,19 +135,3 @@ class _Bucketing:
             widths = [node.boundaries[bucket] - 1 for bucket in buckets.tolist()]
             return padded_to(self._context, node.collate, rows, sizes, widths)
         return node.collate(self._context, rows, sizes)
-
-    def _positions(self, gone: Indices, counts: Indices, after: tuple[Indices, Positions] | None) -> Positions:
-        """After result i, the rows at `gone[: counts[i]]` have left. `after` is how far the input was then."""
-        waiting = self._waiting
-        describe, read, mark = waiting.describer(), waiting.read, waiting.mark
-        # A shuffle downstream keeps these for long, so they are stored small.
-        numbers, buckets = waiting.numbers, waiting.buckets.astype(np.min_scalar_type(len(self._sizes)))
-        gone = gone.astype(np.min_scalar_type(len(numbers)))
-
-        def state_after(row: int) -> State:
-            end, end_mark = (read, mark) if after is None else (int(after[0][row]), after[1].mark(row))
-            left = numbers < end
-            left[gone[: counts[row]]] = False
-            return describe(numbers[left], buckets[left], end, end_mark)
-
-        return Positions.of(state_after, len(counts))

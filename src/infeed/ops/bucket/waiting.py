@@ -7,16 +7,19 @@ bucket does not make a restore read everything since.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
-from infeed.block.arrays import Indices
+from infeed.block.arrays import Array, Indices, counting, starts_of
 from infeed.block.block import Block, rows_by_owner
+from infeed.block.columns import Ragged
 from infeed.block.positions import LazyState, Positions, State
 from infeed.ops.map.stateful_map import StatefulMap
+from infeed.ops.select.unique import Unique
 from infeed.ops.shuffle.node import Shuffle
 from infeed.plan.context import Context
 from infeed.plan.node import Node
@@ -28,16 +31,50 @@ _MOST_STRETCHES = 16
 _SHUFFLE_REPLAY = 16
 
 # Gets the numbers and buckets of the waiting rows, the number of rows read, and the mark after those.
-Describe = Callable[[Indices, Indices, int, LazyState], State]
+Describe = Callable[[Indices, Array, int, LazyState], State]
 
 
 def long_gap(source: Node) -> float:
     """Return the number of rows that cost more to read than opening the input again does."""
     nodes = source.walk()
-    if any(node.thread_bound or isinstance(node, StatefulMap) for node in nodes):
+    if any(node.thread_bound or isinstance(node, StatefulMap | Unique) for node in nodes):
         return np.inf
     buffers = [node.buffer_size or 0 for node in nodes if isinstance(node, Shuffle) and not node.permutes]
     return _LONG_GAP + _SHUFFLE_REPLAY * sum(buffers)
+
+
+def runs_around(singles: Indices, count: int) -> Iterable[tuple[int, int]]:
+    """Return the starts and stops of the runs of `count` rows in which each of the `singles` is alone."""
+    return pairwise(np.unique([0, *singles, *(singles + 1), count]).tolist())
+
+
+def integer_runs(pairs: Iterable[tuple[Block, Block]]) -> Iterator[tuple[Block, Indices | None]]:
+    """Given rows and a function's integers for them, yield good runs with those, and each error row without."""
+    for rows, results in pairs:
+        for start, stop in runs_around(results.error_rows(), len(rows)):
+            if (result := results.slice(start, stop)).row_errors is not None:
+                yield result, None
+                continue
+            (column,) = result.columns
+            assert not isinstance(column, Ragged)
+            yield rows.slice(start, stop), column.array
+
+
+def ready_groups(buckets: Indices, full: Indices | None, most: int) -> tuple[Indices, Indices]:
+    """Return the places of the rows of the next `most` groups, and the sizes of those groups.
+
+    Bucket i gives a group whenever it has `full[i]` rows. Without `full`, each in turn gives what it has.
+    """
+    counts = np.bincount(buckets, minlength=0 if full is None else len(full))
+    by_bucket = buckets.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")
+    if full is None:
+        sizes = counts[counts > 0][:most]
+        return by_bucket[: sizes.sum()], sizes
+    groups = counts // full
+    sizes = full.repeat(groups)
+    starts = starts_of(counts).repeat(groups) + counting(groups) * sizes
+    first = by_bucket[starts + sizes - 1].argsort()[:most]
+    return by_bucket[starts[first].repeat(sizes[first]) + counting(sizes[first])], sizes[first]
 
 
 @dataclass(slots=True)
@@ -129,12 +166,39 @@ class WaitingRows:
                 live = self.numbers[low:high].copy()
                 self._chunks[start] = _Chunk(chunk.rows(live).detached(), live, chunk.before, compact=True)
 
+    def passed(self, failed: Block) -> Block:
+        """Count the input's next row, which does not wait, and return it with its position."""
+        self.advance(failed)
+        nothing = np.empty(0, np.int64)
+        return failed.at(self.positions(nothing, np.zeros(1, np.int64), nothing, None, 0))
+
+    def positions(
+        self, gone: Indices, counts: Indices, closers: Indices, latest: Positions | None, first: int
+    ) -> Positions:
+        """After result i, the rows at `gone[: counts[i]]` have left, and the one at `closers[i]` has been read.
+
+        `latest` is of the input's rows from `first` on. Without it, all the rows so far count as read.
+        """
+        describe, read, mark, numbers = self.describer(), self.read, self.mark, self.numbers
+        # A shuffle downstream keeps these for long, so they are stored small.
+        small = 0 <= self.buckets.min(initial=0) <= self.buckets.max(initial=0) < 256
+        buckets, last = self.buckets.astype(np.uint8) if small else self.buckets, numbers[closers]
+        gone = gone.astype(np.min_scalar_type(len(numbers)))
+
+        def state_after(row: int) -> State:
+            end = read if latest is None else int(last[row]) + 1
+            left = numbers < end
+            left[gone[: counts[row]]] = False
+            return describe(numbers[left], buckets[left], end, latest.mark(end - 1 - first) if latest else mark)
+
+        return Positions.of(state_after, len(counts))
+
     def describer(self) -> Describe:
         """Return a function that makes states for the rows that wait now, without holding on to those rows."""
         starts, long_gap = list(self._chunks), self._long_gap
         befores = [chunk.before for chunk in self._chunks.values()]
 
-        def describe(numbers: Indices, buckets: Indices, read: int, mark: LazyState) -> State:
+        def describe(numbers: Indices, buckets: Array, read: int, mark: LazyState) -> State:
             points = np.append(numbers, read)
             gaps = np.diff(points)
             widest = (-gaps).argsort(kind="stable")[: _MOST_STRETCHES - 1]

@@ -34,7 +34,7 @@ def _positions(inner: Positions, first: int, count: int) -> Positions:
     return Positions.of(lambda row: [inner.after(row), first + row + 1], count)
 
 
-class _Counting(Operator):
+class Counting(Operator):
     def length(self, rows: int) -> int:
         """Return the cardinality, given the input's."""
         return rows
@@ -65,7 +65,7 @@ class _Counting(Operator):
                 seen += len(block)
 
 
-class Take(_Counting):
+class Take(Counting):
     kind = "take"
     forwards_blocks = True
     ignores_values = True
@@ -84,7 +84,7 @@ class Take(_Counting):
         yield from (block for block, _ in self.numbered(context, state, self.count))
 
 
-class Skip(_Counting):
+class Skip(Counting):
     kind = "skip"
     forwards_blocks = True
     ignores_values = is_mergeable = True
@@ -105,7 +105,7 @@ class Skip(_Counting):
             yield block if numbers[0] >= self.count else block.select(numbers >= self.count)
 
 
-class Shard(_Counting):
+class Shard(Counting):
     """Keeps the rows whose number is `shard` modulo `shards`."""
 
     kind = "shard"
@@ -156,7 +156,14 @@ def unseeded_order(plan: Node) -> Node | None:
     return None
 
 
-class Enumerate(_Counting):
+def paired(numbers: Indices, block: Block) -> Block:
+    """Return a pair of a number and a row for each row."""
+    structure = LEAF if block.structure == MIXED else block.structure
+    pairs = block.with_values(tuple_of([LEAF, structure]), [Dense(numbers), *block.columns])
+    return Block.of_rows(pairs.rows(), block.origins, block.positions) if block.structure == MIXED else pairs
+
+
+class Enumerate(Counting):
     kind = "enumerate"
 
     start: int
@@ -167,16 +174,9 @@ class Enumerate(_Counting):
     def spec(self, of: SpecOf) -> Spec:
         return TensorSpec((), np.int64), of(self.input)
 
-    def _paired(self, block: Block, numbers: Indices) -> Block:
-        structure = LEAF if block.structure == MIXED else block.structure
-        paired = block.with_values(tuple_of([LEAF, structure]), [Dense(numbers + self.start), *block.columns])
-        if block.structure == MIXED:
-            return Block.of_rows(paired.rows(), block.origins, block.positions)
-        return paired
-
     def index(self, context: Context) -> Fetch:
         fetch = self.input.index(context)
-        return lambda indices: self._paired(fetch(indices), indices)
+        return lambda indices: paired(indices + self.start, fetch(indices))
 
     def stream(self, context: Context, state: State) -> Stream:
-        yield from (self._paired(*each) for each in self.numbered(context, state))
+        yield from (paired(numbers + self.start, block) for block, numbers in self.numbered(context, state))

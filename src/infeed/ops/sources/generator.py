@@ -34,7 +34,7 @@ class GeneratorSource(Source):
         return {"function": function_name(self.make)}
 
     def spec(self, of: SpecOf) -> Spec:
-        if self.signature is None:
+        if self.signature is None or self.signature.spec is None:
             raise SpecUnknown
         return self.signature.spec
 

@@ -77,6 +77,9 @@ def shard(
 def _at_batch(node: Node, change: Callable[[Batch], Node]) -> Node | None:
     """Replace the batching, if all that comes after it leaves the batches as they are."""
     source, above = run_of(node, lambda each: each.ignores_values or each.is_passthrough)
+    if any(each.seekable for each in above):
+        # Batches cannot seek, so this stage reads them by index, which steps cannot give.
+        return None
     if isinstance(source, Batch):
         return stacked(change(source), above)
     if not isinstance(source, Concatenate):
