@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import memory, results, start
+from benchmarks import indexes, memory, results, start
 from benchmarks.report import tables
 from benchmarks.resume import compare as resume
 from benchmarks.runner import compare, data_folder, show
@@ -17,6 +17,7 @@ SUITES = ("main", "variants", "formats", "sweep")
 MEASUREMENTS = {
     "start": (start.measure, tables.start_table),
     "memory": (memory.measure, tables.memory_table),
+    "indexes": (indexes.measure, tables.indexes_table),
     "resume": (resume.measure, tables.resume_table),
 }
 

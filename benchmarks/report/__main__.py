@@ -53,6 +53,7 @@ def _parts(results):
         "interfaces": written(tables.interface_costs, workloads.get("tokens"), "tokens"),
         "start": written(tables.start_table, measurements.get("start"), "start"),
         "memory": written(tables.memory_table, measurements.get("memory"), "memory"),
+        "indexes": written(tables.indexes_table, measurements.get("indexes"), "indexes"),
         "resume": written(tables.resume_table, measurements.get("resume"), "resume"),
         "variants": tables.suite_table("variants", workloads),
         "formats": tables.suite_table("formats", workloads),

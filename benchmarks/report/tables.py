@@ -97,6 +97,19 @@ def memory_table(entry):
     return table(["Data", "GB", "Peak memory", "Change"], [*rows, required])
 
 
+def indexes_table(entry):
+    rows = [
+        [f"{warm['rows']:,}", rate(warm["rate"]), rate(cold["rate"]), size(warm["peak_bytes"])]
+        for warm, cold in ((entry["warm"], entry["cold"]), (entry["warm x10"], entry["cold x10"]))
+    ]
+    build = entry["build"]
+    return (
+        table(["Records", "From the page cache, rows/s", "Cold, rows/s", "Peak memory"], rows)
+        + f"\n\nFrom the page cache, the indexes are built at {rate(build['rate'])} rows/s, or "
+        + f"{size(build['byte_rate'])}/s. They take {build['row_bytes']:.2f} bytes a row."
+    )
+
+
 def _resume_row(run):
     def cell(key, written, limit=float("inf")):
         values = [costs[key] for costs in run["at"].values()]
