@@ -21,7 +21,7 @@ from infeed.plan.context import Context
 from infeed.plan.node import SpecOf, by_index
 from infeed.plan.stream import Stream
 
-# The package's settings for random access, which also keep it from starting threads.
+# The package's settings for random access.
 _OPTIONS, _BUFFER_BYTES = "readahead_buffer_size:0,max_parallelism:0", 1 << 12
 _MOST_OPEN_FILES = 256
 
@@ -77,12 +77,14 @@ class ArrayRecordFile(IndexableFile):
 
     def read(self, reader: Any, records: list[int]) -> list[bytes | RowError]:
         """Return these records, with an error in place of each damaged one."""
-        try:
-            found: list[bytes | RowError] = reader.read(records)
-        except RuntimeError as error:
-            if half := len(records) // 2:
-                return self.read(reader, records[:half]) + self.read(reader, records[half:])
-            return [RowError(self.damage(error, records[0]), self.label).locate(None, {})]
+        found: list[bytes | RowError] = []
+        # Given a list, the package would wake its 64 threads, which costs more than reading a few records.
+        for record in records:
+            try:
+                reader.seek(record)
+                found.append(reader.read())
+            except RuntimeError as error:
+                found.append(RowError(self.damage(error, record), self.label).locate(None, {}))
         return found
 
     def records(self, context: Context, state: State) -> Stream:
