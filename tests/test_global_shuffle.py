@@ -204,12 +204,13 @@ def test_a_rank_reads_only_its_own_records(tmp_path, monkeypatch):
         return read(table, files, starts, edges, order, target)
 
     monkeypatch.setattr(read_kernels, "read", counting)
-    rows = []
+    rows, names = [], Dataset.list_files(paths)
     for rank in range(8):
         nbytes.clear()
-        rows += rows_of_rank(TextLineDataset(paths).map(int).shuffle(seed=0).batch(32), rank, 8)
-        assert sum(nbytes) == 800 * 6 / 8
-    assert sorted(rows) == list(range(800))
+        numbers = names.interleave(lambda path: TextLineDataset(path).skip(8).map(lambda x: int(x)))
+        rows += rows_of_rank(numbers.shuffle(seed=0).batch(32), rank, 8)
+        assert sum(nbytes) == 4 * 192 * 6 / 8
+    assert sorted(rows) == [number for number in range(800) if number % 200 >= 8]
 
 
 def test_ranks_share_out_the_pieces_of_a_mixture(tmp_path):

@@ -109,7 +109,7 @@ def test_an_indexed_interleave_keeps_its_order(cycle, block, tmp_path):
     paths = lines(tmp_path, np.random.default_rng(cycle).integers(0, 12, 9).tolist())
     readers = [
         TextLineDataset,
-        lambda path: TextLineDataset(path).map(lambda line: line + "!"),
+        lambda path: TextLineDataset(path).skip(2).map(lambda line: line + "!"),
         lambda path: TextLineDataset(path).skip(1).map(lambda line: (line, path)),
     ]
     for read in readers:
@@ -198,15 +198,15 @@ def test_an_index_is_built_once_and_a_state_outlives_it(tmp_path, indexes, scans
     assert list(restored(TextLineDataset(paths).shuffle(), state)) == list(rows)
 
 
-@pytest.mark.parametrize("size", [5, 9000])
+@pytest.mark.parametrize("size", [5, 40_000])
 def test_a_damaged_index_is_built_again(size, tmp_path, indexes, scans):
     streamed = TextLineDataset(lines(tmp_path, [size]))
-    streamed.indexed()
+    earlier, expected = streamed.indexed(), list(streamed)
     (path,) = [each for each in indexes.iterdir() if not each.suffix]
     changes = [lambda data, at=at: flipped(data, at % len(data)) for at in (9, -1, -6, -20)]
     for count, change in enumerate([*changes, lambda data: data[:-3], lambda _: b"", lambda _: bytes(64)], 2):
         altered(path, change)
-        assert list(streamed.indexed()) == list(streamed) and len(scans) == count
+        assert list(earlier) == list(streamed.indexed()) == expected and len(scans) == count
 
 
 def test_a_changed_file_is_indexed_again(tmp_path, monkeypatch):

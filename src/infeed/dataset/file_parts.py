@@ -1,13 +1,15 @@
 """Taking a plan apart into the plans that read its single files."""
 
-import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from infeed.block.hashing import hash_ints
 from infeed.block.origins import KEY
 from infeed.block.row_errors import RowError
+from infeed.block.spec import Signature
 from infeed.execution.execution import evaluate
 from infeed.execution.pipeline import Pipeline
 from infeed.formats.common.indexed import FileRows, IndexedFiles
@@ -20,6 +22,8 @@ from infeed.ops.shuffle.node import Shuffle
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.planner.traversal import rebuilt, run_of, stacked
+
+_NOT_COMPARED = ("inputs", "key", "function")
 
 
 class Part(NamedTuple):
@@ -50,9 +54,10 @@ def reads_files(plan: Node) -> bool:
 
 
 def indexed_parts(plan: Node) -> list[Part] | None:
-    """Return the files of a plan that only reads them by index, one after another."""
+    """Return the files of a plan that only reads all their rows by index, one after another."""
     if isinstance(plan, IndexedFiles) and isinstance(plan.input, FileRows):
-        return list(map(Part, plan.sources, plan.input.keys.tolist()))
+        is_whole = plan.cardinality == sum(map(len, plan.access.ranges))
+        return list(map(Part, plan.sources, plan.input.keys.tolist())) if is_whole else None
     return None
 
 
@@ -94,24 +99,26 @@ def _with_shared_table(listed: Sequence[str], tables: dict[str, Table], node: No
 
 def _identity(function: Any) -> Any:
     """A lambda inside an interleave's function is made anew for each file, but may well be the same."""
-    names = ("__closure__", "__defaults__", "__kwdefaults__", "__self__")
-    is_plain = hasattr(function, "__code__") and not any(getattr(function, name, None) for name in names)
-    return (id(function.__code__), id(function.__globals__)) if is_plain else id(function)
+    if type(function) is not FunctionType or function.__closure__ or function.__defaults__:
+        return id(function)
+    return id(function) if function.__kwdefaults__ else (id(function.__code__), id(function.__globals__))
 
 
 def _stage_key(node: Node) -> Any:
-    return type(node), repr(node.arguments()), node.hints(), _identity(node.user_function), node.auto_seed
+    values = [getattr(node, each.name) for each in fields(node) if each.name not in _NOT_COMPARED]
+    settings = repr([value.spec if isinstance(value, Signature) else value for value in values])
+    return type(node), settings, _identity(node.user_function), node.auto_seed
 
 
 def with_common_stages_apart(
     parts: Sequence[Part], may_move: Callable[[Node], bool]
 ) -> tuple[list[Part], list[Node]]:
     """Return the parts without the last stages that all of them have, and those stages."""
-    runs = [run_of(part.plan, may_move)[1][::-1] for part in parts]
-    layers = zip(*runs, strict=False)
-    common = list(
-        itertools.takewhile(lambda layer: all(_stage_key(n) == _stage_key(layer[0]) for n in layer), layers)
-    )
+    common = []
+    for layer in zip(*[run_of(part.plan, may_move)[1][::-1] for part in parts], strict=False):
+        if len(set(map(_stage_key, layer))) > 1:
+            break
+        common.append(layer)
     if not common:
         return list(parts), []
     below = [part._replace(plan=node.input) for part, node in zip(parts, common[-1], strict=True)]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,12 +23,13 @@ from infeed.dataset.file_parts import (
 from infeed.dataset.mixed_shuffle import mixed
 from infeed.execution.execution import evaluate
 from infeed.execution.pipeline import Pipeline
-from infeed.formats.common.indexed import IndexableFile, Indexed, indexed_files
+from infeed.formats.common.indexed import IndexableFile, Indexed, IndexedFiles, indexed_files
 from infeed.formats.common.source import FileSource
 from infeed.ops.cache.node import Cache
 from infeed.ops.combine.concatenate import Concatenate
 from infeed.ops.interleave.indexed import IndexedInterleave
 from infeed.ops.interleave.node import Interleave
+from infeed.ops.select.counting import Skip
 from infeed.ops.shuffle.node import Shuffle
 from infeed.ops.sources.range import Range
 from infeed.plan.context import Context, Scope
@@ -52,11 +53,12 @@ class _Indexer:
         self.inner_parts = cache(partial(inner_parts, pipeline=pipeline))
 
     def obstacle(self, plan: Node) -> Node | None:
-        """Return the first stage that no index helps."""
+        """Return the first stage that keeps the plan from being read by index, if any."""
         tried = self._rebuilt(plan, lambda _: _STAND_IN)
         return None if tried.indexable else next(node for node in tried.walk() if not node.indexable)
 
     def indexed(self, plan: Node) -> Node:
+        """Return the plan with its files indexed and its caches filled."""
         return self._rebuilt(plan, self._with_index)
 
     def _rebuilt(self, plan: Node, with_index: Callable[[Node], Node]) -> Node:
@@ -72,11 +74,9 @@ class _Indexer:
         if isinstance(node, Interleave):
             parts = self.inner_parts(node)
             return bool(parts) and not any(self.obstacle(part.plan) for part in parts or ())
-        return (
-            node.is_indexable
-            if isinstance(node, IndexableFile)
-            else isinstance(node, Cache) and not node.endless
-        )
+        if isinstance(node, IndexableFile):
+            return node.is_indexable
+        return isinstance(node, Cache) and not node.endless
 
     def _with_index(self, node: Node) -> Node:
         if isinstance(node, Cache):
@@ -102,14 +102,18 @@ class _Indexer:
         """Return the parts' rows end to end. Files that are read alike share one source."""
         plans, lengths = [], []
         for alike, run in groupby(parts, lambda part: _reading(part.plan)):
-            group: list[Any] = list(run)
+            group = list(run)
             if alike:
-                found = [indexed_files([part.plan for part in group], [part.key for part in group])]
+                files: list[Any] = [_under_skip(part.plan) for part in group]
+                found = [indexed_files(files, [part.key for part in group], alike.skip)]
             else:
                 found = [Indexed(plan := self.indexed(part.plan), [plan.cardinality]) for part in group]
             plans += [each.plan for each in found]
             lengths += [length for each in found for length in each.lengths]
-        return Indexed(plans[0] if len(plans) == 1 else Concatenate(inputs=tuple(plans)), lengths)
+        if len(plans) == 1:
+            return Indexed(plans[0], lengths)
+        # Each input gets only a few rows of a block, which are not worth starting threads for.
+        return Indexed(Concatenate(inputs=tuple(rebuilt(plan, _unthreaded) for plan in plans)), lengths)
 
     def parts(self, whole: Part) -> list[Part] | None:
         """Return plans that between them give the same rows, each from one file where that is possible."""
@@ -124,27 +128,40 @@ class _Indexer:
         if not children:
             first = run_of(source, lambda node: ignores_order(node) or node.ignores_values)[0]
             is_one_file = isinstance(first, FileSource) and not source.endless
-            return (
-                [whole._replace(plan=stacked(source, run))]
-                if is_one_file or not self.obstacle(source)
-                else None
-            )
+            will_do = is_one_file or not self.obstacle(source)
+            return [whole._replace(plan=stacked(source, run))] if will_do else None
         found = []
         for child in children:
-            if (
-                own := self.parts(
-                    child._replace(key=hash_ints(whole.key, child.key) if whole.key else child.key)
-                )
-            ) is None:
+            key = hash_ints(whole.key, child.key) if whole.key else child.key
+            if (own := self.parts(child._replace(key=key))) is None:
                 return None
             found += [part._replace(plan=stacked(part.plan, run)) for part in own]
         return found
 
 
-def _reading(plan: Node) -> Any:
-    """Return what files must have in common to share a source, or None if the plan is not just a file."""
-    is_file = isinstance(plan, IndexableFile)
-    return (type(plan), repr(plan.arguments()), getattr(plan, "table", None)) if is_file else None
+class _Reading(NamedTuple):
+    """What files must have in common to share a source."""
+
+    format: type
+    arguments: str
+    table: object
+    skip: int
+
+
+def _under_skip(plan: Node) -> Node:
+    return plan.input if isinstance(plan, Skip) else plan
+
+
+def _reading(plan: Node) -> _Reading | None:
+    """Return None unless the plan is just a file, whose header may be skipped."""
+    if not isinstance(file := _under_skip(plan), IndexableFile):
+        return None
+    skip = plan.count if isinstance(plan, Skip) else 0
+    return _Reading(type(file), repr(file.arguments()), getattr(file, "table", None), skip)
+
+
+def _unthreaded(node: Node) -> Node:
+    return node.replace(parallelism=None) if isinstance(node, IndexedFiles) else node
 
 
 def _filled(cache: Cache, context: Context) -> int:

@@ -75,27 +75,33 @@ class ArrayRecordFile(IndexableFile):
             raise self.damage(f"there should be {self.length} records, but there are {found}", 0)
         return reader
 
-    def read(self, reader: Any, records: list[int]) -> list[bytes | RowError]:
-        """Return these records, with an error in place of each damaged one."""
-        found: list[bytes | RowError] = []
-        # Given a list, the package would wake its 64 threads, which costs more than reading a few records.
-        for record in records:
-            try:
-                reader.seek(record)
-                found.append(reader.read())
-            except RuntimeError as error:
-                found.append(RowError(self.damage(error, record), self.label).locate(None, {}))
-        return found
-
     def records(self, context: Context, state: State) -> Stream:
-        reader = self.opened()
-        rows = range(reader.num_records()) if self.rows is None else self.rows
+        file = _OpenFile(self)
+        rows = range(file.reader.num_records()) if self.rows is None else self.rows
 
         def fetch(records: Indices) -> Block:
             origins = self.origins(context, int(records[0]), len(records))
-            return _block(self.read(reader, records.tolist()), origins)
+            return _block(file.read(records), origins)
 
         yield from by_index(fetch, state or rows.start, rows.stop, int, context.sizer())
+
+
+class _OpenFile:
+    def __init__(self, source: ArrayRecordFile) -> None:
+        self._source, self.reader = source, source.opened()
+
+    def read(self, records: Indices) -> list[bytes | RowError]:
+        """Return these records, with an error in place of each damaged one."""
+        source, found = self._source, list[bytes | RowError]()
+        # Given a list, the package would wake its 64 threads, which costs more than reading a few records.
+        for record in records.tolist():
+            try:
+                self.reader.seek(record)
+                found.append(self.reader.read())
+            except RuntimeError as error:
+                found.append(RowError(source.damage(error, record), source.label).locate(None, {}))
+                self.reader = source.opened()  # A reader that has failed stays so.
+        return found
 
 
 def _block(values: list[Any], origins: Indices) -> Block:
@@ -118,16 +124,16 @@ class _Reader:
 
     def __init__(self, sources: Sequence[ArrayRecordFile]) -> None:
         self._sources = sources
-        self._idle: dict[int, Any] = {}
+        self._idle: dict[int, _OpenFile] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Reader, (self._sources,)
 
     def _read(self, file: int, records: Indices) -> list[bytes | RowError]:
-        reader = self._idle.pop(file, None) or self._sources[file].opened()
-        values = self._sources[file].read(reader, records.tolist())
+        opened = self._idle.pop(file, None) or _OpenFile(self._sources[file])
+        values = opened.read(records)
         if len(self._idle) < _MOST_OPEN_FILES:
-            self._idle[file] = reader
+            self._idle[file] = opened
         return values
 
     def __call__(self, files: Indices, records: Indices, origins: Indices) -> Block:

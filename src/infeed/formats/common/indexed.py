@@ -125,15 +125,19 @@ class Indexed(NamedTuple):
     lengths: list[int]
 
 
-def indexed_files(sources: Sequence[IndexableFile], keys: Sequence[int]) -> Indexed:
-    """Return the rows of files that have one format and the same arguments, one file after another."""
+def indexed_files(sources: Sequence[IndexableFile], keys: Sequence[int], skip: int = 0) -> Indexed:
+    """Return the rows of files that have one format and the same arguments, one file after another.
+
+    The first `skip` rows of each are left out.
+    """
     access = type(sources[0]).random_access(sources)
-    lengths = list(map(len, access.ranges))
+    ranges = [each[skip:] for each in access.ranges]
+    lengths = list(map(len, ranges))
     rows = FileRows(
         values=range(sum(lengths)),
         paths=tuple(shown(source.file.path) for source in sources),
         starts=starts_of(np.array(lengths, np.int64)),
-        firsts=np.array([each.start for each in access.ranges], np.int64),
+        firsts=np.array([each.start for each in ranges], np.int64),
         keys=np.array(keys, np.int64),
     )
     plan = IndexedFiles(

@@ -14,7 +14,7 @@ from infeed.block.memory import HOST
 from infeed.block.row_errors import RowError
 from infeed.errors import DataLossError, never_skipped
 from infeed.formats.common.indexed import IndexableFile, ReadRecords
-from infeed.formats.common.offset_index import OffsetIndex, indexes_of, stamp_of
+from infeed.formats.common.offset_index import OffsetIndex, indexes_of
 from infeed.formats.common.pieces import SeekableFile
 from infeed.plan.context import Context
 from infeed.plan.retained import Key, retained
@@ -72,7 +72,7 @@ class _Table:
 
     def __init__(self, sources: Sequence[OffsetFile]) -> None:
         self.entries = np.zeros((len(sources), 4), np.int64)
-        self.stamps: list[list[int] | None] = [None] * len(sources)
+        self.indexes: list[OffsetIndex | None] = [None] * len(sources)
         # Another thread may be reading through an index that has been replaced, so all stay.
         self._owners: list[object] = []
 
@@ -80,7 +80,7 @@ class _Table:
         path = np.frombuffer(os.fsencode(source.file.path) + b"\0", np.uint8)
         self._owners += [path, index]
         self.entries[number] = address_of(path), address_of(index.offsets), index.stamp[0], index.offsets.nbytes
-        self.stamps[number] = index.stamp
+        self.indexes[number] = index
 
 
 class OffsetAccess:
@@ -99,9 +99,9 @@ class OffsetAccess:
         return retained(self._key, partial(_Table, self.sources))
 
     def refresh(self, number: int) -> None:
-        """Load a file's index if this process lacks it, or if the file has changed."""
-        source = self.sources[number]
-        if self.table.stamps[number] != stamp_of(source.file.path):
+        """Load a file's index if this process lacks it, or if either has changed."""
+        source, loaded = self.sources[number], self.table.indexes[number]
+        if loaded is None or not loaded.is_current(source.file.path):
             (index,) = indexes_of([source])
             if source.indexed_rows(index)[0] != self.rows[number][0]:
                 raise changed(source)

@@ -7,6 +7,7 @@ memory. A lock on a file beside it lets processes share the scanning.
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import json
 import mmap
@@ -30,9 +31,11 @@ from infeed.plan.node import File
 # It changes whenever a format's records begin elsewhere.
 _VERSION = 1
 _TAIL = struct.Struct("<II")
-_SMALLEST_MAPPED = 1 << 16
+_SMALLEST_MAPPED = 1 << 18
 # A file's times move in ticks, so a second change within one tick would go unseen.
 _TICK_SECONDS = 0.02
+
+Stamp = tuple[int, ...]
 
 
 class Scannable(Protocol):
@@ -54,11 +57,22 @@ class OffsetIndex(NamedTuple):
 
     offsets: Indices
     problem: str | None
-    stamp: list[int]
+    stamp: Stamp
+    # The index's own file and its stamp, if the offsets are mapped from it.
+    mapped: tuple[str, Stamp] | None = None
 
     @property
     def records(self) -> int:
         return len(self.offsets) - 1
+
+    def is_current(self, path: str) -> bool:
+        """Whether the indexed file, and the memory of the offsets, are as they were."""
+        if stamp_of(path) != self.stamp:
+            return False
+        try:
+            return self.mapped is None or stamp_of(self.mapped[0]) == self.mapped[1]
+        except OSError:
+            return False
 
 
 _UNSAVED: dict[str, OffsetIndex] = {}
@@ -69,10 +83,10 @@ def index_folder() -> Path:
     return Path(os.environ.get("INFEED_CACHE_DIR") or os.path.join(cache, "infeed"), "indexes")
 
 
-def stamp_of(path: str) -> list[int]:
+def stamp_of(path: str) -> Stamp:
     """Return the file's size and times. Unlike the time of modification, that of change cannot be set back."""
     status = os.stat(path)
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def indexes_of(sources: Sequence[Scannable]) -> list[OffsetIndex]:
@@ -95,15 +109,26 @@ def _saved(source: Scannable) -> OffsetIndex | None:
     name, stamp = _name(source), stamp_of(source.file.path)
     if name in _UNSAVED and _UNSAVED[name].stamp == stamp:
         return _UNSAVED[name]
-    with contextlib.suppress(OSError, ValueError, struct.error), open(index_folder() / name, "rb") as file:
+    with contextlib.suppress(OSError, ValueError, struct.error):
+        index = _loaded(path := str(index_folder() / name), stamp_of(path))
+        return index if index.stamp == stamp else None
+    return None
+
+
+# Each piece of a file asks for its index, which is checked only once.
+@functools.lru_cache(128)
+def _loaded(path: str, own_stamp: Stamp) -> OffsetIndex:
+    with open(path, "rb") as file:
         end = file.seek(-_TAIL.size, os.SEEK_END)
         length, checksum = _TAIL.unpack(file.read())
         nbytes = file.seek(end - length)
-        if length and crc32(text := file.read(length)) == checksum:
-            trailer = json.loads(text)
-            if trailer["stamp"] == stamp and crc32((data := _start_of(file, nbytes)).data) == trailer["crc"]:
-                return OffsetIndex(data.view(np.int64), trailer["problem"], stamp)
-    return None
+        if crc32(text := file.read(length)) != checksum:
+            raise ValueError("the index's trailer is damaged")
+        trailer, data = json.loads(text), _start_of(file, nbytes)
+    if crc32(data.data) != trailer["crc"]:
+        raise ValueError("the index's offsets are damaged")
+    mapped = (path, own_stamp) if nbytes >= _SMALLEST_MAPPED else None
+    return OffsetIndex(data.view(np.int64), trailer["problem"], tuple(trailer["stamp"]), mapped)
 
 
 def _start_of(file: BinaryIO, nbytes: int) -> Array:
@@ -145,6 +170,8 @@ def _built(source: Scannable, wait: bool, advance: Callable[[int], None]) -> Off
             try:
                 with open(partial, "wb") as file:
                     _write(source, file, advance)
+                # Any later write then changes its stamp, however soon it comes.
+                os.utime(partial, (time.time(), time.time() - 1))
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
@@ -154,7 +181,7 @@ def _built(source: Scannable, wait: bool, advance: Callable[[int], None]) -> Off
 
 def _scanned(
     source: Scannable, keep: Callable[[Indices], object], advance: Callable[[int], None]
-) -> tuple[str | None, list[int]]:
+) -> tuple[str | None, Stamp]:
     """Hand the offsets to `keep`. Return the damage that ended them, and the file's stamp."""
     stamp, done, problem = stamp_of(source.file.path), 0, None
     time.sleep(min(max(stamp[-1] / 1e9 + _TICK_SECONDS - time.time(), 0), _TICK_SECONDS))

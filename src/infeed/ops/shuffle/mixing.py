@@ -19,6 +19,7 @@ from infeed.ops.combine.sample import Sample
 from infeed.ops.interleave.inner import Input, OpenInner
 from infeed.ops.interleave.node import Interleave
 from infeed.plan.context import Context
+from infeed.plan.metrics import Metrics
 from infeed.plan.node import Node, Source
 from infeed.plan.retained import AutoSeed
 from infeed.plan.stream import Stream
@@ -115,7 +116,8 @@ class MixPieces(Interleave):
                 stop_on_empty=False,
                 rerandomize=self.reshuffle,
             )
-            yield from draws.stream(context, state)
+            # `stats()` shows the pieces' readers, and needs no line for each group.
+            yield from draws.stream(context._replace(metrics=Metrics(self.label)), state)
 
 
 def _in_turn(context: Context, open_piece: OpenInner, pieces: Sequence[Input], state: State) -> Stream:

@@ -63,10 +63,13 @@ class Shuffle(Operator):
     def remark(self) -> str:
         """Which kind of shuffle it is, for `explain`."""
         if self.permutes:
-            return f"a true permutation of {self.cardinality:,} rows"
+            lists_files = self.input.kind == "list_files"
+            return (
+                "the order of the files" if lists_files else f"a true permutation of {self.cardinality:,} rows"
+            )
         if isinstance(self.input, MixPieces):
             return f"the files have no index, so up to {GROUPS} pieces are read at once and mixed in a buffer"
-        return "a sliding buffer, which mixes only rows that are near each other"
+        return "a sliding buffer"
 
     def choices(self) -> dict[str, Any]:
         source = self.input
