@@ -1,5 +1,6 @@
 """Machine code on disk: a full disk, or a damaged or stale file, never stops or misleads a run."""
 
+import gc
 import importlib
 import io
 import pkgutil
@@ -10,9 +11,10 @@ import sys
 import numba
 import pytest
 from helpers import run_script
+from numba.core.caching import NullCache
 
 import infeed
-from infeed.block import kernel_cache
+from infeed.block import jit, kernel_cache
 
 FILES = {
     "__init__": "",
@@ -156,3 +158,18 @@ def test_every_kernel_has_the_same_digest_in_another_process():
     here = digests()
     assert len(here) > 20
     assert run_script("import test_kernel_cache; print(test_kernel_cache.digests())").strip() == str(here)
+
+
+def test_a_subroutine_is_compiled_once_and_only_into_its_callers():
+    @jit.subroutine
+    def added(total, x):
+        return total + x
+
+    @jit.kernel
+    def run(x):
+        return added(added(1, x), 2)
+
+    run._cache = NullCache()
+    assert run(4) == 7 and gc.isenabled()
+    (compiled,) = added.overloads.values()
+    assert not compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)

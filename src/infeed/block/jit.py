@@ -11,6 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from infeed.block.compiler import PartCompiler, ignore_literals, pause_collector
 from infeed.block.kernel_cache import KernelCache
 
 Kernel = Callable[..., Any]
@@ -19,9 +20,10 @@ _BYTE_POINTER = ir.IntType(8).as_pointer()
 
 def kernel(function: Kernel, nogil: bool = True) -> Kernel:
     """Compile on first call, release the GIL, and keep the machine code on disk."""
-    dispatcher = numba.njit(function, nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)
-    dispatcher._cache = KernelCache(dispatcher)
-    compiled: Kernel = dispatcher
+    compiled: Kernel = numba.njit(function, nogil=nogil, error_model="numpy", no_cfunc_wrapper=True)
+    vars(compiled)["_cache"] = KernelCache(compiled)
+    ignore_literals(compiled)
+    pause_collector(compiled)
     return compiled
 
 
@@ -30,11 +32,17 @@ def brief_kernel(function: Kernel) -> Kernel:
     return kernel(function, nogil=False)
 
 
-def inline(function: Kernel) -> Kernel:
+def subroutine(function: Kernel, forceinline: bool = False) -> Kernel:
     """A part of other kernels, which Python cannot call."""
-    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    compiled: Kernel = numba.njit(function, forceinline=True, error_model="numpy", **wrappers)
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "pipeline_class": PartCompiler}
+    compiled: Kernel = numba.njit(function, forceinline=forceinline, error_model="numpy", **options)
+    ignore_literals(compiled)
     return compiled
+
+
+def inline(function: Kernel) -> Kernel:
+    """A subroutine that is copied into each caller."""
+    return subroutine(function, forceinline=True)
 
 
 def native(definition: Kernel) -> Kernel:

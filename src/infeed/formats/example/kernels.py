@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from infeed.block.arrays import Indices
-from infeed.block.jit import inline, kernel, memcpy, prefetch_row
+from infeed.block.jit import inline, kernel, memcpy, prefetch_row, subroutine
 from infeed.formats.common.wire import check, load_8, load_32, load_64, store_64
 from infeed.formats.example.varints import MALFORMED, TOP_BITS, squeezed, varint, varints
 
@@ -29,9 +29,9 @@ def item_bytes(kind: int) -> int:
     return 16 if kind == BYTES else 4 if kind == FLOAT else 8
 
 
-@kernel
-def any_field(at: int, end: int) -> tuple[Any, int, int]:
-    """As `field`, without its fast path. Python can call this one."""
+@subroutine
+def _any_field(at: int, end: int) -> tuple[Any, int, int]:
+    """As `field`, without its fast path."""
     depth, first_tag, first_start = 0, 0, 0
     while True:
         tag, start = varint(at, end)
@@ -57,6 +57,12 @@ def any_field(at: int, end: int) -> tuple[Any, int, int]:
             return first_tag, first_start, at
 
 
+@kernel
+def any_field(at: int, end: int) -> Any:
+    """`field`, for Python to call."""
+    return _any_field(at, end)
+
+
 @inline
 def field(at: int, end: int) -> tuple[Any, int, int]:
     """Return a field's tag, and the start and the end of its payload."""
@@ -66,7 +72,7 @@ def field(at: int, end: int) -> tuple[Any, int, int]:
             length, start = length - 128 + (load_8(start, end) << 7), start + 1
         if (tag & 0x87) == _DELIMITED and tag >= 8 and length < 1 << 14 and start + length <= end:
             return tag, start, start + length
-    result: tuple[Any, int, int] = any_field(at, end)
+    result: tuple[Any, int, int] = _any_field(at, end)
     return result
 
 
@@ -148,7 +154,7 @@ def key_hash(key: int, length: int) -> Any:
     return ((value * 0x2545F4914F6CDD1D) >> 40) & 0xFFFFFF
 
 
-@kernel
+@subroutine
 def key_table(schema: Indices) -> Indices:
     """Return an open-addressed table from a key's hash to its row in the schema."""
     size = 8
@@ -164,7 +170,7 @@ def key_table(schema: Indices) -> Indices:
     return table
 
 
-@kernel
+@subroutine
 def find_key(key: int, length: int, schema: Indices, table: Indices) -> int:
     """Return the key's row in the schema, or -1."""
     slot = key_hash(key, length) & (len(table) - 1)

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import types
 
 from infeed.block.arrays import Array
-from infeed.block.jit import cpu_has, inline, kernel, native
+from infeed.block.jit import cpu_has, inline, native, subroutine
 from infeed.formats.common.wire import bit_count, call_function, check, load_8, load_64, lowest_bit, store_64
 
 MALFORMED = -1
@@ -134,7 +134,7 @@ def _ending_in_word(at: int, end: int, out: int, out_end: int) -> Any:
     return _COUNTS[_store_eight(at - _FIRST_END, np.int64(_PICKS.ctypes.data), out)]
 
 
-@kernel
+@subroutine
 def _by_words(at: int, end: int, out: int, out_end: int) -> int:
     """Eight bytes at a time, with no branch that depends on them, until a value has more than 28 bits."""
     while at + 8 < end:

@@ -28,7 +28,9 @@ def slide(key: int, step: int, numbers: Indices, oldest: int, slots: Indices, re
         numbers[slot] = size + step + index
         until_update -= 1
         if until_update == 0:
-            oldest, until_update = numbers.min(), size
+            oldest, until_update = numbers[0], size
+            for other in range(size):  # `min` would take longer to compile than all the rest.
+                oldest = numbers[other] if numbers[other] < oldest else oldest
         rewinds[index] = oldest
 
 
