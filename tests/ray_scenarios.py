@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 import ray
+from faulty_server import Server
 from helpers import EVENT_SECONDS, eventually, message, outcomes, restored
 from ray.cluster_utils import Cluster
 
@@ -135,6 +136,14 @@ def gives_up_on_a_deadly_function(folder):
     assert len(list(Path(folder).glob("try *"))) == 4
 
 
+def gets_storage_options():
+    with Server() as server:
+        server.authorization = "Bearer token"
+        options = {"headers": {"Authorization": server.authorization}}
+        names = Dataset.list_files(server.put("a.txt", b"a\nb"), storage_options=options)
+        assert list(names.interleave(TextLineDataset, num_parallel_calls=1, executor="ray")) == ["a", "b"]
+
+
 def main(folder):
     assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
     with pytest.raises(RuntimeError, match=r"map has executor='ray', but Ray is not initialised"):
@@ -150,6 +159,7 @@ def main(folder):
         doomed = cluster.add_node(num_cpus=2, **small)
         ray.init(cluster.address, log_to_driver=False)
         matches_threads(folder)
+        gets_storage_options()
         survives_losses(cluster, doomed, folder)
         needs_no_free_cpu(folder)
         gives_up_on_a_deadly_function(folder)

@@ -84,6 +84,9 @@ def hub():
     ]
     assert api_calls() <= 3
     assert list(infeed.TextLineDataset(f"{root}@{0:040x}/train/0*", storage_options=options)) == LINES
+    api_calls()
+    assert list(infeed.TextLineDataset(f"{root}@{0:040x}/train/0.txt", storage_options=options)) == LINES
+    assert api_calls() == 0
     for url, given in [(f"{root}/train/absent", options), (f"{root}/train/*", options | {"token": "hf_wrong"})]:
         with pytest.raises(FileNotFoundError):
             infeed.TextLineDataset(url, storage_options=given)

@@ -4,7 +4,9 @@ A listing pins the commit. A commit never changes, so its folders are listed onc
 """
 
 import functools
+import math
 import os
+import re
 import threading
 import time
 from typing import Any
@@ -15,6 +17,9 @@ from infeed.io.fetching import in_thread
 from infeed.io.remote.store import Listed
 from infeed.io.remote.systems import SystemStore, files_in
 from infeed.plan.storage import StorageOptions
+
+_COMMIT = re.compile("[0-9a-f]{40}")
+_MAKING = threading.Lock()
 
 
 class _Hub:
@@ -36,6 +41,8 @@ class _Hub:
             self.system.invalidate_cache()  # Or it would never ask again.
             raise
         kind, name, revision = key = found.repo_type, found.repo_id, found.revision
+        if _COMMIT.fullmatch(revision):
+            self._commits[key] = math.inf, revision
         if key not in self._commits or self._commits[key][0] < since:
             asked, api = time.monotonic(), HfApi(self.system.endpoint, self.system.token)
             self._commits[key] = asked, str(api.repo_info(name, repo_type=kind, revision=revision).sha)
@@ -45,9 +52,6 @@ class _Hub:
 @functools.lru_cache(16)
 def _hub(storage: StorageOptions | None, _process: int) -> _Hub:
     return _Hub(storage)
-
-
-_MAKING = threading.Lock()
 
 
 class HubStore(SystemStore):
