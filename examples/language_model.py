@@ -62,8 +62,8 @@ def make_dataset(patterns, weights, tokenizer):
         return {"tokens": [each.ids for each in tokenizer.encode_batch([line + "\n" for line in lines])]}
 
     def corpus(pattern):
-        files = Dataset.list_files(pattern, seed=0).repeat()
-        return files.interleave(infeed.TextLineDataset, num_parallel_calls=AUTOTUNE).filter(bool)
+        files = Dataset.list_files(pattern, seed=0)
+        return files.interleave(infeed.TextLineDataset, num_parallel_calls=AUTOTUNE).filter(bool).repeat()
 
     return (
         Dataset.sample_from_datasets([corpus(pattern) for pattern in patterns], weights, seed=0)

@@ -84,6 +84,17 @@ def shuffle(rows, size, seed, pass_key):
     return result + [buffer[slot] for slot in sorted(range(len(buffer)), key=lambda slot: _hash(~key, slot))]
 
 
+def split_by_index(rows, start, stop, seed):
+    key = hash_ints(seed, hash_text("shuffle"))
+    order = sorted(range(len(rows)), key=lambda slot: _hash(~key, slot))
+    return [rows[slot] for slot in order[round(start * len(rows)) : round(stop * len(rows))]]
+
+
+def place_in_split(key, seed):
+    """Where a stream's row falls, from 0 to 1."""
+    return _hash(hash_ints(seed, hash_text("split")), key) % 2**52 / 2**52
+
+
 def repeat(dataset, passes, depth, pass_key):
     keys = [signed(pass_key + _hash(depth, number) - _hash(depth, 0)) for number in range(passes)]
     return [row for each in keys for row in dataset(each)]

@@ -117,6 +117,16 @@ CASES = {
     "skip": Case(lambda d: d.skip(1), lambda rows: rows[1:]),
     "repeat": Case(lambda d: d.filter(np.isfinite).repeat(2), lambda rows: rows * 2),
     "shard": Case(lambda d: d.shard(3, 1), lambda rows: rows[1::3]),
+    "split": Case(
+        lambda d: d.split([0.3, 0.7], 1)[1],
+        lambda rows: reference.split_by_index(rows, 0.3, 1, 1),
+        may_hide_errors=True,
+    ),
+    "split of a stream": Case(
+        lambda d: d.filter(np.isfinite).split([0.3, 0.7], 1)[1].repeat(2),
+        lambda rows: [x for x in rows if reference.place_in_split(int(x), 1) >= 0.3] * 2,
+        may_hide_errors=True,
+    ),
     "enumerate": Case(lambda d: d.enumerate(1), lambda rows: [(x + 1, x) for x in rows]),
     "zip": Case(
         lambda d: Dataset.zip({"a": d, "b": d.skip(2)}), lambda rows: [{"a": x - 2, "b": x} for x in rows[2:]]
@@ -136,6 +146,7 @@ UNKNOWN_LENGTH = {
     "ignore_errors",
     "flat_map",
     "repeat",
+    "split of a stream",
 }
 UNKNOWN_LENGTH |= {"interleave", "parallel interleave", "TFRecordDataset", "TextLineDataset"}
 

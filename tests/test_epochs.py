@@ -4,6 +4,7 @@ import itertools
 import os
 import pickle
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -239,3 +240,46 @@ def test_paths_in_memory_may_move_together():
     next(saved)
     moved.load_state_dict(saved.state_dict())
     assert next(moved) == "/job2/n01"
+
+
+class Wrapper:
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return self.rows
+
+
+ONE_SHOT = {
+    "bare": Dataset.from_iterable,
+    "wrapped": lambda rows: Dataset.from_iterable(Wrapper(rows)),
+    "captured": lambda rows: Dataset.from_generator(lambda: rows),
+    "passed on": lambda rows: Dataset.from_generator(lambda: (row for row in rows)),
+    "an argument": lambda rows: Dataset.from_generator(map, args=(str, rows)),
+    "inner": lambda rows: Dataset.range(1).flat_map(lambda _: Dataset.from_generator(lambda: rows)),
+}
+
+
+@pytest.mark.parametrize("how", ONE_SHOT)
+def test_a_second_epoch_of_a_one_shot_generator_is_an_error(how):
+    dataset = ONE_SHOT[how](name for name in NAMES).ignore_errors()
+    assert list(dataset) == NAMES
+    with pytest.raises(ValueError, match="has been read already"):
+        list(dataset)
+
+
+def test_a_generator_that_a_peek_has_begun_is_an_error():
+    dataset = ONE_SHOT["wrapped"](name for name in NAMES)
+    next(iter(dataset))
+    with pytest.raises(ValueError, match="has been read already"):
+        list(dataset)
+
+
+def test_repeating_fewer_files_than_an_interleave_opens_warns():
+    files = Dataset.from_tensor_slices(NAMES[:4]).shuffle()
+    with pytest.warns(UserWarning, match="put repeat after interleave") as caught:
+        files.repeat().interleave(Dataset.from_tensors)
+    assert caught[0].filename == __file__
+    with warnings.catch_warnings(action="error"):
+        files.repeat().interleave(Dataset.from_tensors, 4)
+        files.interleave(Dataset.from_tensors).repeat()

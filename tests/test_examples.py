@@ -2,6 +2,9 @@
 
 import json
 import re
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -94,3 +97,15 @@ def test_the_language_model_resumes_exactly(tmp_path):
     assert whole[80] < 4
     assert stopped == {step: whole[step] for step in (1, 10, 20, 30, 40, 50)}
     assert resumed == {step: whole[step] for step in (50, 60, 70, 80)}
+
+
+def test_the_language_model_reads_each_shard_once_in_a_pass(tmp_path):
+    pytest.importorskip("torch")
+    pytest.importorskip("tokenizers", "1.0")
+    for shard in range(4):
+        (tmp_path / f"{shard}.txt").write_text("".join(f"{n}\n" for n in range(shard, 20_000, 4)))
+    tokenizer = SimpleNamespace(encode_batch=lambda lines: [SimpleNamespace(ids=[int(line)]) for line in lines])
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "language_model.py"))
+    batches = example["make_dataset"]([tmp_path / "*.txt"], [1], tokenizer).take(10)
+    lines = [line for batch in batches for line in batch["tokens"].ravel().tolist()]
+    assert len(set(lines)) == len(lines) == 10_240

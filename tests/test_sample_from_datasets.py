@@ -111,3 +111,18 @@ def test_no_weight_means_no_rows():
 def test_bad_arguments_are_refused_at_once(arguments, error, text):
     with pytest.raises(error, match=text):
         sample(*arguments)
+
+
+def test_dicts_pair_datasets_and_weights_by_key():
+    first, second = Dataset.range(50), Dataset.range(50, 100)
+    by_key = Dataset.sample_from_datasets({1: first, 2: second}, {2: 1, 1: 9}, seed=0)
+    assert list(by_key) == list(Dataset.sample_from_datasets([first, second], [9, 1], seed=0))
+    assert len(Dataset.sample_from_datasets({"a": first, "b": second})) == 100
+    for datasets, weights, text in [
+        ([first, second], {0: 9, 1: 1}, "datasets must be a dict"),
+        ({0: first, 1: second}, [9, 1], "weights must be a dict"),
+        ({0: first, 1: second}, {0: 9, 2: 1}, "has the keys"),
+        ([first, second], {9, 1}, "a set has no order"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=text):
+            Dataset.sample_from_datasets(datasets, weights)

@@ -1,7 +1,9 @@
 """Argument checks that several methods share."""
 
 import operator
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping, Set
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,9 +12,13 @@ from infeed.block.arrays import Array
 from infeed.block.spec import Signature, Spec, cast_exactly
 from infeed.formats.example.features import Feature
 from infeed.io.opening import compression_of
+from infeed.ops.combine.repeat import Repeat
 from infeed.ops.interleave.node import DEFAULT_CYCLE_LENGTH
+from infeed.ops.sources.tensor_slices import listed_paths
 from infeed.options import AUTOTUNE
+from infeed.plan.node import Node
 from infeed.plan.retained import AutoSeed
+from infeed.planner.traversal import run_of
 
 # Of inputs open at once, and of replicas.
 MOST_PARTS = 1 << 20
@@ -119,3 +125,40 @@ def numbers_of(dtype: Any, **values: Any) -> list[Any]:
             raise TypeError(f"{name} must be a number that {np.dtype(dtype)} holds, not {value!r}")
         numbers.append(cast.item())
     return numbers
+
+
+def fractions(given: Any) -> list[float]:
+    """Return the shares of a split, from a list or a dict."""
+    if not isinstance(given, Iterable) or isinstance(given, str | Set):
+        raise TypeError(f"fractions must be a list or a dict, such as [0.9, 0.1], not {given!r}")
+    shares = list(given.values() if isinstance(given, Mapping) else given)
+    if not shares or not all(isinstance(share, Real) and 0 <= float(share) < np.inf for share in shares):
+        raise ValueError(f"fractions must be finite numbers that are at least 0, not {shares}")
+    return list(map(float, shares))
+
+
+def paired(datasets: Any, weights: Any) -> tuple[Any, Any]:
+    """Return a mixture's datasets and weights in one order, if they are dicts."""
+    if isinstance(datasets, Set) or isinstance(weights, Set):
+        raise TypeError("a set has no order, so datasets and weights must be lists or dicts")
+    if not isinstance(datasets, Mapping):
+        if isinstance(weights, Mapping):
+            raise TypeError("weights is a dict, so datasets must be a dict with the same keys")
+        return datasets, weights
+    if weights is not None and not isinstance(weights, Mapping):
+        raise TypeError("datasets is a dict, so weights must be a dict with the same keys")
+    if weights is not None and weights.keys() != datasets.keys():
+        raise ValueError(f"datasets has the keys {list(datasets)}, but weights has {list(weights)}")
+    return datasets.values(), weights and [weights[key] for key in datasets]
+
+
+def warn_of_repeated_files(names: Node, cycle_length: int) -> None:
+    """Warn if an interleave of this input would have one file open several times."""
+    run = run_of(names, lambda node: node.is_pure_map or node.ignores_values)[1]
+    files = next((node.input.cardinality for node in run if isinstance(node, Repeat) and node.count != 1), 0)
+    if 0 < files < cycle_length and not 0 <= names.cardinality <= files and len(listed_paths(names)):
+        warnings.warn(
+            f"the interleave opens {cycle_length} files at once, but repeat gives it the same {files} again "
+            "and again, so copies of each row will come side by side: put repeat after interleave",
+            stacklevel=3,
+        )

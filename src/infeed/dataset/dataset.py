@@ -51,6 +51,7 @@ from infeed.ops.select.by_index import Draw, Slice
 from infeed.ops.select.counting import Enumerate, Shard, Skip, Take, unseeded_order
 from infeed.ops.select.filter import Filter, TakeWhile
 from infeed.ops.select.ignore_errors import IgnoreErrors
+from infeed.ops.select.split import split
 from infeed.ops.select.unique import Unique
 from infeed.ops.shuffle.node import Shuffle
 from infeed.ops.sources import tensor_slices
@@ -314,8 +315,8 @@ class Dataset:
 
     @staticmethod
     def sample_from_datasets(
-        datasets: Iterable["Dataset"],
-        weights: "Iterable[float] | Dataset | None" = None,
+        datasets: "Iterable[Dataset] | Mapping[Any, Dataset]",
+        weights: "Iterable[float] | Mapping[Any, float] | Dataset | None" = None,
         seed: int | None = None,
         stop_on_empty_dataset: bool = False,
         rerandomize_each_iteration: bool | None = True,
@@ -325,11 +326,13 @@ class Dataset:
 
         Each dataset keeps its order. When one ends, the others go on, unless `stop_on_empty_dataset`.
         `weights` may be a dataset with a vector for each draw, and then the mixture ends with it.
+        `datasets` and `weights` may be dicts with the same keys.
 
         >>> mixed = Dataset.sample_from_datasets([Dataset.range(2), Dataset.range(10, 13)], [1, 3], seed=0)
         >>> sorted(int(x) for x in mixed)
         [0, 1, 10, 11, 12]
         """
+        datasets, weights = checks.paired(datasets, weights)
         inputs = _alike("sample_from_datasets", datasets)
         shares = None
         if isinstance(weights, Dataset):
@@ -639,6 +642,7 @@ class Dataset:
             # Slots beyond the number of inputs stay empty.
             cycle = max(self.cardinality(), 1)
         checks.integer("cycle_length", cycle, most=checks.MOST_PARTS)
+        checks.warn_of_repeated_files(self.plan, DEFAULT_CYCLE_LENGTH if cycle == AUTOTUNE else cycle)
         merged = self._then(
             Interleave,
             function=checks.function("map_func", map_func),
@@ -754,6 +758,24 @@ class Dataset:
         """
         count = checks.integer("count", count, -1)
         return self.take(0, name) if count == -1 else self._then(Skip, count=count, name=name)
+
+    def split(self, fractions: Iterable[float] | Mapping[Any, float], seed: int = 0) -> Any:
+        """Divide the rows at random into a list of datasets, the same in every epoch, process and run.
+
+        `fractions` add up to 1; a dict of them gives a dict of datasets. Where rows can be read by index, the
+        sizes are exact and may be numbers of rows instead. Otherwise each row goes by a hash of its origin.
+
+        >>> train, test = Dataset.range(10).shuffle().split([0.8, 0.2])
+        >>> len(train), len(test), set(train) & set(test)
+        (8, 2, set())
+        """
+        plans = split(self.plan, checks.fractions(fractions), checks.integer("seed", seed))
+        parts = []
+        for index, plan in builtins.enumerate(plans):
+            pipeline = derived(plan, [self]).pipeline
+            counters = tuple(counter.of_split(len(plans), index) for counter in pipeline.counters)
+            parts.append(Dataset(pipeline._replace(counters=counters)))
+        return dict(builtins.zip(fractions, parts, strict=True)) if isinstance(fractions, Mapping) else parts
 
     def repeat(self, count: int | None = None, name: str | None = None) -> "Dataset":
         """`count` passes over the rows, or endless ones if it is None or -1. Each is shuffled anew.

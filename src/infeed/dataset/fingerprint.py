@@ -9,9 +9,12 @@ import dis
 import hashlib
 import io
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import BuiltinFunctionType, CodeType, FunctionType, GeneratorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -27,7 +30,7 @@ from infeed.plan.node import File, Node
 from infeed.plan.retained import AutoSeed
 from infeed.planner.analysis import analyse
 from infeed.planner.describe import signature
-from infeed.runtime.executors.module_state import is_users_module, names_in, nested_code
+from infeed.runtime.executors.module_state import is_installed, is_users_module, names_in, nested_code
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, type(...)})
 _NOT_ABOUT_ROWS = frozenset(
@@ -203,6 +206,30 @@ def _function(function: FunctionType) -> Iterator[Any]:
         except ValueError:  # The variable has no value yet.
             continue
     yield from _reached(scope, _names_read(code, scope), names_in(code), ())
+    yield from _imported(code, function.__globals__.get("__package__") or "") if own else ()
+
+
+def _imported(code: CodeType, package: str) -> Iterator[bytes]:
+    """The source of the user's modules that the code imports when it runs. Nothing is imported for this."""
+    for each in nested_code(code):
+        steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                base = package.rsplit(".", level.argval - 1)[0] if level.argval else ""
+                for member in ("", *(members.argval or ())):
+                    path = _source_of(f"{base}.{step.argval}.{member}")
+                    if path and os.path.isfile(path) and not is_installed(path):
+                        yield Path(path).read_bytes()
+
+
+def _source_of(module: str) -> str | None:
+    folders, origin = sys.path, None
+    for name in filter(None, module.split(".")):
+        if (spec := PathFinder.find_spec(name, folders)) is None:
+            return None
+        # A namespace package's own list of folders would look for its parent among the imported modules.
+        origin, folders = spec.origin, [os.path.join(folder, name) for folder in folders]
+    return origin
 
 
 def _reached(
@@ -220,6 +247,13 @@ def _object(value: Any) -> Iterator[Any]:
     yield type(value)
     if isinstance(value, property):
         yield value.fget
+    elif isinstance(value, GeneratorType) and (frame := getattr(value, "gi_frame", None)):
+        # What it will yield follows from its code, its place in that, and its variables.
+        code, own = value.gi_code, is_users_module(frame.f_globals.get("__name__"))
+        yield code if own else code.co_qualname, frame.f_lasti, dict(frame.f_locals)
+        yield from (
+            _reached(frame.f_globals, _names_read(code, frame.f_globals), names_in(code), ()) if own else ()
+        )
     elif isinstance(value, io.IOBase) and isinstance(name := getattr(value, "name", None), str):
         yield name, _file(name)
     else:

@@ -17,6 +17,7 @@ from infeed.distributed.proposals import DATA_IN_MEMORY
 from infeed.execution.execution import evaluate
 from infeed.execution.pipeline import Pipeline
 from infeed.execution.state import KEY, StateSerializer, digest
+from infeed.ops.select.split import check_overlap
 from infeed.ops.sharding.files import ShardFiles
 from infeed.ops.sharding.full_steps import FullSteps, is_short_only_at_end
 from infeed.ops.sharding.layout import Layout
@@ -42,6 +43,7 @@ class LoaderState:
         by_function: bool,
         timeout: float,
     ) -> None:
+        check_overlap(pipeline.plan, None)
         self.pipeline, self.placement, self.tail = pipeline, placement, tail
         self.workers, self.worker = workers
         self._by_function, self.serializer = by_function, StateSerializer(pipeline, "distributed loader")

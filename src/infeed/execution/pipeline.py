@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from infeed.block.hashing import hash_ints
+from infeed.ops.select.split import check_overlap
 from infeed.ops.sources.iterable import IterableSource
 from infeed.options import Options
 from infeed.plan.node import STATE_VERSION, Node
@@ -30,6 +31,10 @@ class EpochCounter:
         """Shards count on their own: read one after another, they must all see the same epoch."""
         return self._parts.setdefault(("shard", shards, index), EpochCounter(self.provisional))
 
+    def of_split(self, parts: int, index: int) -> "EpochCounter":
+        """So do the parts of a split: reading the test rows must not move the training rows' epoch."""
+        return self._parts.setdefault(("split", parts, index), EpochCounter(self.provisional))
+
     def of_worker(self, workers: int, index: int) -> "EpochCounter":
         """So do each worker's loaders: a look at the dataset on one rank must not put that rank ahead."""
         return self._parts.setdefault(("worker", workers, index), EpochCounter(self.provisional))
@@ -44,6 +49,7 @@ class Pipeline(NamedTuple):
 
     def begin_epoch(self, epoch: int | None = None) -> int:
         """The next epoch, or the given one; later ones follow it."""
+        check_overlap(self.plan, epoch)
         if epoch is None:
             epoch = max(counter.next for counter in self.counters)
         for counter in self.counters:

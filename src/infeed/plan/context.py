@@ -14,6 +14,7 @@ from infeed.block.results import BatchCapacity
 from infeed.plan import sizing
 from infeed.plan.metrics import Metrics
 from infeed.plan.order_log import OrderLog
+from infeed.plan.provenance import Provenance
 from infeed.plan.retained import AutoSeed
 from infeed.plan.starvation import unless_starved
 from infeed.plan.stream import Reader, Stream
@@ -133,6 +134,8 @@ class Context(NamedTuple):
     passes: dict[object, int] | None = None
     # What the stages under a read by index keep open from one fetch to the next.
     scope: Scope | None = None
+    # Where to note what the rows depend on, while a later stage fills a cache.
+    provenance: Provenance | None = None
 
     @property
     def block_bytes(self) -> int:

@@ -1,7 +1,8 @@
 """The cache file: a head, the chunks, an index and a tail.
 
-The head is `MAGIC` and the version. The index is JSON: the names of the sources, and each chunk's bytes, rows
-and CRC-32. The tail is the index's length and CRC-32, and `MAGIC` again. A file gets its name only once it is
+The head is `MAGIC` and the version. The index is JSON: the names of the sources, each chunk's bytes, rows
+and CRC-32, and the files of its `Provenance`.
+The tail is the index's length and CRC-32, and `MAGIC` again. A file gets its name only once it is
 complete and on the disk.
 """
 
@@ -26,6 +27,7 @@ from infeed.block.origins import LABEL
 from infeed.block.positions import State
 from infeed.errors import DataLossError
 from infeed.ops.cache import chunk
+from infeed.plan.provenance import Provenance
 
 VERSION = 1
 MAGIC = b"infeedC\n"
@@ -60,14 +62,20 @@ def remove_abandoned(pattern: str) -> None:
 class FileWriter:
     """Writes a cache file under a temporary name, and renames it on `commit`."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, replaces: tuple[int, ...] | None = None) -> None:
+        """`replaces` is the `identity` of an outdated file at `path`."""
+        self._replaces = replaces
         self._path, self._partial = path, f"{path}.{secrets.token_hex(8)}{_PARTIAL}"
         self._chunks: list[tuple[int, int, int]] = []
         self._labels: set[int] = set()
         self._file = open(self._partial, "xb")  # noqa: SIM115
         _lock(self._file)
-        self._file.write(_HEAD.pack(MAGIC, VERSION, b""))
-        self._file.flush()
+        try:
+            self._file.write(_HEAD.pack(MAGIC, VERSION, b""))
+            self._file.flush()
+        except OSError:
+            self.close()
+            raise
 
     def append(self, rows: Block, before: State) -> None:
         nbytes = checksum = 0
@@ -76,16 +84,18 @@ class FileWriter:
         self._chunks.append((nbytes, len(rows), checksum))
         self._labels.update(np.unique(rows.origins[:, LABEL]).tolist())
 
-    def commit(self, labels: Mapping[int, str]) -> None:
+    def commit(self, labels: Mapping[int, str], provenance: Provenance) -> None:
         used = [[label, labels[label]] for label in sorted(self._labels) if label in labels]
-        index = json.dumps({"labels": used, "chunks": self._chunks}, separators=(",", ":")).encode()
+        index = json.dumps(
+            {"labels": used, "chunks": self._chunks, "files": dict(provenance.files)}, separators=(",", ":")
+        ).encode()
         self._file.write(index + _TAIL.pack(len(index), crc32(index), MAGIC))
         self._file.flush()
         os.fsync(self._file.fileno())
         if sys.platform == "win32":
             self._file.close()
         # Whoever finished first has written the same rows. Someone may also have deleted the partial file.
-        if not os.path.exists(self._path):
+        if not os.path.exists(self._path) or identity(os.stat(self._path)) == self._replaces:
             with contextlib.suppress(FileNotFoundError):
                 os.replace(self._partial, self._path)
         self.close()
@@ -115,6 +125,7 @@ class CacheFile:
             try:
                 index = json.loads(self._index(file))
                 self.labels: Mapping[int, str] = dict(index["labels"])
+                self.provenance = Provenance(dict(index.get("files", {})))
                 sizes, rows, self._checksums = np.array(index["chunks"], np.int64).reshape(-1, 3).T
             except _MALFORMED as error:
                 raise self._damage(error) from None

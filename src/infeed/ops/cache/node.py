@@ -19,6 +19,7 @@ from infeed.ops.cache.store import Contents, Filling, MemoryStore, Store, Varian
 from infeed.ops.sharding.files import ShardFiles
 from infeed.plan.context import Context
 from infeed.plan.node import Fetch, Node, Operator, Properties
+from infeed.plan.provenance import Provenance
 from infeed.plan.retained import AutoSeed, Key, retained
 from infeed.plan.stream import Reader, Stream
 
@@ -75,6 +76,8 @@ class Cache(Operator):
         contents = self.store.find(self._variant(context))
         if contents is not None:
             context.run.labels.update(contents.labels)
+            if context.provenance:
+                context.provenance.update(contents.provenance)
         return contents
 
     def completed(self, context: Context) -> Contents:
@@ -124,7 +127,11 @@ class Cache(Operator):
             filling = None
             if done == passed and not context.probing:
                 filling = stack.enter_context(closing(Filling(self.store.writer(self._variant(context)))))
-            reader = stack.enter_context(_frozen(context).open(self.input, input_state))
+            # A later cache is being filled by the same pass, and depends on all that this one does.
+            provenance = context.provenance or Provenance()
+            reader = stack.enter_context(
+                _frozen(context._replace(provenance=provenance)).open(self.input, input_state)
+            )
             for block in _replayed(reader, passed):
                 if filling and block.row_errors is None:
                     filling.add(block)
@@ -138,11 +145,11 @@ class Cache(Operator):
                 done = None if done is None or block.row_errors is not None else done + len(block)
                 # A consumer that knows the length does not ask for more.
                 if filling and done == length:
-                    filling.commit(context.run.labels)
+                    filling.commit(context.run.labels, provenance)
                     filling = None
                 yield block.at(positions)
             if filling:
-                filling.commit(context.run.labels)
+                filling.commit(context.run.labels, provenance)
 
 
 def _auto_seeds(plan: Node) -> tuple[AutoSeed, ...]:

@@ -10,6 +10,7 @@ from infeed.block.block import Block
 from infeed.block.columns import BORROWED_ROW_BYTES, Column, Dense, shared, take_borrowed
 from infeed.block.positions import State
 from infeed.plan import sizing
+from infeed.plan.provenance import Provenance
 
 
 class Variant(NamedTuple):
@@ -24,6 +25,7 @@ class Contents(Protocol):
 
     edges: Indices
     labels: Mapping[int, str]
+    provenance: Provenance
 
     def chunks(self, first: int) -> Iterator[tuple[Block, State]]:
         """Yield the chunks from `first` on, for the caller to own, each with the input's state before it."""
@@ -37,7 +39,7 @@ class Writer(Protocol):
     def append(self, chunk: Block, before: State) -> None:
         """Take over rows that have no errors, and the input's state before them."""
 
-    def commit(self, labels: Mapping[int, str]) -> None: ...
+    def commit(self, labels: Mapping[int, str], provenance: Provenance) -> None: ...
 
     def close(self) -> None:
         """Discard what has not been committed."""
@@ -75,8 +77,9 @@ class _MemoryWriter:
         self._chunks.append(chunk.with_values(chunk.structure, list(map(_joinable, chunk.columns))))
         self._states.append(before)
 
-    def commit(self, labels: Mapping[int, str]) -> None:
-        self._complete[self._variant.shares] = self._variant, _InMemory(self._chunks, self._states, labels)
+    def commit(self, labels: Mapping[int, str], provenance: Provenance) -> None:
+        contents = _InMemory(self._chunks, self._states, labels, provenance)
+        self._complete[self._variant.shares] = self._variant, contents
 
     def close(self) -> None:
         self._chunks, self._states = [], []
@@ -90,9 +93,15 @@ def _joinable(column: Column) -> Column:
 
 
 class _InMemory:
-    def __init__(self, chunks: Sequence[Block], states: Sequence[State], labels: Mapping[int, str]) -> None:
+    def __init__(
+        self,
+        chunks: Sequence[Block],
+        states: Sequence[State],
+        labels: Mapping[int, str],
+        provenance: Provenance,
+    ) -> None:
         self.edges: Indices = np.cumsum([0, *map(len, chunks)])
-        self.labels, self._states = labels, states
+        self.labels, self.provenance, self._states = labels, provenance, states
         self._rows = Block.join(chunks) if chunks else None
 
     def chunks(self, first: int) -> Iterator[tuple[Block, State]]:
@@ -129,9 +138,9 @@ class Filling:
             self._writer.append(Block.join(self._held), self._before)
         self._held, self._written, self._rows, self._nbytes = [], self._written + self._rows, 0, 0
 
-    def commit(self, labels: Mapping[int, str]) -> None:
+    def commit(self, labels: Mapping[int, str], provenance: Provenance) -> None:
         self._flush()
-        self._writer.commit(dict(labels))
+        self._writer.commit(dict(labels), provenance)
 
     def close(self) -> None:
         self._held = []

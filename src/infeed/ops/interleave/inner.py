@@ -23,6 +23,7 @@ from infeed.options import Options
 from infeed.plan.context import Context
 from infeed.plan.metrics import Metrics, working
 from infeed.plan.node import Node
+from infeed.plan.provenance import Provenance
 from infeed.plan.retained import AutoSeed
 from infeed.plan.storage import Inherited, inheriting
 from infeed.plan.stream import Stream
@@ -89,6 +90,8 @@ class Inner:
             return
         nodes = plan.walk()
         files = [file for node in nodes for file in node.files]
+        if context.provenance:
+            context.provenance.opened(file.path for file in files)
         digest = (
             zlib.crc32(repr([(shown(file.path).rpartition("/")[2], file.size) for file in files]).encode())
             if files
@@ -124,6 +127,7 @@ class RemoteInner:
     def __init__(self, inner: Inner, context: Context, kind: str, workers: int, tuned: bool) -> None:
         self._context = context
         local: dict[str, Any] = dict.fromkeys(("run", "metrics", "scope", "passes"))
+        local["provenance"] = context.provenance and Provenance()
         portable = context._replace(**local, requires_determinism=True, nested=True)
         self._executor = context.run.executor(kind, _Server(inner, portable), inner.stage)
         context.metrics.processes = self._workers = min(workers, self._executor.cores) if tuned else workers
@@ -139,7 +143,12 @@ class RemoteInner:
     def stream(self, row: Input, state: State) -> Stream:
         labels = self._context.run.labels
         source = {label: labels[label] for label in row.origin[:1].tolist() if label in labels}
-        while reply := self._executor.call((row, state, source), affinity=row.number):
+        while True:
+            reply, provenance = self._executor.call((row, state, source), affinity=row.number)
+            if self._context.provenance:
+                self._context.provenance.update(provenance)
+            if reply is None:
+                return
             block, after, new_labels, metrics = reply
             labels.update(new_labels)
             self._context.metrics.absorb(metrics)
@@ -160,22 +169,24 @@ class _Server:
     def __init__(self, inner: Inner, context: Context) -> None:
         self._inner, self._context = inner, context
         self._run: IteratorResources | None = None
-        self._open: dict[int, tuple[Stream, State, Metrics]] = {}
+        self._open: dict[int, tuple[Stream, State, Context]] = {}
 
     def __call__(self, request: tuple[Input, State, dict[int, str]]) -> Any:
         row, state, labels = request
         self._run = run = self._run or IteratorResources(Options(cpu_budget=1))
         run.labels.update(labels)
-        stream, position, metrics = self._open.pop(row.number, (None, None, Metrics(self._inner.stage)))
+        stream, position, context = self._open.pop(row.number, (None, None, self._context))
         if stream is None or position != state:
-            stream = self._inner.stream(self._context._replace(run=run, metrics=metrics), row, state)
+            provenance = context.provenance and Provenance()
+            context = context._replace(run=run, metrics=Metrics(self._inner.stage), provenance=provenance)
+            stream = self._inner.stream(context, row, state)
         block = next(stream, None)
         if block is None:
-            return None
+            return None, context.provenance
         after = block.positions.after(len(block) - 1)
-        self._open[row.number] = stream, after, metrics
+        self._open[row.number] = stream, after, context
         used = {label: run.labels[label] for label in set(block.origins[:, 0].tolist()) if label in run.labels}
-        return block, after, used, metrics.drained()
+        return (block, after, used, context.metrics.drained()), context.provenance
 
     def close(self) -> None:
         if self._run:

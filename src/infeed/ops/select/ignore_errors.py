@@ -53,6 +53,8 @@ class IgnoreErrors(Operator):
                     else:
                         dropped[index], skipped = True, skipped + 1
                         context.metrics.skipped += 1
+                        if context.provenance:
+                            context.provenance.skipped(row_error.error)
                         if self.log_warning:
                             _LOGGER.warning("skipped a row: %s", _described(row_error.error))
                 block = block.at(_positions(block.positions, before, dropped.cumsum(), len(block)))

@@ -1,6 +1,7 @@
 """Rows from a Python iterator. It cannot seek, so a restore replays it, unless it saves its own state."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import field
 from itertools import islice
 from time import perf_counter
 from typing import Any
@@ -12,9 +13,11 @@ from infeed.block.row_errors import RowError
 from infeed.block.spec import Signature, Spec
 from infeed.block.values import fields_as_tuple, with_own_objects
 from infeed.ops.sources import foreign_state
+from infeed.ops.sources.spent import unless_spent, unread
 from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.node import Source, SpecOf, SpecUnknown, function_name
+from infeed.plan.retained import Key
 from infeed.plan.stream import Cancelled, Stream
 from infeed.runtime.threads.thread_affinity import on_one_thread
 
@@ -29,6 +32,7 @@ class GeneratorSource(Source):
 
     make: Callable[[], Any]
     signature: Signature | None = None
+    key: Key = field(default_factory=Key)
 
     def arguments(self) -> dict[str, Any]:
         return {"function": function_name(self.make)}
@@ -40,10 +44,10 @@ class GeneratorSource(Source):
 
     def begin(self, context: Context, saved: Any) -> tuple[Iterator[Any], Any]:
         """The iterator, and the object whose `state_dict` tells where it is, if any."""
-        return iter(self.make()), None
+        return unread(iter(self.make())), None
 
     def stream(self, context: Context, state: State) -> Stream:
-        blocks = self._blocks(context, state)
+        blocks = unless_spent(self._blocks(context, state), self.key, self.label, state is None)
         return on_one_thread(context.run, self.label, blocks) if context.changes_thread else blocks
 
     def _blocks(self, context: Context, state: State) -> Stream:

@@ -10,8 +10,9 @@ from infeed.block.values import capture, fields_as_tuple
 from infeed.errors import never_skipped
 from infeed.ops.sources import foreign_state
 from infeed.ops.sources.generator import GeneratorSource
+from infeed.ops.sources.spent import unread
 from infeed.plan.context import Context
-from infeed.plan.retained import Key, retained
+from infeed.plan.retained import retained
 
 
 def _has_state(candidate: object) -> bool:
@@ -51,7 +52,6 @@ class IterableSource(GeneratorSource):
     has_outside_state = True
 
     make: Any
-    key: Key = field(default_factory=Key)
 
     def arguments(self) -> dict[str, Any]:
         return {}
@@ -84,12 +84,14 @@ class IterableSource(GeneratorSource):
         if saved is not None:
             target.load_state_dict(foreign_state.decode(saved))
         # `chain` has no `close`: the iterator may be an open file that is the user's to close.
-        return chain(iter(target)), target if self._stateful else None
+        return chain(
+            iter(target) if self._stateful else unread(iter(target))
+        ), target if self._stateful else None
 
     def _probe(self, target: Any) -> Iterator[Any]:
         saved = self.snapshot()
         try:
-            yield from chain(target)
+            yield from chain(target if self._stateful else unread(iter(target)))
         finally:
             self.load(None if isinstance(saved, Exception) else saved)
 

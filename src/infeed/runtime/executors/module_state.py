@@ -23,8 +23,12 @@ def is_users_module(name: Any, importable: bool = False) -> bool:
     path = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
     if package == "__main__" or not path:
         return not importable and package != "infeed" and package not in sys.stdlib_module_names
-    installed = path.startswith(_INSTALLED) or "site-packages" in path or "dist-packages" in path
-    return not installed and package != "infeed"
+    return not is_installed(path) and package != "infeed"
+
+
+def is_installed(path: str) -> bool:
+    """Return whether a module's file belongs to Python or to an installed package."""
+    return path.startswith(_INSTALLED) or "site-packages" in path or "dist-packages" in path
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
