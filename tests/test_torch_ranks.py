@@ -16,6 +16,7 @@ FAILURES = {
     "seed": "rank 2 has diverged from rank 0: their pipelines differ",
     "epoch": "has diverged from rank",
     "data": "rank 2 has diverged from rank 0: their data in memory differ",
+    "iterable": "rank 2 has diverged from rank 0: their generators or iterables begin with other rows",
     "rows": "rank 2 has diverged from rank 0: their rows differ",
 }
 SCENARIOS = {

@@ -223,6 +223,8 @@ def fails(folder, how):
         rows = infeed.TextLineDataset(folder / ("unequal-*" if odd else "even-*")).map(int)
     if how == "data":
         rows = Dataset.from_tensor_slices(np.random.default_rng(int(odd)).permutation(60)).shuffle(seed=0)
+    if how == "iterable":
+        rows = Dataset.from_generator(lambda: range(int(odd), 120, 2))
     if how == "rows":
         rows = rows.filter(lambda number: not odd or number != 40)
     loader = infeed.distribute(under("DATA", rows.map(function).batch(6)), "cpu")

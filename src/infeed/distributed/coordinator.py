@@ -10,6 +10,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any
 
+from infeed.block.block import Block
 from infeed.block.hashing import hash_ints, hash_text
 from infeed.block.positions import State, fixed
 from infeed.block.structure import flatten
@@ -17,6 +18,7 @@ from infeed.distributed.group import Group, Tag, Withdrawn
 from infeed.distributed.local_steps import LocalStep, LocalSteps, emptied
 from infeed.distributed.proposals import StepProposal
 from infeed.errors import WorkerError
+from infeed.execution.data_digest import digest_of
 from infeed.plan.context import Context
 from infeed.plan.metrics import apart, working
 from infeed.plan.stream import Cancelled
@@ -127,11 +129,17 @@ class StepCoordinator:
         self._mark = fixed(None)
 
     def steps(self, state: State) -> Generator[list[Counted], None, None]:
-        self._mark, source = fixed(state), self._local.read(self._context, state)
+        first_rows: dict[str, str] = {}
+
+        def note(source: int | None, row: Block) -> None:
+            first_rows.setdefault(str(source), digest_of([row.shared().rows()]))
+
+        context = self._context if self._rules.own_rows else self._context._replace(on_first_row=note)
+        self._mark, source = fixed(state), self._local.read(context, state)
         self._from_start = state is None
         tag, finished = self._first_round.tag, False
         try:
-            self._first_round.propose(self._proposal(source, 1))
+            self._first_round.propose({**self._proposal(source, 1), "first_rows": dict(first_rows)})
             may_peek = self._may_peek()
             self._group.committed |= not may_peek
             ranks = self._context.metrics.input("ranks", "other ranks")

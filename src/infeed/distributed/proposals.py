@@ -7,12 +7,14 @@ class StepProposal(TypedDict, total=False):
     """`steps` has, for each step that is ready: real rows, a hash of their origins, and a hash of the shapes.
 
     `rank` is the rank that the hashes are from. `about` holds what must be equal everywhere, and `checksum`
-    is summed. With `error`, the rest means nothing.
+    is summed. `first_rows` has a digest for each generator that has begun.
+    With `error`, the rest means nothing.
     """
 
     rank: int
     steps: list[list[int]]
     about: dict[str, Any]
+    first_rows: dict[str, str]
     checksum: int
     error: str
 
@@ -25,6 +27,10 @@ _DIFFERENT_DATA = (
 _DIFFERENT_ROWS = (
     "their rows differ: every worker must read the same data, and a generator, a filter or a stateful map "
     "must give the same rows on each"
+)
+_DIFFERENT_FIRST_ROWS = (
+    "their generators or iterables begin with other rows. distribute divides the rows itself, so each rank "
+    "must give all of them in one order: remove any sharding by rank, or use distribute_from_function"
 )
 _DIFFERENT_SHAPES = (
     "their batches differ in shape, and a JAX global array needs one: give padded_batch a size for every "
@@ -44,6 +50,9 @@ def combine(ours: StepProposal, theirs: StepProposal) -> StepProposal:
         if (other := theirs["about"].get(topic)) != value:
             how = f"their {topic} differ ({other} against {value})"
             return diverged(ours["rank"], theirs["rank"], _DIFFERENT_DATA if topic == DATA_IN_MEMORY else how)
+    first_rows = theirs.get("first_rows", {}) | ours.get("first_rows", {})
+    if theirs.get("first_rows", {}).items() - first_rows.items():
+        return diverged(ours["rank"], theirs["rank"], _DIFFERENT_FIRST_ROWS)
     steps: list[list[int]] = []
     for (count, *hashes), (more, *others) in zip(ours["steps"], theirs["steps"], strict=False):
         if hashes != others:
@@ -53,4 +62,5 @@ def combine(ours: StepProposal, theirs: StepProposal) -> StepProposal:
                 ours["rank"], theirs["rank"], _DIFFERENT_ROWS if hashes[0] != others[0] else _DIFFERENT_SHAPES
             )
         steps.append([count + more, *hashes])
-    return {**ours, "steps": steps, "checksum": ours.get("checksum", 0) + theirs.get("checksum", 0)}
+    checksum = ours.get("checksum", 0) + theirs.get("checksum", 0)
+    return {**ours, "steps": steps, "first_rows": first_rows, "checksum": checksum}

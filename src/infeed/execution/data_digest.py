@@ -26,14 +26,17 @@ _DEPTH = 4
 def data_digests(plan: Node) -> list[str]:
     """Return a digest for each source in memory, in the order of the plan."""
     sources = (node for node in plan.walk() if isinstance(node, TensorSlices | SequenceSource | IterableSource))
-    return [_digest(node) for node in sources if not node.files]
+    return [digest_of(_sampled(node)) for node in sources if not node.files]
 
 
-def _digest(node: TensorSlices | SequenceSource | IterableSource) -> str:
+def _sampled(node: TensorSlices | SequenceSource | IterableSource) -> Iterable[Iterable[Any]]:
     if isinstance(node, TensorSlices):
-        samples = [_rows_of(column) for column in node.columns]
-    else:
-        samples = list(_samples(node.function if isinstance(node, SequenceSource) else node.make, _DEPTH))
+        return map(_rows_of, node.columns)
+    return _samples(node.function if isinstance(node, SequenceSource) else node.make, _DEPTH)
+
+
+def digest_of(samples: Iterable[Iterable[Any]]) -> str:
+    """Return a digest of some lists of rows."""
     crc = 0
     for sample in samples:
         leaves = [leaf for row in sample for leaf in _leaves(row, _DEPTH)]

@@ -136,6 +136,8 @@ class Context(NamedTuple):
     scope: Scope | None = None
     # Where to note what the rows depend on, while a later stage fills a cache.
     provenance: Provenance | None = None
+    # Gets the id and the first row of each source that iterates a user's object, for ranks to compare.
+    on_first_row: Callable[[int | None, Block], None] | None = None
 
     @property
     def block_bytes(self) -> int:

@@ -88,7 +88,9 @@ class Interleave(Operator):
         context.metrics.executor = self.executor or "threads" * bool(threads)
         with ExitStack() as stack:
             most_streams, least_rows = self.cycle_length + ahead + 1, 2 * self.block_length + 1
-            inside = context._replace(siblings=context.siblings * (most_streams - 1), order_log=None)
+            inside = context._replace(
+                siblings=context.siblings * (most_streams - 1), order_log=None, on_first_row=None
+            )
             open_inner = inner.opener(inside._replace(nested=context.nested or bool(threads)))
             # Reads of a URL look quick while its read-ahead lasts, but each opening waits.
             remote_files = self.least_ahead or (len(self.listed) and is_url(os.fsdecode(self.listed[0])))

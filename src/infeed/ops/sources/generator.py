@@ -77,6 +77,8 @@ class GeneratorSource(Source):
                     block = block.with_values(block.structure, with_own_objects(block.columns))
                     for index, row_error in block.error_map().items():
                         row_error.locate(block.origins[index], context.run.labels)
+                    if context.on_first_row and not (number or context.pass_key):
+                        context.on_first_row(self.id, block.slice(0, 1))
                     sizer.update(count, block.nbytes, seconds)
                     yield block.at(_positions(number, since, saved, count, failed))
                     number, since = number + count, since + count
