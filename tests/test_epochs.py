@@ -201,14 +201,14 @@ def test_a_kept_error_keeps_no_thread(tmp_path):
 
 class Files:
     def __init__(self, names):
-        self.names, self.cache = list(names), [None] * len(names)
+        self.names, self.texts = [f"{name}.txt" for name in names], [None] * len(names)
 
     def __len__(self):
         return len(self.names)
 
     def __getitem__(self, index):
-        self.cache[index] = self.names[index]
-        return self.cache[index]
+        self.texts[index] = f"the text of {index}"
+        return self.texts[index]
 
 
 IN_MEMORY = {
@@ -283,3 +283,10 @@ def test_repeating_fewer_files_than_an_interleave_opens_warns():
     with warnings.catch_warnings(action="error"):
         files.repeat().interleave(Dataset.from_tensors, 4)
         files.interleave(Dataset.from_tensors).repeat()
+
+
+def test_a_list_that_fills_while_a_dataset_is_read_leaves_states_valid():
+    rows = iter(Dataset.from_sequence(Files(NAMES)))
+    list(rows)
+    (fresh := iter(Dataset.from_sequence(Files(NAMES)))).load_state_dict(rows.state_dict())
+    assert list(fresh) == []

@@ -4,6 +4,7 @@ It reads a sample of the rows and calls no code of the user's. States hold it, s
 """
 
 import os
+import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -21,6 +22,7 @@ _ROWS = 256
 # Of a long row, this many items from its start and as many from its middle count.
 _ITEMS = 64
 _DEPTH = 4
+_FILE_NAME = re.compile(r".*\.\w{1,8}")
 
 
 def data_digests(plan: Node) -> list[str]:
@@ -78,16 +80,22 @@ def _samples(source: Any, depth: int) -> Iterator[Iterable[Any]]:
             if name in ("dataset", "datasets"):
                 for each in value if type(value) is list else [value]:
                     yield from _samples(each, depth - 1)
-            elif name == "indices" or (type(value) is list and _names_rows(value, source)):
+            elif name == "indices" or (
+                "cache" not in name and type(value) is list and _names_rows(value, source)
+            ):
                 yield from _samples(value, 0)
 
 
 def _names_rows(values: list[Any], dataset: Any) -> bool:
-    """Other attributes may be caches or counters, which change while the dataset is read."""
+    """Whether it lists a file for each row. Other lists may be filled while the dataset is read."""
     if not values or not hasattr(dataset, "__len__") or len(values) != len(dataset):
         return False
     rows = [values[row] for row in _picks(len(values))]
-    return all(isinstance(row[0] if type(row) is tuple and row else row, str | os.PathLike) for row in rows)
+    names = [row[0] if type(row) is tuple and row else row for row in rows]
+    return all(
+        isinstance(name, os.PathLike) or (isinstance(name, str) and _FILE_NAME.fullmatch(name))
+        for name in names
+    )
 
 
 def _part(items: Any) -> Any:
