@@ -1,5 +1,6 @@
 """`split`, and the error for `take` and `skip` that would overlap."""
 
+import gzip
 import itertools
 import shutil
 
@@ -25,16 +26,20 @@ def folder(tmp_path):
     (path := tmp_path / "data").mkdir()
     for file in range(6):
         (path / f"{file}.txt").write_text("".join(f"{n:03}\n" for n in ROWS[file::6]))
+        (path / f"{file}.gz").write_bytes(gzip.compress((path / f"{file}.txt").read_bytes()))
     return path
 
 
 INDEXABLE = {
     "range": lambda _: Dataset.range(120),
     "shuffled": lambda _: Dataset.from_tensor_slices(ROWS).shuffle().map(abs).shuffle(9).prefetch(1),
+    "shuffled text": lambda folder: infeed.TextLineDataset(folder / "*.txt").map(int).shuffle(),
     "cached": lambda _: Dataset.range(120).map(abs).cache(),
 }
 STREAMS = {
     "files": lines,
+    "indexed interleave": lambda folder: lines(folder).indexed(),
+    "mixed pieces": lambda folder: infeed.TextLineDataset(folder / "*.gz").map(int).shuffle(),
     "shuffled files": lambda folder: lines(folder).shuffle(9).filter(lambda _: True),
     "one row a dataset": lambda _: Dataset.range(120).shuffle().flat_map(Dataset.from_tensors),
     "generator": lambda _: Dataset.from_generator(lambda: iter(ROWS)),
@@ -72,13 +77,14 @@ def test_a_part_is_shuffled_and_drawn_anew_in_each_epoch_and_pass(stream):
 
 
 @pytest.mark.parametrize("policy", ["DATA", "FILE"])
-def test_a_part_has_the_same_rows_on_several_workers(policy, folder):
+@pytest.mark.parametrize("read", [lines, STREAMS["mixed pieces"]])
+def test_a_part_has_the_same_rows_on_several_workers(read, policy, folder):
     options = infeed.Options()
     options.distribute.auto_shard_policy = AutoShardPolicy[policy]
-    batches = [lines(folder).split([0.7, 0.3])[0].repeat(2).batch(6).with_options(options) for _ in range(3)]
+    batches = [read(folder).split([0.7, 0.3])[0].repeat(2).batch(6).with_options(options) for _ in range(3)]
     loaders = [infeed.distribute(each, num_workers=3, worker_index=at) for at, each in enumerate(batches)]
     found = [row for loader in loaders for step in loader for row in ints(step.batch[step.mask])]
-    assert sorted(found) == sorted(ints(lines(folder).split([0.7, 0.3])[0]) * 2)
+    assert sorted(found) == sorted(ints(read(folder).split([0.7, 0.3])[0]) * 2)
 
 
 def test_counts_names_and_splits_of_splits():
@@ -121,6 +127,15 @@ def test_take_and_skip_of_a_changing_order_are_refused(source, run, folder):
         run(first(rows)), run(first(rows))
         with pytest.raises(ValueError, match="use split"):
             run(second(rows))
+
+
+def test_slices_of_a_changing_order_and_a_late_full_shuffle_are_refused(folder):
+    rows = Dataset.range(120).shuffle()
+    iter(rows[:90])
+    with pytest.raises(ValueError, match="use split"):
+        iter(rows[90:])
+    with pytest.raises(ValueError, match="shuffle before split"):
+        lines(folder).split([0.5, 0.5])[0].shuffle()
 
 
 def test_take_and_skip_are_fine_where_they_see_one_order():

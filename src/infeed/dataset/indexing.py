@@ -30,6 +30,7 @@ from infeed.ops.combine.concatenate import Concatenate
 from infeed.ops.interleave.indexed import IndexedInterleave
 from infeed.ops.interleave.node import Interleave
 from infeed.ops.select.counting import Skip
+from infeed.ops.select.split import Split
 from infeed.ops.shuffle.node import Shuffle
 from infeed.ops.sources.range import Range
 from infeed.plan.context import Context, Scope
@@ -194,6 +195,10 @@ def shuffled(pipeline: Pipeline, shuffle: Callable[..., Shuffle]) -> Node:
     if plan.indexable:
         return shuffle(inputs=(plan,), buffer_size=None)
     source, run = peeled(plan)
+    if any(isinstance(node, Split) for node in source.walk()):
+        raise ValueError(
+            "a full shuffle cannot follow a split of a stream: shuffle before split, or pass buffer_size"
+        )
     parts = indexer.parts(Part(source))
     if parts is None or (source.indexable and not reads_files(source)):
         raise _refusal("a full shuffle", indexer.obstacle(plan) or source, "pass buffer_size")

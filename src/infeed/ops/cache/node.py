@@ -28,6 +28,7 @@ class Cache(Operator):
     """Keeps its input's rows, in memory or in a file, and gives them again in later passes."""
 
     kind = "cache"
+    depth_weight = 2
 
     filename: str | None = None
     # The file's name up to its digest, and a digest of the plan, its functions and its data.

@@ -49,6 +49,8 @@ class Sample(Operator):
     seed: int | AutoSeed
     stop_on_empty: bool
     rerandomize: bool
+    # Whether rows of different inputs may share a key, and must be told apart by their input's place.
+    rekeys: bool = True
 
     @property
     def sources(self) -> tuple[Node, ...]:
@@ -187,4 +189,5 @@ class _Sampling:
             ended = np.flatnonzero(ends < step).tolist()
             return [first + step + 1, states + ([given.after(step)] if given else []), ended]
 
-        return rows.with_origins(rekeyed(rows.origins, owners)).at(Positions.of(state_after, len(rows)))
+        origins = rekeyed(rows.origins, owners) if self._node.rekeys else rows.origins
+        return rows.with_origins(origins).at(Positions.of(state_after, len(rows)))

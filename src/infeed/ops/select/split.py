@@ -13,8 +13,10 @@ from infeed.ops.cache.node import Cache
 from infeed.ops.combine.concatenate import Concatenate
 from infeed.ops.combine.repeat import Repeat
 from infeed.ops.combine.sample import Sample
+from infeed.ops.interleave.indexed import IndexedInterleave
 from infeed.ops.interleave.node import Interleave
 from infeed.ops.map.stateful_map import StatefulMap
+from infeed.ops.select.by_index import Slice
 from infeed.ops.select.counting import Enumerate, Skip, Take
 from infeed.ops.select.filter import Filter, TakeWhile
 from infeed.ops.select.ignore_errors import IgnoreErrors
@@ -65,6 +67,7 @@ _KEEP_KEYS = (
     TakeWhile,
     IgnoreErrors,
     Interleave,
+    IndexedInterleave,
     Concatenate,
     Sample,
     Enumerate,
@@ -165,7 +168,7 @@ def check_overlap(plan: Node, epoch: int | None) -> None:
         others = [each for each in _WINDOWS.setdefault(shuffle, set()) if (each.start, each.stop) not in places]
         if any(window.is_other_part(other) for other in others for window in windows):
             raise ValueError(
-                f"take and skip divide the rows of a {shuffle.label} whose order changes in each epoch, so the "
+                f"take and skip, or slices, divide a {shuffle.label} whose order changes in each epoch, so the "
                 "parts would overlap: use split, as in `train, test = dataset.split([0.8, 0.2])`"
             )
     for shuffle, windows in own.items():
@@ -173,7 +176,7 @@ def check_overlap(plan: Node, epoch: int | None) -> None:
 
 
 def _windows(plan: Node, epoch: int | None) -> Iterator[tuple[Node, _Window]]:
-    """Each stage whose order changes, with the window of the first `take` or `skip` after it."""
+    """Each stage whose order changes, with the window of the first `take`, `skip` or slice after it."""
     stack: list[tuple[Node, _Window | None]] = [(plan, None)]
     while stack:
         node, window = stack.pop()
@@ -182,6 +185,8 @@ def _windows(plan: Node, epoch: int | None) -> Iterator[tuple[Node, _Window]]:
         elif isinstance(node, Skip) and node.count:
             length = window.stop if window and not window.start else math.inf
             window = _Window(node.count, node.count + length, epoch)
+        elif isinstance(node, Slice) and node.rows.step == 1:
+            window = _Window(node.rows.start, node.rows.stop, epoch) if node.rows else None
         elif node.endless or isinstance(node, Cache | Split):
             window = None
         elif window and _changes_each_epoch(node):

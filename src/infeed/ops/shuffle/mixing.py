@@ -115,6 +115,8 @@ class MixPieces(Interleave):
                 seed=self.order_seed,
                 stop_on_empty=False,
                 rerandomize=self.reshuffle,
+                # A row's key must not depend on its group, which changes with the epoch and the sharding.
+                rekeys=False,
             )
             # `stats()` shows the pieces' readers, and needs no line for each group.
             yield from draws.stream(context._replace(metrics=Metrics(self.label)), state)
