@@ -51,7 +51,6 @@ from infeed.ops.select.by_index import Draw, Slice
 from infeed.ops.select.counting import Enumerate, Shard, Skip, Take, unseeded_order
 from infeed.ops.select.filter import Filter, TakeWhile
 from infeed.ops.select.ignore_errors import IgnoreErrors
-from infeed.ops.select.split import split
 from infeed.ops.select.unique import Unique
 from infeed.ops.shuffle.node import Shuffle
 from infeed.ops.sources import tensor_slices
@@ -62,6 +61,7 @@ from infeed.ops.sources.output_types import generator_signature
 from infeed.ops.sources.range import Range
 from infeed.ops.sources.sequence import SequenceSource
 from infeed.ops.sources.tensor_slices import listed_paths
+from infeed.ops.split import split
 from infeed.ops.window.by_key import GroupByWindow
 from infeed.ops.window.flat_map import flat_mapped_windows
 from infeed.ops.window.sliding import SlidingBatch, Window

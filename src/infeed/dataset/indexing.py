@@ -33,6 +33,7 @@ from infeed.ops.select.counting import Skip
 from infeed.ops.select.split import Split
 from infeed.ops.shuffle.node import Shuffle
 from infeed.ops.sources.range import Range
+from infeed.ops.split import Split
 from infeed.plan.context import Context, Scope
 from infeed.plan.node import Node
 from infeed.planner.traversal import rebuilt, run_of, stacked

@@ -17,10 +17,10 @@ from infeed.distributed.proposals import DATA_IN_MEMORY
 from infeed.execution.execution import evaluate
 from infeed.execution.pipeline import Pipeline
 from infeed.execution.state import KEY, StateSerializer, digest
-from infeed.ops.select.split import check_overlap
 from infeed.ops.sharding.files import ShardFiles
 from infeed.ops.sharding.full_steps import FullSteps, is_short_only_at_end
 from infeed.ops.sharding.layout import Layout
+from infeed.ops.split import check_overlap
 from infeed.options import AUTOTUNE, AutoShardPolicy
 from infeed.planner.describe import signature
 from infeed.planner.physical import physical

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from infeed.block.hashing import hash_ints
-from infeed.ops.select.split import check_overlap
 from infeed.ops.sources.iterable import IterableSource
+from infeed.ops.split import check_overlap
 from infeed.options import Options
 from infeed.plan.node import STATE_VERSION, Node
 from infeed.plan.retained import AutoSeed
