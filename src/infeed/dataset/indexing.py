@@ -30,7 +30,6 @@ from infeed.ops.combine.concatenate import Concatenate
 from infeed.ops.interleave.indexed import IndexedInterleave
 from infeed.ops.interleave.node import Interleave
 from infeed.ops.select.counting import Skip
-from infeed.ops.select.split import Split
 from infeed.ops.shuffle.node import Shuffle
 from infeed.ops.sources.range import Range
 from infeed.ops.split import Split
