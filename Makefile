@@ -5,7 +5,7 @@ DEMO_VENV ?= .venv-demo
 # Tests and benchmarks compare with it. Without --no-deps, it could replace the build of torch.
 TORCHVISION = torchvision==0.28.0
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench dali clean
 
 demo: $(DEMO_VENV)/.ready
 	$(DEMO_VENV)/bin/infeed demo
@@ -22,6 +22,10 @@ lint: $(VENV)/.ready
 bench: $(BENCH_VENV)/.ready
 	$(BENCH_VENV)/bin/python -m benchmarks
 	$(BENCH_VENV)/bin/python -m benchmarks.report
+
+# A peer of the image benchmarks. Its builds that run without a GPU are conda-forge's.
+dali:
+	micromamba create -y -p ./.venv-dali -c conda-forge nvidia-dali-python psutil
 
 clean:
 	rm -rf $(VENV) $(BENCH_VENV) $(DEMO_VENV)

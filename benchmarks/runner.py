@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.workload import Workload
 
+DALI_PYTHON = os.environ.get("DALI_PYTHON", ".venv-dali/bin/python")
 QUIET_PEERS = {"TF_CPP_MIN_LOG_LEVEL": "3", "HF_HUB_OFFLINE": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
 
 
@@ -24,9 +25,9 @@ def data_folder(workload: Workload, root: Path, seed: int) -> Path:
     return folder
 
 
-def run_module(module: str, *arguments: object, **variables: str) -> dict:
+def run_module(module: str, *arguments: object, python: str = sys.executable, **variables: str) -> dict:
     """What a module of this package prints last, as JSON."""
-    command = [sys.executable, "-m", f"benchmarks.{module}", *map(str, arguments)]
+    command = [python, "-m", f"benchmarks.{module}", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | QUIET_PEERS | variables)
     if done.returncode:
         raise RuntimeError(f"{command} failed:\n{done.stderr[-3000:]}")
@@ -46,7 +47,11 @@ def median_and_spread(values: list[float]) -> tuple[float, float]:
 def compare(workload: Workload, folder: Path, seconds: float, only: str = "") -> dict:
     sides = {}
     for side in (side for side in workload.sides if only in side):
-        result = run_module("side", workload.name, side, folder, seconds)
+        module, python = ("with_dali", DALI_PYTHON) if library(side) == "DALI" else ("side", sys.executable)
+        if not os.path.exists(python):
+            print(f"{workload.name}: {side} is not measured, because {python} is missing: run `make dali`")
+            continue
+        result = run_module(module, workload.name, side, folder, seconds, python=python)
         rate, spread = median_and_spread(result.pop("rates"))
         sides[side] = {**result, "rate": rate, "spread": spread}
     delivered = {side: (result["rows"], result["checksum"]) for side, result in sides.items()}

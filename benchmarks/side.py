@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.workload import all_workloads
+from benchmarks.workload import Workload, all_workloads
 
 _LEAST_EPOCHS, _MOST_EPOCHS = 3, 200
 
@@ -26,8 +26,7 @@ def peak_bytes() -> int:
     return int(status["VmHWM"].split()[0]) * 1024 + sum(child.memory_full_info().uss for child in _family()[1:])
 
 
-def measure(name: str, side: str, folder: Path, seconds: float) -> dict:
-    workload = all_workloads()[name]
+def measure(workload: Workload, side: str, folder: Path, seconds: float) -> dict:
     epoch = workload.sides[side](folder)
     rows = checksum = 0
     for batch in epoch():
@@ -42,5 +41,9 @@ def measure(name: str, side: str, folder: Path, seconds: float) -> dict:
     return {"rows": rows, "checksum": checksum, "rates": rates, "cpu_seconds": cpu, "peak_bytes": peak_bytes()}
 
 
+def main(workloads: dict[str, Workload]) -> None:
+    print(json.dumps(measure(workloads[sys.argv[1]], sys.argv[2], Path(sys.argv[3]), float(sys.argv[4]))))
+
+
 if __name__ == "__main__":
-    print(json.dumps(measure(sys.argv[1], sys.argv[2], Path(sys.argv[3]), float(sys.argv[4]))))
+    main(all_workloads())

@@ -15,6 +15,11 @@ _HEADLINES = {
     "table": "TFRecord table of 35 features",
     "arrays": "Arrays in memory: shuffle, batch",
     "images": "JPEGs: random resized crop",
+    "recipe": "JPEGs: crop, flip, normalise",
+    "randaugment": "The same with RandAugment",
+    "cifar": "CIFAR in memory: pad, crop, flip, normalise",
+    "cached": "Cached photos: random resized crop",
+    "port": "A torchvision `ImageFolder`, unchanged",
     "python": "A tokeniser in pure Python",
 }
 

@@ -12,7 +12,19 @@ from benchmarks.workload import all_workloads
 # What `distribute` and `MultiDeviceIterator` may cost on tokens.
 REQUIRED_INTERFACE_COST = 0.15
 _WORST_LINES = 15
-_FIRST = ("tokens", "table", "arrays", "python", "images", "slow-sources")
+_FIRST = (
+    "tokens",
+    "table",
+    "arrays",
+    "python",
+    "images",
+    "recipe",
+    "randaugment",
+    "cifar",
+    "cached",
+    "port",
+    "slow-sources",
+)
 
 
 def workloads_in(suite):

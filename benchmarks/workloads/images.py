@@ -68,12 +68,17 @@ def make(folder, rng, photos=small_photos, rows=1024):
                 writer.write(infeed.encode_example({"image": file.getvalue(), "label": label}))
 
 
-def infeed_dataset(folder, batch, **options):
+def infeed_rows(folder):
     import infeed
 
     features = {"image": infeed.FixedLenFeature((), "bytes"), "label": infeed.FixedLenFeature((), "int64")}
-    rows = infeed_records(folder, block=1).parse_example(features).shuffle(SHUFFLE, seed=0)
-    crop = infeed.RandomResizedCrop(SCALE, RATIO)
+    return infeed_records(folder, block=1).parse_example(features)
+
+
+def infeed_dataset(folder, batch, **options):
+    import infeed
+
+    rows, crop = infeed_rows(folder).shuffle(SHUFFLE, seed=0), infeed.RandomResizedCrop(SCALE, RATIO)
     return rows.decode_image("image", size=SIDE, crop=crop, flip=True, seed=0, **options).batch(batch)
 
 
@@ -81,32 +86,56 @@ def infeed_side(folder, batch):
     return infeed_dataset(folder, batch).__iter__
 
 
-def tf_side(folder, batch, parallel, ratio=1, calls=None):
-    """Resizing is not antialiased, which is TensorFlow's default, and faster."""
+def tf_parsed(record):
     import tensorflow as tf
 
     features = {"image": tf.io.FixedLenFeature((), tf.string), "label": tf.io.FixedLenFeature((), tf.int64)}
+    return tf.io.parse_single_example(record, features)
+
+
+def tf_box(shape):
+    """The start and the size of a random box."""
+    import tensorflow as tf
+
+    return tf.image.sample_distorted_bounding_box(
+        shape,
+        tf.zeros([0, 0, 4]),
+        min_object_covered=0,
+        aspect_ratio_range=RATIO,
+        area_range=SCALE,
+        max_attempts=10,
+        use_image_if_no_bounding_boxes=True,
+    )[:2]
+
+
+def tf_side(folder, batch, parallel, ratio=1, calls=None, finish=None):
+    """Resizing is not antialiased, which is TensorFlow's default, and faster."""
+    import tensorflow as tf
 
     def decoded(record):
-        row = tf.io.parse_single_example(record, features)
-        start, size, _ = tf.image.sample_distorted_bounding_box(
-            tf.io.extract_jpeg_shape(row["image"]) // [ratio, ratio, 1],
-            tf.zeros([0, 0, 4]),
-            min_object_covered=0,
-            aspect_ratio_range=RATIO,
-            area_range=SCALE,
-            max_attempts=10,
-            use_image_if_no_bounding_boxes=True,
-        )
+        row = tf_parsed(record)
+        start, size = tf_box(tf.io.extract_jpeg_shape(row["image"]) // [ratio, ratio, 1])
         window = tf.concat([start[:2], size[:2]], 0)
         pixels = tf.io.decode_and_crop_jpeg(row["image"], window, channels=3, ratio=ratio)
-        pixels = tf.cast(tf.image.resize(pixels, (SIDE, SIDE)), tf.uint8)
-        return {"image": tf.image.random_flip_left_right(pixels), "label": row["label"]}
+        # Flipping bytes is quicker than flipping floats.
+        pixels = tf.image.random_flip_left_right(tf.cast(tf.image.resize(pixels, (SIDE, SIDE)), tf.uint8))
+        return row | {"image": finish(pixels) if finish else pixels}
 
     rows = (
         tf_records(folder, parallel, block=1).shuffle(SHUFFLE, seed=0).map(decoded, calls or tf.data.AUTOTUNE)
     )
     return rows.batch(batch).prefetch(tf.data.AUTOTUNE).__iter__
+
+
+def random_box(height, width):
+    """The top, left, height and width of a random resized crop."""
+    for _ in range(10):
+        area, ratio = height * width * random.uniform(*SCALE), math.exp(random.uniform(*map(math.log, RATIO)))
+        rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+        if rows <= height and columns <= width:
+            break
+    rows, columns = min(rows, height), min(columns, width)
+    return random.randint(0, height - rows), random.randint(0, width - columns), rows, columns
 
 
 class PillowFiles:
@@ -121,16 +150,11 @@ class PillowFiles:
     def __getitem__(self, index):
         from PIL import Image
 
-        from infeed import RandomResizedCrop
-
         image = Image.open(self.paths[index])
-        width, height = image.size
-        box = RandomResizedCrop(SCALE, RATIO).box(
-            (height, width), np.random.default_rng(random.getrandbits(32))
-        )
+        width, (top, left, rows, columns) = image.width, random_box(image.height, image.width)
         if self.draft:
-            image.draft("RGB", [math.ceil(side * SIDE / min(box.size)) for side in image.size])
-        edges = np.array([box.left, box.top, box.right, box.bottom]) * image.width // width
+            image.draft("RGB", [math.ceil(side * SIDE / min(rows, columns)) for side in image.size])
+        edges = np.array([left, top, left + columns, top + rows]) * image.width // width
         image = image.crop(edges.tolist()).resize((SIDE, SIDE), Image.BILINEAR)
         if random.random() < 0.5:
             image = image.transpose(Image.FLIP_LEFT_RIGHT)
@@ -200,8 +224,8 @@ IMAGES = Workload(
     sides=_sides(64) | {"DataLoader: Pillow": partial(dataloader_side, batch=64)},
     rows=lambda batch: batch["label"].shape[0],
     checksum=checksum,
-    against=("tf.data",),
-    required=1,
+    against=("tf.data", "DataLoader"),
+    required=1.1,
 )
 
 WORKLOADS = [
