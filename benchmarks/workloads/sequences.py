@@ -1,5 +1,7 @@
 """Token lists in memory: bucketing them by length, and packing them. Rates count the lists that went in."""
 
+import random
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,10 +10,20 @@ from benchmarks.workload import Workload
 
 BOUNDARIES, BATCH_SIZES = [32, 64, 96, 128, 192, 256], [256, 128, 96, 64, 48, 32, 16]
 PACKED_LENGTH, PACKED_BATCH = 2048, 16
+BATCH_TOKENS, SORTED_ROWS = 16_384, 1000
 
 
-def make(folder, rng, rows):
-    lengths = rng.lognormal(np.log(85), 0.57, rows).clip(1, 512).astype(int)
+def short_lengths(rng, rows):
+    return rng.lognormal(np.log(85), 0.57, rows).clip(1, 512).astype(int)
+
+
+def chat_lengths(rng, rows):
+    """Conversations: half are under 500 tokens, and one in 17 is truncated to the packed length."""
+    return rng.lognormal(np.log(500), 0.9, rows).clip(1, PACKED_LENGTH).astype(int)
+
+
+def make(folder, rng, rows, draw=short_lengths):
+    lengths = draw(rng, rows)
     np.savez(folder / "rows.npz", lengths=lengths, tokens=rng.integers(1, 50_000, lengths.sum(), np.int32))
 
 
@@ -42,25 +54,62 @@ def tf_buckets(folder, prefetch):
     return (batches.prefetch(tf.data.AUTOTUNE) if prefetch else batches).__iter__
 
 
-def infeed_packs(folder, split=False):
-    return infeed_rows(folder).pack(PACKED_LENGTH, split=split).batch(PACKED_BATCH).__iter__
+def infeed_packs(folder, **options):
+    return infeed_rows(folder).pack(PACKED_LENGTH, **options).batch(PACKED_BATCH).__iter__
+
+
+def grain_rows(folder):
+    import grain
+
+    source = grain.MapDataset.source([{"tokens": tokens} for tokens in load(folder)])
+    return source.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
 
 
 def grain_packs(folder, packer, **options):
     import grain
 
-    source = grain.MapDataset.source([{"tokens": tokens} for tokens in load(folder)])
-    rows = source.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+    rows = grain_rows(folder)
     packed = getattr(grain.experimental, packer)(rows, length_struct={"tokens": PACKED_LENGTH}, **options)
     return packed.batch(PACKED_BATCH).__iter__
+
+
+def _length(row):
+    return len(row["tokens"])
+
+
+def infeed_by_size(folder):
+    return infeed_rows(folder).batch_by_size(BATCH_TOKENS, _length, buffer_size=SORTED_ROWS, seed=0).__iter__
+
+
+def grain_by_size(folder):
+    """Grain has no such operator, so a function makes the same batches from each buffer."""
+    import grain
+
+    class Cut(grain.experimental.FlatMapTransform):
+        max_fan_out = SORTED_ROWS
+
+        def flat_map(self, rows):
+            rows, batches = sorted(rows, key=_length, reverse=True), []
+            while rows:
+                width = _length(rows[0])
+                batch = np.zeros((min(BATCH_TOKENS // width, len(rows)), width), np.int32)
+                for line, row in zip(batch, rows, strict=False):
+                    line[: _length(row)] = row["tokens"]
+                batches.append({"tokens": batch})
+                del rows[: len(batch)]
+            random.shuffle(batches)
+            return batches
+
+    buffers = grain_rows(folder).batch(SORTED_ROWS, batch_fn=list)
+    return grain.experimental.FlatMapIterDataset(buffers, Cut()).__iter__
 
 
 def _tokens(batch):
     return np.asarray(batch["tokens"]).sum(dtype=np.int64)
 
 
-def _packing(name, sides, suite):
-    return Workload(
+def _packing(name, sides, suite, **changes):
+    workload = Workload(
         name=name,
         data="packed-sequences",
         make=partial(make, rows=30_000),
@@ -71,9 +120,17 @@ def _packing(name, sides, suite):
         required=5,
         suite=suite,
     )
+    return replace(workload, **changes)
 
 
 _first_fit = partial(grain_packs, packer="FirstFitPackIterDataset", shuffle_bins=False)
+_best_fit = partial(grain_packs, packer="BestFitPackIterDataset", shuffle_bins=False)
+_best_fit_sides = {
+    "infeed": partial(infeed_packs, bins=64),
+    "Grain: first fit, 64 bins": partial(_first_fit, num_packing_bins=64),
+    "Grain: best fit, 64 bins": partial(_best_fit, num_packing_bins=64),
+}
+_chats = {"data": "chat-sequences", "make": partial(make, rows=30_000, draw=chat_lengths)}
 WORKLOADS = [
     Workload(
         name="bucket",
@@ -105,5 +162,16 @@ WORKLOADS = [
             "Grain": partial(grain_packs, packer="ConcatThenSplitIterDataset"),
         },
         "variants",
+    ),
+    _packing("pack-bins", _best_fit_sides, "variants", required=50),
+    _packing("pack-chat", _best_fit_sides, "variants", required=50, **_chats),
+    Workload(
+        name="by-size",
+        sides={"infeed": infeed_by_size, "Grain": grain_by_size},
+        rows=lambda batch: len(batch["tokens"]),
+        checksum=lambda batch: _tokens(batch) + batch["tokens"].size,
+        against=("Grain",),
+        suite="variants",
+        **_chats,
     ),
 ]

@@ -16,6 +16,7 @@ from infeed.formats.example.encoder import encode_example
 from infeed.formats.example.features import FixedLenFeature, FixedLenSequenceFeature, VarLenFeature
 from infeed.formats.tfrecord.reader import TFRecordWriter
 from infeed.image import CenterCrop, RandomCrop, RandomResizedCrop
+from infeed.ops.pack.offsets import cu_seqlens
 from infeed.options import AUTOTUNE, AutoShardPolicy, DistributeOptions, Options
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY
 from infeed.runtime.metrics.trace import trace
@@ -55,6 +56,7 @@ __all__ = [
     "TfdsDataset",
     "VarLenFeature",
     "WorkerError",
+    "cu_seqlens",
     "distribute",
     "distribute_from_function",
     "encode_example",

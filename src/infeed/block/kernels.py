@@ -58,7 +58,8 @@ def measure(
 
 
 @inline
-def _fill(target: int, nbytes: int, value: Array, uniform: bool) -> None:
+def fill_with(target: int, nbytes: int, value: Array, uniform: bool) -> None:
+    """Repeat the bytes `value` at the address `target`. `uniform` says that they are all the same."""
     if uniform:
         memset(target, value[0], nbytes)
     elif nbytes:
@@ -106,9 +107,9 @@ def pad(
                 prefetch_row(sources[row + _ROWS_AHEAD], run)
             if outer == 0:
                 memcpy(target + gap * left, sources[row], run)
-                _fill(target if left else target + run, gap, value, uniform)
+                fill_with(target if left else target + run, gap, value, uniform)
                 continue
-            _fill(target, slot, value, uniform)
+            fill_with(target, slot, value, uniform)
             runs = np.int64(run > 0)
             for axis in range(outer):
                 runs *= shapes[row, axis]

@@ -29,7 +29,7 @@ class Padding:
     left: bool = False
 
 
-def padding_item(value: Any, dtype: Any, field: str) -> Any:
+def padding_item(value: Any, dtype: Any, field: str, what: str = "padding value") -> Any:
     """The padding value as one item of the field; TypeError if the field cannot hold it."""
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
@@ -43,7 +43,7 @@ def padding_item(value: Any, dtype: Any, field: str) -> Any:
     elif isinstance(value, dtype):
         return value
     name = getattr(dtype, "__name__", dtype)
-    raise TypeError(f"the padding value for {field} must be a scalar that {name} holds exactly, not {value!r}")
+    raise TypeError(f"the {what} for {field} must be a scalar that {name} holds exactly, not {value!r}")
 
 
 @dataclass(frozen=True)

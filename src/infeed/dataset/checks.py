@@ -107,6 +107,17 @@ def pack_length(value: Any) -> int:
     return integer("length", value, 1, 2**31 - 1)
 
 
+def numbers_by_field(name: str, given: Any) -> Any:
+    """Return None, a Python number, or a dict of those."""
+
+    def number(value: Any) -> Any:
+        if value is not None and (np.ndim(value) or np.asarray(value).dtype.kind not in "biufc"):
+            raise TypeError(f"{name} must be a number, or a dict with a number for a field, not {given!r}")
+        return None if value is None else np.asarray(value).item()
+
+    return {key: number(each) for key, each in given.items()} if isinstance(given, Mapping) else number(given)
+
+
 def range_fits(values: range, dtype: Any) -> bool:
     ends = values[0], values[-1]
     if max(abs(ends[0]), abs(ends[1]), abs(ends[1] - ends[0]) + 1) >= 2**63:

@@ -31,17 +31,21 @@ from infeed.ops.batch.collate import ByFunction, Pad, Stack
 from infeed.ops.batch.ragged import KeepRagged, RaggedBatch
 from infeed.ops.batch.rebatch import Rebatch, SplitBatches
 from infeed.ops.batch.unbatch import Unbatch
+from infeed.ops.bucket.by_size import BatchBySize
 from infeed.ops.bucket.node import Bucket
 from infeed.ops.cache.node import Cache
 from infeed.ops.combine.choose import Choose, choice_weights
 from infeed.ops.combine.concatenate import Concatenate
 from infeed.ops.combine.repeat import Repeat
 from infeed.ops.combine.sample import Sample, checked_weights
+from infeed.ops.combine.sample_by_size import SampleBySize
 from infeed.ops.combine.zip import Zip
 from infeed.ops.interleave.node import DEFAULT_CYCLE_LENGTH, FlatMap, Interleave
 from infeed.ops.map.map import BatchedMap, Map, SignatureCheck
 from infeed.ops.map.random_map import RandomMap
 from infeed.ops.map.stateful_map import StatefulMap
+from infeed.ops.pack.best_fit import BestFitPack
+from infeed.ops.pack.inputs import PackInputs
 from infeed.ops.pack.node import Pack
 from infeed.ops.prefetch import Prefetch
 from infeed.ops.resample import RejectionResample, checked_shares
@@ -321,12 +325,15 @@ class Dataset:
         stop_on_empty_dataset: bool = False,
         rerandomize_each_iteration: bool | None = True,
         name: str | None = None,
+        *,
+        size_fn: Callable[..., Any] | None = None,
     ) -> "Dataset":
         """Draw each row from one of `datasets`, with chances in proportion to `weights`, by default equal.
 
         Each dataset keeps its order. When one ends, the others go on, unless `stop_on_empty_dataset`.
         `weights` may be a dataset with a vector for each draw, and then the mixture ends with it.
         `datasets` and `weights` may be dicts with the same keys.
+        With `size_fn`, which gives a row's number of tokens, the weights are shares of tokens, not of rows.
 
         >>> mixed = Dataset.sample_from_datasets([Dataset.range(2), Dataset.range(10, 13)], [1, 3], seed=0)
         >>> sorted(int(x) for x in mixed)
@@ -344,7 +351,12 @@ class Dataset:
             inputs = [each for each, weight in zip(inputs, given, strict=True) if weight]
             shares = tuple(given[given > 0].tolist())
         rerandomize = rerandomize_each_iteration is None or bool(rerandomize_each_iteration)
-        plan = Sample(
+        node: Callable[..., Node] = Sample
+        if size_fn is not None:
+            if shares is None:
+                raise ValueError("size_fn needs fixed weights, not a dataset of them")
+            node = partial(SampleBySize, function=checks.function("size_fn", size_fn))
+        plan = node(
             inputs=tuple(each.plan for each in inputs),
             weights=shares,
             seed=checks.seed(seed),
@@ -1023,20 +1035,63 @@ class Dataset:
             name=name,
         )
 
+    def batch_by_size(
+        self,
+        max_size: int,
+        length_fn: Callable[..., Any],
+        *,
+        buffer_size: int = 1000,
+        seed: int | None = None,
+        batch_size_multiple: int = 1,
+        padding_values: Any = None,
+        pad_to_multiple_of: int | None = None,
+        padding_side: str = "right",
+        name: str | None = None,
+    ) -> "Dataset":
+        """Make padded batches in which the number of rows times the longest length is at most `max_size`.
+
+        Each `buffer_size` rows are sorted by `length_fn` and cut into batches, which come in a random order.
+        A batch's number of rows is rounded down to `batch_size_multiple`, unless it has fewer. Padding is as in
+        `padded_batch`. A row that is longer than `max_size` is an error.
+
+        >>> rows = Dataset.from_tensor_slices([[1], [2, 3, 4], [5, 6], [7]])
+        >>> sorted(batch.tolist() for batch in rows.batch_by_size(6, len))
+        [[[1], [7]], [[2, 3, 4], [5, 6, 0]]]
+        """
+        return self._then(
+            BatchBySize,
+            function=checks.function("length_fn", length_fn),
+            max_size=checks.integer("max_size", max_size, 1, 2**63 - 1),
+            buffer_size=checks.integer("buffer_size", buffer_size, 1),
+            size_multiple=checks.integer("batch_size_multiple", batch_size_multiple, 1),
+            seed=checks.seed(seed),
+            collate=self._padding(None, padding_values, pad_to_multiple_of, padding_side),
+            name=name,
+            random=True,
+        )
+
     def pack(
         self,
         length: int | Mapping[Any, int],
         *,
+        bins: int = 1,
+        padding_values: Any = 0,
+        truncate: bool = False,
+        eos: Any = None,
         split: bool = False,
         drop_remainder: bool = False,
         name: str | None = None,
     ) -> "Dataset":
-        """Join dicts of 1-D arrays, in order, into rows of `length`, which may be a dict by field.
+        """Join dicts of 1-D arrays into rows of `length`, which may be a dict by field.
 
-        A row ends when the next input does not fit, and is padded with zeros. With `split`, that input is
-        cut to fill the row; without, an input above `length` is an error. Each field gains
-        `<field>_segment_ids` (from 1; 0 is padding) and `<field>_positions` (from 0 in each segment).
-        `drop_remainder` drops the last row unless it is full.
+        Each input goes into the fullest of `bins` open rows that has room; one bin keeps the inputs' order.
+        Each field gains `<field>_segment_ids` (from 1; 0 is padding) and `<field>_positions` (from 0 in each
+        segment). `padding_values` may be a dict that names some fields. `eos` is appended to each input; with
+        several fields, it is a dict that has a value, or None, for each.
+
+        An input above `length` is an error, unless `truncate` shortens it or `split` cuts it into pieces. With
+        one bin, `split` also cuts whichever input does not fit, so that rows are full. `drop_remainder` drops
+        the rows that are still open at the end.
 
         >>> rows = Dataset.from_tensor_slices({"x": [[5, 6], [7], [8, 9]]}).pack(4)
         >>> [(row["x"].tolist(), row["x_segment_ids"].tolist()) for row in rows]
@@ -1047,9 +1102,21 @@ class Dataset:
             if isinstance(length, Mapping)
             else checks.pack_length(length)
         )
-        return validated(
-            self._then(Pack, length=lengths, split=bool(split), drop_remainder=bool(drop_remainder), name=name)
+        bins, eos = checks.integer("bins", bins, 1, checks.MOST_PARTS), checks.numbers_by_field("eos", eos)
+        if truncate and split:
+            raise ValueError("pass truncate=True or split=True, not both")
+        inputs, early = self, bool(split) and bins > 1
+        if bins > 1 or truncate or eos is not None:
+            inputs = self._then(PackInputs, length=lengths, eos=eos, truncate=bool(truncate), split=early)
+        packed = inputs._then(
+            Pack if bins == 1 else partial(BestFitPack, bins=bins),
+            length=lengths,
+            split=bool(split) and not early,
+            drop_remainder=bool(drop_remainder),
+            padding=checks.numbers_by_field("padding_values", padding_values) or None,
+            name=name,
         )
+        return validated(packed)
 
     def cache(
         self, filename: PathLike = "", name: str | None = None, *, version: str | None = None

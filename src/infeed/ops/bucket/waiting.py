@@ -3,14 +3,15 @@
 The state is a list of stretches of the input, and the bucket of each waiting row. A stretch is the input's
 state before a waiting row, that row's number, and the distances from each waiting row to the next. The last
 distance of all leads to the first unread row. A long gap starts a new stretch, so that a stray row in a rare
-bucket does not make a restore read everything since.
+bucket does not make a restore read everything since. In either list, a pair is a value and its count.
 """
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -77,6 +78,15 @@ def ready_groups(buckets: Indices, full: Indices | None, most: int) -> tuple[Ind
     return by_bucket[starts[first].repeat(sizes[first]) + counting(sizes[first])], sizes[first]
 
 
+def _with_runs(values: Array) -> list[Any]:
+    runs = [(value, len(list(run))) for value, run in groupby(values.tolist())]
+    return [item for value, count in runs for item in ([[value, count]] if count > 2 else [value] * count)]
+
+
+def _without_runs(items: list[Any]) -> list[int]:
+    return [value for item in items for value in ([item[0]] * item[1] if isinstance(item, list) else [item])]
+
+
 @dataclass(slots=True)
 class _Chunk:
     """Rows that came in one block. `before` has the state before each row of that block."""
@@ -96,8 +106,10 @@ class WaitingRows:
     `numbers` ascend, and `buckets` go with them. `read` counts the input's rows, and `mark` follows them.
     """
 
-    def __init__(self, source: Node, long_gap: float) -> None:
+    def __init__(self, source: Node, long_gap: float, *, runs: bool = False) -> None:
+        """With `runs`, states are shorter where neighbouring rows tend to wait in the same bucket."""
         self._source, self._long_gap = source, long_gap
+        self._listed: Callable[[Array], list[Any]] = _with_runs if runs else lambda values: values.tolist()
         self.numbers: Indices = np.empty(0, np.int64)
         self.buckets: Indices = np.empty(0, np.int64)
         self.read = 0
@@ -110,13 +122,13 @@ class WaitingRows:
         """Open the input, read the waiting rows again, and give its reader at the first unread row."""
         stretches, buckets = state or ([(None, 0, [])], [])
         for index, (input_state, first, distances) in enumerate(stretches, 1):
-            numbers, last = np.cumsum([first, *distances]), index == len(stretches)
+            numbers, last = np.cumsum([first, *_without_runs(distances)]), index == len(stretches)
             # No order log: a row may wait for ever, and would keep all the choices made since.
             with context._replace(replayed=True, order_log=None).open(self._source, input_state) as reader:
                 self.read, self.mark = first, reader.mark
                 self._replay(reader, numbers, int(numbers[-1]) + (not last))
                 if last:
-                    self.buckets = np.array(buckets, np.int64)
+                    self.buckets = np.array(_without_runs(buckets), np.int64)
                     yield reader
 
     def _replay(self, reader: Reader, numbers: Indices, end: int) -> None:
@@ -195,7 +207,7 @@ class WaitingRows:
 
     def describer(self) -> Describe:
         """Return a function that makes states for the rows that wait now, without holding on to those rows."""
-        starts, long_gap = list(self._chunks), self._long_gap
+        starts, long_gap, listed = list(self._chunks), self._long_gap, self._listed
         befores = [chunk.before for chunk in self._chunks.values()]
 
         def describe(numbers: Indices, buckets: Array, read: int, mark: LazyState) -> State:
@@ -207,7 +219,7 @@ class WaitingRows:
                 first = int(stretch[0])
                 owner = bisect_right(starts, first) - 1
                 before = mark() if first == read else befores[owner].after(first - starts[owner])
-                stretches.append([before, first, np.diff(stretch).tolist()])
-            return [stretches, buckets.tolist()]
+                stretches.append([before, first, listed(np.diff(stretch))])
+            return [stretches, listed(buckets)]
 
         return describe

@@ -1,16 +1,17 @@
-"""The fields of packing: what its inputs must be, and how pieces of them become rows."""
+"""The fields of packing: what its inputs must be, and the arguments that have a value for each."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from infeed.block.arrays import Indices, address_of
-from infeed.block.columns import Column, Dense, Objects, Ragged, join
-from infeed.block.memory import HOST, Memory
-from infeed.block.stacking import BadRow, Padding, Stacker
-from infeed.block.structure import LEAF, Structure, dict_of
+from infeed.block.arrays import Array, Indices
+from infeed.block.block import Block
+from infeed.block.columns import Column, Dense, Objects, Ragged
+from infeed.block.spec import Spec, TensorSpec
+from infeed.block.stacking import BadRow, padding_item
+from infeed.block.structure import LEAF, Structure, dict_of, flatten
+from infeed.ops.batch.expanding import Parts
 
 Length = int | Mapping[Any, int]
 COUNTER_DTYPE = np.dtype(np.int32)
@@ -61,36 +62,58 @@ def by_address(column: Column) -> Ragged | Objects:
     return column.ragged() if isinstance(column, Dense) else column
 
 
-def filled(pieces: Column, ends: Indices, width: int, field: str, memory: Memory) -> Sequence[Column]:
-    """The values, segment ids and positions of rows that end before the pieces `ends`.
+def measured(rows: Block, length: Length, *, must_fit: bool, others: Structure | None = None) -> Parts:
+    """Return the fields in sorted order, and a line with their lengths for each row.
 
-    Raises `BadRow` for the first of these rows in which no dtype holds all the values.
+    Raises `BadRow` for the first row that cannot be packed, or not with rows that have the structure `others`.
     """
-    from infeed.ops.pack import kernels
-
-    pieces = by_address(pieces)
-    if isinstance(pieces, Objects):
-        rows = []
-        for row, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
-            alike = _promoted(pieces.slice(start, stop), field, row)
-            rows.append(filled(alike, np.array([stop - start]), width, field, memory))
-        return [join(columns) for columns in zip(*rows, strict=True)]
-    values, ids, positions = (
-        memory.empty(len(ends) * width, dtype).reshape(-1, width)
-        for dtype in (pieces.dtype, COUNTER_DTYPE, COUNTER_DTYPE)
-    )
-    sources, sizes = np.ascontiguousarray(pieces.addresses), np.ascontiguousarray(pieces.shapes[:, 0])
-    kernels.fill(sources, sizes, ends, address_of(values), values.itemsize, ids, positions)
-    return [Dense(values), Dense(ids), Dense(positions)]
-
-
-def _promoted(pieces: Objects, field: str, row: int) -> Ragged:
-    """The pieces of one row, in the dtype that a batch of them would have."""
+    structure = rows.structure
     try:
-        (stacked,) = Stacker(field, Padding(), HOST)(pieces, np.array([len(pieces)])).rows()
-    except BadRow:
-        dtypes = " and ".join(sorted({str(piece.dtype) for piece in pieces.array}))
-        error = TypeError(f"{field} has {dtypes} values in one packed row, and no dtype holds them all")
-        raise BadRow(row, error) from None
-    whole = Dense(stacked).ragged()
-    return whole.viewed(whole.addresses, lengths_of(pieces, field)[:, None])
+        if others is not None and set(structure.paths()) != set(others.paths()):
+            raise ValueError(f"the row has {structure}, but those packed with it have {others}")
+        limits_of(structure, length)
+    except ValueError as error:
+        raise BadRow(0, error) from None
+    by_key = dict(zip(structure.keys, rows.columns, strict=True))
+    keys = sorted(by_key, key=repr)
+    structure = structure._replace(keys=tuple(keys))
+    columns = [by_key[key] for key in keys]
+    lengths = np.stack(list(map(lengths_of, columns, structure.fields())), axis=1)
+    limits = np.array(limits_of(structure, length))
+    if must_fit and (lengths > limits).any():
+        row, field = np.argwhere(lengths > limits)[0]
+        message = (
+            f"{structure.fields()[field]} has length {lengths[row, field]}, above the packed length "
+            f"{limits[field]}: pass truncate=True or split=True"
+        )
+        raise BadRow(row, ValueError(message))
+    return structure, columns, lengths
+
+
+def sequence_specs(spec: Spec, length: Length) -> tuple[Structure, list[TensorSpec]]:
+    """Return the structure and the leaves of the inputs' spec; ValueError if such inputs cannot be packed."""
+    structure, leaves = flatten(spec)
+    limits_of(structure, length)
+    for field, leaf in zip(structure.fields(), leaves, strict=True):
+        if len(leaf.shape) != 1 or not isinstance(leaf.dtype, np.dtype):
+            raise not_a_sequence(field, leaf)
+    return structure, leaves
+
+
+def per_field(structure: Structure, given: Any, argument: str) -> list[Any]:
+    """Return a value for each field, from one for all or from a dict. A field that it leaves out gets None."""
+    if not isinstance(given, dict):
+        return [given] * len(structure.keys)
+    if not given.keys() <= set(structure.keys):
+        raise ValueError(f"pack has {argument} for {list(given)}, but the element has {structure}")
+    return [given.get(key) for key in structure.keys]
+
+
+def item_bytes(value: Any, dtype: np.dtype[Any], field: str, what: str = "padding value") -> Array:
+    """Return the bytes of `value`, or of zero for None, as an item of the field."""
+    return np.frombuffer(padding_item(value, dtype, field, what).tobytes(), np.uint8)
+
+
+def in_order(given: Any) -> Any:
+    """Return an argument as states show it: a dict is sorted."""
+    return dict(sorted(given.items(), key=repr)) if isinstance(given, Mapping) else given

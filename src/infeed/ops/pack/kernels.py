@@ -1,7 +1,14 @@
-"""The greedy loop of packing, and the copy that carries it out."""
+"""The loops that decide what goes into each packed row, and the copies that carry that out."""
+
+import numpy as np
 
 from infeed.block.arrays import Array, Indices
-from infeed.block.jit import kernel, memcpy, memset
+from infeed.block.jit import kernel, memcpy, prefetch
+from infeed.block.kernels import fill_with
+
+# An open row is overdue once this many times the waiting inputs have been read since its first.
+_PATIENCE = 16
+_PREFETCHED_BYTES = 1 << 13
 
 
 @kernel
@@ -55,22 +62,120 @@ def arrange(
 
 
 @kernel
+def best_fit(
+    lengths: Indices,
+    numbers: Indices,
+    limits: Indices,
+    most: int,
+    held: int,
+    bins: Indices,
+    gone: Indices,
+    ends: Indices,
+    closers: Indices,
+) -> int:
+    """Give a bin to each input from `held` on, with at most `most` left open. Returns how many were closed.
+
+    Closed bin r has the inputs `gone[ends[r - 1] : ends[r]]`, and was closed by input `closers[r]`. Saved
+    states depend on these choices, so they never change. None depends on which number a bin has.
+    """
+    fields, whole = len(limits), limits.sum()
+    slots = min(most, len(bins)) + 1
+    for index in range(held):
+        slots = max(slots, bins[index] + 1)
+    # The open bins, oldest first, and then the free ones. Each has a linked list of its inputs.
+    order, firsts, lasts = np.empty(slots, np.int64), np.full(slots, -1), np.empty(slots, np.int64)
+    following = np.empty(len(bins), np.int64)
+    used, total = np.zeros((slots, fields), np.int64), np.zeros(slots, np.int64)
+    count = closed = done = 0
+    for index in range(len(bins)):
+        if index == held:
+            free = count
+            for slot in range(slots):
+                if firsts[slot] < 0:
+                    order[free] = slot
+                    free += 1
+        if index >= held:
+            size, fullest, place = 0, -1, count
+            for field in range(fields):
+                size += lengths[index, field]
+            for each in range(count):
+                if fullest < total[order[each]] <= whole - size:
+                    fits = True
+                    for field in range(fields):
+                        fits &= used[order[each], field] + lengths[index, field] <= limits[field]
+                    if fits:
+                        fullest, place = total[order[each]], each
+            bins[index] = order[place]
+        own = bins[index]
+        if firsts[own] < 0:
+            firsts[own], order[count] = index, own
+            count += 1
+        else:
+            following[lasts[own]] = index
+        lasts[own], following[index] = index, -1
+        for field in range(fields):
+            used[own, field] += lengths[index, field]
+            total[own] += lengths[index, field]
+        if index < held:
+            continue
+        if total[own] < whole:
+            place = 0
+            if numbers[index] - numbers[firsts[order[0]]] <= _PATIENCE * max(index + 1 - done, most):
+                if count <= most:
+                    continue
+                for each in range(count):
+                    if total[order[each]] > total[order[place]]:
+                        place = each
+        own = order[place]
+        while firsts[own] >= 0:
+            gone[done], firsts[own] = firsts[own], following[firsts[own]]
+            done += 1
+        count -= 1
+        for each in range(place, count):
+            order[each] = order[each + 1]
+        order[count], used[own], total[own] = own, 0, 0
+        ends[closed], closers[closed] = done, index
+        closed += 1
+    return closed
+
+
+@kernel
+def append(sources: Indices, sizes: Indices, target: int, item: Array) -> None:
+    """Copy sequences end to end to the address `target`, each followed by the bytes `item`."""
+    for row in range(len(sources)):
+        nbytes = sizes[row] * len(item)
+        memcpy(target, sources[row], nbytes)
+        memcpy(target + nbytes, item.ctypes.data, len(item))
+        target += nbytes + len(item)
+
+
+@kernel
 def fill(
-    sources: Indices, sizes: Indices, ends: Indices, target: int, itemsize: int, ids: Array, positions: Array
+    sources: Indices, sizes: Indices, ends: Indices, target: int, padding: Array, ids: Array, positions: Array
 ) -> None:
-    """Copy one field's pieces into the rows at the address `target`, and number them. The rest is zero."""
+    """Copy one field's pieces into the rows at the address `target`, and number them.
+
+    The rest of a row repeats the bytes `padding`, and is numbered 0.
+    """
+    itemsize, uniform = len(padding), True
+    for byte in padding:
+        uniform &= byte == padding[0]
     width, first = ids.shape[1], 0
     for row in range(len(ends)):
         used = 0
         for piece in range(first, ends[row]):
             size = sizes[piece]
             memcpy(target + used * itemsize, sources[piece], size * itemsize)
+            if piece + 1 < len(sizes):
+                # The next piece comes from memory while this one is numbered.
+                for offset in range(0, min(sizes[piece + 1] * itemsize, _PREFETCHED_BYTES), 64):
+                    prefetch(sources[piece + 1] + offset)
             ids[row, used : used + size] = piece - first + 1
             counted = positions[row, used : used + size]
             for index in range(size):
                 counted[index] = index
             used += size
-        memset(target + used * itemsize, 0, (width - used) * itemsize)
+        fill_with(target + used * itemsize, (width - used) * itemsize, padding, uniform)
         ids[row, used:] = 0
         positions[row, used:] = 0
         target += width * itemsize

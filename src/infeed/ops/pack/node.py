@@ -7,7 +7,6 @@ rows that have gone ahead.
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -19,11 +18,11 @@ from infeed.block.columns import Column, join
 from infeed.block.origins import rekeyed
 from infeed.block.positions import LazyState, Positions, State, StateAfter, fixed
 from infeed.block.spec import Spec, TensorSpec
-from infeed.block.stacking import BadRow
-from infeed.block.structure import LEAF, flatten
+from infeed.block.stacking import padding_item
+from infeed.block.structure import LEAF
 from infeed.ops.batch.expanding import Parts, split_rows
-from infeed.ops.batch.grouping import with_errors
 from infeed.ops.pack import fields
+from infeed.ops.pack.filling import Filler
 from infeed.plan.context import Context
 from infeed.plan.node import (
     INFINITE_CARDINALITY,
@@ -36,15 +35,22 @@ from infeed.plan.stream import Stream
 
 
 class Pack(Operator):
+    """Packs its inputs in order. `padding` is a value for all the fields, or a dict; None is zero."""
+
     kind = "pack"
 
     length: fields.Length
     split: bool
     drop_remainder: bool
+    padding: Any = None
 
     def arguments(self) -> dict[str, Any]:
-        length = self.length if isinstance(self.length, int) else dict(sorted(self.length.items(), key=repr))
-        return {"length": length, "split": self.split or None, "drop_remainder": self.drop_remainder or None}
+        return {
+            "length": fields.in_order(self.length),
+            "split": self.split or None,
+            "drop_remainder": self.drop_remainder or None,
+            "padding_values": fields.in_order(self.padding),
+        }
 
     def properties(self) -> Properties:
         rows = self.input.cardinality
@@ -52,11 +58,11 @@ class Pack(Operator):
         return Properties(zero_or_endless(rows), None, not self.drop_remainder or rows == INFINITE_CARDINALITY)
 
     def spec(self, of: SpecOf) -> Spec:
-        structure, leaves = flatten(of(self.input))
+        structure, leaves = fields.sequence_specs(of(self.input), self.length)
         limits, packed = fields.limits_of(structure, self.length), []
-        for field, leaf, limit in zip(structure.fields(), leaves, limits, strict=True):
-            if len(leaf.shape) != 1 or not isinstance(leaf.dtype, np.dtype):
-                raise fields.not_a_sequence(field, leaf)
+        paddings = fields.per_field(structure, self.padding, "padding_values")
+        for field, leaf, limit, padding in zip(structure.fields(), leaves, limits, paddings, strict=True):
+            padding_item(padding, leaf.dtype, field)
             counter = TensorSpec((limit,), fields.COUNTER_DTYPE)
             packed += [TensorSpec((limit,), leaf.dtype), counter, counter]
         return fields.packed_structure(structure.keys).build(packed)
@@ -67,7 +73,8 @@ class Pack(Operator):
 
 class _Packing:
     def __init__(self, node: Pack, context: Context) -> None:
-        self._node, self._context, self._sizer = node, context, context.sizer()
+        self._node, self._context = node, context
+        self._filler = Filler(context, node.length, node.padding)
         # The fields in sorted order, as states list them, and in the order that the inputs have.
         self._structure = self._shown = LEAF
         self._limits: Indices = np.empty(0, np.int64)
@@ -96,28 +103,8 @@ class _Packing:
             yield from self._rows(self._open, np.array([len(self._open[0])]), self._origin, positions)
 
     def _checked(self, rows: Block, _first: int) -> Parts:
-        """The fields in sorted order, and their lengths."""
-        structure = rows.structure
-        try:
-            if self._open and set(structure.paths()) != set(self._structure.paths()):
-                raise ValueError(f"the row has {structure}, but those packed with it have {self._structure}")
-            fields.limits_of(structure, self._node.length)
-        except ValueError as error:
-            raise BadRow(0, error) from None
-        by_key = dict(zip(structure.keys, rows.columns, strict=True))
-        keys = sorted(by_key, key=repr)
-        structure = structure._replace(keys=tuple(keys))
-        columns = [by_key[key] for key in keys]
-        lengths = np.stack(list(map(fields.lengths_of, columns, structure.fields())), axis=1)
-        limits = np.array(fields.limits_of(structure, self._node.length))
-        if not self._node.split and (lengths > limits).any():
-            row, field = np.argwhere(lengths > limits)[0]
-            message = (
-                f"{structure.fields()[field]} has length {lengths[row, field]}, above the packed length "
-                f"{limits[field]}: truncate it, or pass split=True"
-            )
-            raise BadRow(row, ValueError(message))
-        return structure, columns, lengths
+        others = self._structure if self._open else None
+        return fields.measured(rows, self._node.length, must_fit=not self._node.split, others=others)
 
     def _add(self, rows: Block, parts: Parts, before: LazyState, taken: list[int]) -> Stream:
         from infeed.ops.pack import kernels
@@ -135,9 +122,10 @@ class _Packing:
         befores = Positions.joined([Positions.of(lambda _: before(), 1), rows.positions])
         cursor = np.array([0, *(taken or [0] * len(columns))])
         while cursor[0] < len(lengths):
-            most = len(lengths) - cursor[0] + self._sizer.rows
+            wanted = self._filler.wanted
+            most = len(lengths) - cursor[0] + wanted
             owners, (starts, sizes) = np.empty(most, np.int64), np.empty((2, most, len(columns)), np.int64)
-            ends, cursors = np.empty(self._sizer.rows, np.int64), np.empty((self._sizer.rows, len(cursor)), int)
+            ends, cursors = np.empty(wanted, np.int64), np.empty((wanted, len(cursor)), int)
             count, closed = kernels.arrange(
                 lengths, self._limits, self._node.split, cursor, owners, starts, sizes, ends, cursors
             )
@@ -158,27 +146,8 @@ class _Packing:
                 yield from self._rows(pieces, ends[:closed], packed[:closed], _positions(start_of, closed))
 
     def _rows(self, pieces: Sequence[Column], ends: Indices, origins: Indices, positions: Positions) -> Stream:
-        try:
-            block = self._filled([piece.slice(0, int(ends[-1])) for piece in pieces], ends, origins)
-        except BadRow as bad:
-            if len(ends) == 1:
-                yield with_errors(self._context, Block(LEAF, [], origins, positions), bad.error)
-                return
-            for row, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
-                own, end = [piece.slice(start, stop) for piece in pieces], np.array([stop - start])
-                yield from self._rows(own, end, origins[row : row + 1], positions.slice(row, row + 1))
-            return
-        self._sizer.update(len(block), block.nbytes)
-        yield block.at(positions)
-
-    def _filled(self, pieces: Sequence[Column], ends: Indices, origins: Indices) -> Block:
-        columns: list[Column] = []
-        for key, field in zip(self._shown.keys, self._shown.fields(), strict=True):
-            index = self._structure.keys.index(key)
-            columns += fields.filled(
-                pieces[index], ends, int(self._limits[index]), field, self._context.run.memory
-            )
-        return Block(fields.packed_structure(self._shown.keys), columns, origins)
+        shown = [pieces[self._structure.keys.index(key)] for key in self._shown.keys]
+        return self._filler.rows(self._shown, shown, ends, origins, positions)
 
 
 def _start_at(befores: Positions, held: int, cursors: Indices, row: int) -> State:
