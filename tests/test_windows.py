@@ -49,6 +49,20 @@ CASES = {
         lambda rows: [row for window in sliding(rows, 3, 2) for row in window[1:]],
         has_length=False,
     ),
+    "window to filtered rows": Case(
+        lambda d: d.window(3, 2).flat_map(lambda w: w.filter(third)),
+        lambda rows: [row for window in sliding(rows, 3, 2) for row in window if third(row)],
+        has_length=False,
+    ),
+    "window to pairs": Case(
+        lambda d: d.window(5, 2).flat_map(
+            lambda w: Dataset.zip(w.shard(2, 0), w.take(4).batch(2).map(np.negative))
+        ),
+        lambda rows: [
+            pair for w in sliding(rows, 5, 2) for pair in zip(w[::2], sliding(-w[:4], 2, 2), strict=False)
+        ],
+        has_length=False,
+    ),
     "batch with shift": Case(lambda d: d.batch(4, shift=2), lambda rows: sliding(rows, 4, 2)),
     "batch with gaps": Case(lambda d: d.batch(1, True, shift=4), lambda rows: sliding(rows, 1, 4)),
     "group to batches": Case(
@@ -103,6 +117,19 @@ def test_a_function_that_only_batches_is_called_once_for_each_size():
 def test_a_function_that_looks_at_its_rows_is_called_for_each_window():
     dataset = Dataset.range(6).window(2).flat_map(lambda w: w.batch(2 if next(iter(w)) != 2 else 1))
     assert lists(dataset) == [[0, 1], [2], [3], [4, 5]]
+
+
+def test_a_map_that_keeps_its_window_gets_the_right_one():
+    dataset = Dataset.range(6).window(2).flat_map(lambda w: w.map(lambda x: x * sum(w)))
+    assert list(dataset) == [0, 1, 10, 15, 36, 45]
+
+
+def test_a_map_that_fails_in_a_window_loses_only_its_row():
+    def build():
+        return Dataset.range(12).window(3).flat_map(lambda w: w.map(lambda x: {}[x] if x == 7 else x).batch(2))
+
+    assert lists(build().ignore_errors(False)) == [[0, 1], [2], [3, 4], [5], [6, 8], [9, 10], [11]]
+    assert_resumes_everywhere(build)
 
 
 def test_a_function_may_return_another_window():

@@ -1,4 +1,4 @@
-"""Windows, scans and tf.data's other small operators, each with the same code on both sides where that can be."""
+"""Windows, scans and tf.data's other small operators, with the same code on both sides."""
 
 from functools import partial
 
@@ -29,9 +29,14 @@ def shifted_batches(data, folder):
 
 
 def window_rows(data, folder):
-    """A function that does more than batch, and so runs for each window."""
     each = slices(data, folder, "series").take(ROWS // 10).window(WINDOW, shift=1, drop_remainder=True)
-    return each.flat_map(lambda window: window.skip(1).batch(WINDOW)).batch(BATCH)
+    return each.flat_map(lambda window: window.skip(1).batch(WINDOW).map(lambda x: x + 1)).batch(BATCH)
+
+
+def filtered_windows(data, folder):
+    """The rows decide what this function gives, so infeed cannot run it on many windows at once."""
+    each = slices(data, folder).take(ROWS // 50).window(WINDOW, shift=1)
+    return each.flat_map(lambda window: window.filter(lambda x: x % 2 == 0)).batch(BATCH)
 
 
 def group_by_window(data, folder):
@@ -121,6 +126,7 @@ def _workload(name, build, required=1, checksum=_total, more=()):
 WORKLOADS = [
     _workload("windows", windows, 10, more={"infeed: batch(shift=)": shifted_batches}),
     _workload("window-function", window_rows),
+    _workload("window-filter", filtered_windows),
     _workload("group-by-window", group_by_window),
     _workload("scan", scan),
     _workload("reduce", reduce),

@@ -1,14 +1,16 @@
 """Turning each window into a dataset with a user's function, and reading those one after another.
 
-The function is pure. So if it makes one batch of a window without looking at its rows, it would do the same
-with every window of that key, size and nesting, and those are batched together without a call. The state is the
-windows' state, and the state within the dataset that follows it.
+The function is pure. So if it does not look at a window's rows, it would make the same plan of every window
+with that key, size and nesting. Where that plan has a `Recipe`, those windows need no call.
+
+The state is the windows' state, and the place in the next window's dataset: a number of rows under a recipe,
+and otherwise that dataset's state.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -18,58 +20,17 @@ from infeed.block.positions import LazyState, Positions, State, fixed
 from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec
 from infeed.block.stacking import BadRow
-from infeed.block.structure import Structure
-from infeed.ops.batch.batch import Batch
-from infeed.ops.batch.collate import ByFunction, Stack
-from infeed.ops.batch.in_place import copies
-from infeed.ops.combine.zip import Zip, side_by_side
 from infeed.ops.interleave.inner import Inner, Input
-from infeed.ops.map.calling import call_each
+from infeed.ops.map.calling import IN_FUNCTIONS, call_each
+from infeed.ops.window.recipes import Recipe, recipe_of
 from infeed.ops.window.sliding import Window
-from infeed.ops.window.windows import WindowRows, Windows, WindowStream, Wrap, field_of
+from infeed.ops.window.windows import Windows, WindowStream, Wrap
 from infeed.plan.context import Context
 from infeed.plan.node import Node, Operator, Properties, SpecOf, SpecUnknown, function_name
 from infeed.plan.retained import AutoSeed
 from infeed.plan.stream import Stream
 
 _MOST_RECIPES = 1 << 14
-_STACK = Stack()
-
-
-class _Recipe(NamedTuple):
-    """How a function batches a window. A step picks a leaf (None for all), zips its inputs, or collates one."""
-
-    step: int | Structure | Stack | None
-    inputs: tuple["_Recipe", ...] = ()
-
-    def made(self, context: Context, windows: Windows) -> Block:
-        if not self.inputs:
-            assert not isinstance(self.step, Structure | Stack)
-            return copies(field_of(windows.rows, self.step), windows.indices)
-        parts = [each.made(context, windows) for each in self.inputs]
-        if isinstance(self.step, Stack):
-            return self.step(context, parts[0], windows.sizes)
-        assert isinstance(self.step, Structure)
-        return side_by_side(self.step, parts)
-
-
-def _recipe(plan: Any, reads: list[None], batched: bool = True) -> _Recipe | None:
-    """Return how the plan makes one batch of the window that `reads` belongs to; None if it does more."""
-    while isinstance(plan, Node) and plan.is_passthrough:
-        plan = plan.input
-    if isinstance(plan, WindowRows):
-        return _Recipe(plan.leaf) if plan.reads is reads and not batched else None
-    step: Structure | Stack
-    if isinstance(plan, Zip):
-        step = plan.structure
-    elif batched and isinstance(plan, Batch) and not isinstance(plan.collate, ByFunction):
-        if plan.cardinality != 1 or plan.size < plan.input.cardinality:
-            return None
-        step, batched = _STACK if type(plan.collate) is Stack else plan.collate, False
-    else:
-        return None
-    inputs = [found for each in plan.inputs if (found := _recipe(each, reads, batched))]
-    return _Recipe(step, tuple(inputs)) if len(inputs) == len(plan.inputs) else None
 
 
 class FlatMapped(Operator):
@@ -96,7 +57,7 @@ class FlatMapped(Operator):
         with closing(self.windows(context, outer)) as items:
             for item in items:
                 if isinstance(item, Block):
-                    yield reading.finished(item)
+                    yield reading.at_ends(item, item.positions, np.ones(1, np.int64))
                     continue
                 for windows in item.alike():
                     yield from reading.rows(windows)
@@ -139,14 +100,16 @@ class _Reading:
     def __init__(self, node: FlatMapped, context: Context, outer: State, inner: State) -> None:
         self._node, self._context = node, context._replace(order_log=None)
         self._inner = Inner(_itself, (), node.seed, (), node.label, {})
+        # The state before the next window, and within it.
         self._before, self._state = fixed(outer), inner
-        self._recipes: dict[tuple[Any, ...], _Recipe | None] = {}
+        self._recipes: dict[tuple[Any, ...], Recipe | None] = {}
+        # Counts windows, not rows.
+        self._sizer = context.sizer()
 
-    def finished(self, block: Block) -> Block:
-        """Return rows that each stand for a whole window or an error, given the windows' positions."""
-        outer = block.positions
-        self._before = outer.mark(len(block) - 1)
-        return block.at(Positions.of(lambda row: [outer.after(row), None], len(block)))
+    def at_ends(self, block: Block, outer: Positions, lengths: Indices) -> Block:
+        """Give positions to the rows of whole windows, which have these lengths and positions."""
+        before, self._before = self._before, outer.mark(len(lengths) - 1)
+        return block.at(_counted_positions(before, outer, lengths))
 
     def rows(self, windows: Windows) -> Iterator[Block]:
         if len(self._recipes) > _MOST_RECIPES:
@@ -154,52 +117,77 @@ class _Reading:
         keys = np.zeros_like(windows.sizes) if windows.keys is None else windows.keys
         ranks = np.unique(keys, return_inverse=True)[1] * (windows.sizes.max() + 1) + windows.sizes
         _, firsts, kinds = np.unique(ranks, return_index=True, return_inverse=True)
-        recipes, results = [], {}
+        found, results = [], {}
         for first in firsts.tolist():
             kind = int(keys[first]), int(windows.sizes[first]), windows.rows.structure
             if kind not in self._recipes:
-                results[first], self._recipes[kind] = self._call(windows.take(np.array([first])))
-            recipes.append(self._recipes[kind])
-        numbers = {recipe: number for number, recipe in enumerate(dict.fromkeys([None, *recipes]))}
-        owners = np.array([numbers[recipe] for recipe in recipes])[kinds]
-        for run in np.split(np.arange(len(owners)), np.flatnonzero(np.diff(owners > 0)) + 1):
-            if block := self._batches(windows, run, owners, list(numbers)):
+                result, self._recipes[kind] = self._call(windows.take(np.array([first])))
+                if self._recipes[kind] is None:
+                    results[first] = result
+            found.append(self._recipes[kind])
+        numbers = {recipe: number for number, recipe in enumerate(dict.fromkeys([None, *found]))}
+        owners, recipes = np.array([numbers[recipe] for recipe in found])[kinds], list(numbers)
+        done = 0
+        while done < len(owners):
+            # A window that was begun without its recipe, because of a passing fault, goes on in that way.
+            by_recipe = owners[done] and isinstance(self._state, int | None)
+            own = owners[done : done + (self._sizer.rows if by_recipe else 1)]
+            own = own[: own.argmin()] if by_recipe and not own.all() else own
+            some = windows.take(np.arange(done, done + len(own)))
+            if by_recipe and (block := self._by_recipes(some, own, recipes)) is not None:
                 yield block
+            elif len(own) == 1:
+                yield from self._read(some, results.pop(done, None))
+            else:
                 continue
-            for number in run.tolist():
-                if block := self._batches(windows, np.array([number]), owners, list(numbers)):
-                    yield block
-                else:
-                    yield from self._read(windows.take(np.array([number])), results.pop(number, None))
+            done += len(own)
 
-    def _batches(self, windows: Windows, run: Indices, owners: Indices, recipes: list[Any]) -> Block | None:
-        """Return the batch of each window in the run, if all have a recipe and rows that go together."""
-        if not owners[run[0]]:
-            return None
+    def _by_recipes(self, windows: Windows, owners: Indices, recipes: list[Any]) -> Block | None:
+        """Return the rows of window i under `recipes[owners[i]]`, for each i; or None if any fails."""
+        lengths = np.array([recipe.length if recipe else 0 for recipe in recipes])[owners]
+
+        def made(owner: int, rows_windows: Indices) -> Block:
+            recipe: Recipe = recipes[owner]
+            return recipe.rows(self._context, windows.take(rows_windows[:: recipe.length]))
+
+        seconds = IN_FUNCTIONS.seconds
         try:
-            block = rows_by_owner(
-                owners[run], run, lambda n, own: recipes[n].made(self._context, windows.take(own))
-            )
+            block = rows_by_owner(owners.repeat(lengths), np.arange(len(owners)).repeat(lengths), made)
         except BadRow:
+            self._sizer.rows = 1
             return None
-        return self.finished(block.at(windows.positions.take(run)))
+        self._sizer.update(len(owners), block.nbytes, IN_FUNCTIONS.seconds - seconds)
+        given, self._state = self._state or 0, None
+        return self.at_ends(block, windows.positions, lengths).slice(given, len(block))
 
-    def _call(self, window: Windows) -> tuple[Any, _Recipe | None]:
+    def _call(self, window: Windows) -> tuple[Any, Recipe | None]:
         """Return the function's dataset or error for one window, and its recipe if it has one."""
         node, reads = self._node, list[None]()
         (row,) = window.datasets(node.wrap, node.static, reads, by_field=window.keys is None).rows()
         arguments = (window.keys[0], row) if window.keys is not None else row if type(row) is tuple else (row,)
         (result,) = call_each(node.function, [arguments], _itself, node.label)
-        return result, None if reads else _recipe(getattr(result, "plan", None), reads)
+        plan = getattr(result, "plan", None)
+        return result, recipe_of(plan, reads) if isinstance(plan, Node) and not reads else None
 
     def _read(self, window: Windows, result: Any) -> Iterator[Block]:
         result = self._call(window)[0] if result is None else result
         row = Input(0, result if isinstance(result, RowError) else (result,), window.origins[0])
         state, self._state = self._state, None
+        state = [None, state, 0] if isinstance(state, int) else state
         with closing(self._inner.stream(self._context, row, state)) as blocks:
             for block in blocks:
                 yield block.at(_inner_positions(self._before, block.positions, len(block)))
         self._before = window.positions.mark(0)
+
+
+def _counted_positions(before: LazyState, outer: Positions, lengths: Indices) -> Positions:
+    ends = lengths.cumsum()
+
+    def state_after(given: int) -> State:
+        whole = int(ends.searchsorted(given, "right"))
+        return [outer.after(whole - 1), (given - int(ends[whole - 1])) or None] if whole else [before(), given]
+
+    return Positions.of(state_after, int(ends[-1]), 1)
 
 
 def _inner_positions(before: LazyState, inner: Positions, count: int) -> Positions:
