@@ -175,6 +175,21 @@ def test_what_may_come_before_the_shuffle(write, tmp_path):
         assert list(fixed) == list(fixed)
 
 
+@pytest.mark.parametrize("name", ["text", *WITHOUT_INDEX])
+def test_a_shuffled_part_of_a_split_keeps_its_rows(name, tmp_path):
+    write, read, number_of = (WITH_INDEX | WITHOUT_INDEX)[name]
+    paths = sorted_files(tmp_path, write, 2, 60)
+    for rows in (
+        read(paths[0]),
+        read(paths).cache(),
+        Dataset.list_files(paths).interleave(read),
+        Dataset.list_files(paths).interleave(lambda path: read(path).filter(lambda _: path)),
+    ):
+        part = rows.map(number_of).filter(bool).split([0.7, 0.3])[0].split([0.8, 0.2])[0]
+        assert sorted(part.shuffle().repeat(2)) == sorted(2 * list(part))
+    assert sorted(part.cache().shuffle()) == sorted(part)
+
+
 def test_a_mixture_resumes_with_a_drawn_seed(tmp_path):
     paths = sorted_files(tmp_path, zipped, 70, 4)
     rows = iter(TextLineDataset(paths).shuffle().repeat(2))

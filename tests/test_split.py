@@ -135,7 +135,7 @@ def test_slices_of_a_changing_order_and_a_late_full_shuffle_are_refused(folder):
     with pytest.raises(ValueError, match="use split"):
         iter(rows[90:])
     with pytest.raises(ValueError, match="shuffle before split"):
-        lines(folder).split([0.5, 0.5])[0].shuffle()
+        lines(folder).concatenate(lines(folder)).split([0.5, 0.5])[0].shuffle()
 
 
 def test_take_and_skip_are_fine_where_they_see_one_order():

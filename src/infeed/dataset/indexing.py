@@ -30,6 +30,7 @@ from infeed.ops.combine.concatenate import Concatenate
 from infeed.ops.interleave.indexed import IndexedInterleave
 from infeed.ops.interleave.node import Interleave
 from infeed.ops.select.counting import Skip
+from infeed.ops.shuffle.mixing import MixPieces
 from infeed.ops.shuffle.node import Shuffle
 from infeed.ops.sources.range import Range
 from infeed.ops.split import Split
@@ -116,6 +117,13 @@ class _Indexer:
         # Each input gets only a few rows of a block, which are not worth starting threads for.
         return Indexed(Concatenate(inputs=tuple(rebuilt(plan, _unthreaded) for plan in plans)), lengths)
 
+    def keeps_keys(self, source: Node) -> bool:
+        """Whether the keys of its `parts` are the ones that streaming it gives."""
+        if isinstance(source, MixPieces) or not isinstance(source, Interleave):
+            return isinstance(source, FileSource | Cache) or indexed_parts(source) is not None
+        inner = [_under_skip(peeled(part.plan)[0]) for part in self.inner_parts(source) or ()]
+        return all(isinstance(each, FileSource) for each in inner)
+
     def parts(self, whole: Part) -> list[Part] | None:
         """Return plans that between them give the same rows, each from one file where that is possible."""
         source, run = peeled(whole.plan)
@@ -194,17 +202,22 @@ def shuffled(pipeline: Pipeline, shuffle: Callable[..., Shuffle]) -> Node:
     plan, indexer = pipeline.plan, _Indexer(pipeline)
     if plan.indexable:
         return shuffle(inputs=(plan,), buffer_size=None)
-    source, run = peeled(plan)
-    if any(isinstance(node, Split) for node in source.walk()):
-        raise ValueError(
-            "a full shuffle cannot follow a split of a stream: shuffle before split, or pass buffer_size"
-        )
+    (source, run), keeps_keys = peeled(plan), False
+    # A split keeps rows by their keys, so it can come after the shuffle if those stay as they are.
+    while isinstance(source, Split):
+        split, (source, below) = source, peeled(source.input)
+        run, keeps_keys = [*below, split, *run], True
     parts = indexer.parts(Part(source))
     if parts is None or (source.indexable and not reads_files(source)):
         raise _refusal("a full shuffle", indexer.obstacle(plan) or source, "pass buffer_size")
+    if keeps_keys and not indexer.keeps_keys(source):
+        raise ValueError(
+            f"a full shuffle cannot follow a split of {source.label}: shuffle before split, or pass buffer_size"
+        )
     parts, common = with_common_stages_apart(parts, ignores_order)
-    if any(indexer.obstacle(part.plan) for part in parts):
-        source = mixed([part.plan for part in parts], shuffle, pipeline)
+    readings = {_reading(part.plan) or part.plan for part in parts}
+    if any(indexer.obstacle(part.plan) for part in parts) or (keeps_keys and len(readings) > 1):
+        source = mixed(parts, shuffle, pipeline, keeps_keys)
     else:
         source = shuffle(inputs=(indexer.joined(parts).plan,), buffer_size=None)
     return stacked(source, [*common, *run])

@@ -8,11 +8,13 @@ from functools import partial
 from typing import Any
 
 from infeed.block.columns import Objects
+from infeed.block.positions import State
 from infeed.block.spec import Spec
 from infeed.block.structure import flatten
-from infeed.dataset.file_parts import ignores_order
+from infeed.dataset.file_parts import Part, ignores_order
 from infeed.execution.execution import evaluate
 from infeed.execution.pipeline import Pipeline
+from infeed.formats.common.pieces import LineFile
 from infeed.formats.common.source import FileSource
 from infeed.io.paths import is_url
 from infeed.ops.shuffle.mixing import GROUPS, MixPieces, OpenPiece, PieceName
@@ -20,8 +22,9 @@ from infeed.ops.shuffle.node import Shuffle
 from infeed.ops.sources.tensor_slices import file_list
 from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
-from infeed.plan.node import File, Node, SpecUnknown
+from infeed.plan.node import File, Node, Operator, SpecUnknown
 from infeed.plan.specs import static_spec
+from infeed.plan.stream import Stream
 from infeed.planner.traversal import run_of, stacked
 
 PIECES, SMALLEST_PIECE = 8 * GROUPS, 1 << 20
@@ -35,12 +38,31 @@ def _files(plan: Node) -> list[File]:
     return [file for node in plan.walk() for file in node.files]
 
 
-def _pieces(plan: Node, piece_bytes: int) -> list[tuple[Node, int]]:
-    """Return a plan's pieces, each with its size."""
-    source, run = run_of(plan, ignores_order)
-    if not isinstance(source, FileSource):
-        return [(plan, sum(file.size for file in _files(plan)))]
-    return [(stacked(piece, run), piece.nbytes) for piece in source.pieces(source.nbytes // piece_bytes or 1)]
+class _WithKey(Operator):
+    """Reads its input with the `pass_key` that it had before the plan was taken apart."""
+
+    kind = "file"
+
+    pass_key: int
+
+    def stream(self, context: Context, state: State) -> Stream:
+        with context._replace(pass_key=self.pass_key).open(self.input, state) as reader:
+            yield from reader
+
+
+def _pieces(part: Part, piece_bytes: int, keeps_keys: bool) -> list[tuple[Node, int]]:
+    """Return a part's pieces, each with its size."""
+    source, run = run_of(part.plan, ignores_order)
+    # A piece of lines cannot know its rows' numbers, and so their keys.
+    if isinstance(source, FileSource) and not (keeps_keys and isinstance(source, LineFile)):
+        pieces = [
+            (stacked(each, run), each.nbytes) for each in source.pieces(source.nbytes // piece_bytes or 1)
+        ]
+    else:
+        pieces = [(part.plan, sum(file.size for file in _files(part.plan)))]
+    return [
+        (_WithKey(inputs=(plan,), pass_key=part.key) if keeps_keys else plan, size) for plan, size in pieces
+    ]
 
 
 def _row_bytes(plan: Node, context: Context) -> int:
@@ -66,11 +88,15 @@ def _buffer_rows(plans: Sequence[Node], pipeline: Pipeline) -> int:
     return min(max(BUFFER_BYTES >> largest.bit_length(), 1), MOST_BUFFER_ROWS)
 
 
-def mixed(plans: Sequence[Node], shuffle: Callable[..., Shuffle], pipeline: Pipeline) -> Node:
-    """Return the rows of all the plans, mixed. `shuffle` makes a node from its inputs and size."""
+def mixed(parts: Sequence[Part], shuffle: Callable[..., Shuffle], pipeline: Pipeline, keeps_keys: bool) -> Node:
+    """Return the rows of all the parts, mixed. `shuffle` makes a node from its inputs and size.
+
+    With `keeps_keys`, each row has the key of a first pass over the parts, which is what `Split` needs.
+    """
+    plans = [part.plan for part in parts]
     files = [file for plan in plans for file in _files(plan)]
     piece_bytes = max(sum(file.size for file in files) // PIECES, SMALLEST_PIECE)
-    pieces = [piece for plan in plans for piece in _pieces(plan, piece_bytes)]
+    pieces = [piece for part in parts for piece in _pieces(part, piece_bytes, keeps_keys)]
     firsts = [next(iter(_files(piece)), File("", 0)) for piece, _ in pieces]
     names = [PieceName(number, firsts[number].path, nbytes) for number, (_, nbytes) in enumerate(pieces)]
     listed = file_list(firsts).replace(columns=[Objects(names)], listed=tuple(files))
