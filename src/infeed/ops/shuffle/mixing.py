@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from infeed.block.arrays import Array, Indices
 from infeed.block.block import Block
 from infeed.block.positions import State
 from infeed.ops.combine.sample import Sample
@@ -86,10 +87,9 @@ class MixPieces(Interleave):
         with context._replace(requires_determinism=True).open(self.input, slot="names") as reader:
             pairs = [pair for block in reader for pair in zip(block.rows(), block.origins, strict=True)]
         sizes = np.array([name.nbytes + 1.0 for name, _ in pairs])
+        owners = np.empty(len(pairs), np.int64)
         in_files = np.argsort([name.number for name, _ in pairs])
-        owners = np.arange(len(pairs))
-        if len(pairs) > GROUPS:
-            owners[in_files] = (sizes[in_files].cumsum() - sizes[in_files] / 2) * GROUPS / sizes.sum()
+        owners[in_files] = _owners(sizes[in_files], [pairs[place][0].path for place in in_files])
         members = [np.flatnonzero(owners == owner) for owner in np.unique(owners)]
         groups = [[Input.of(n, *pairs[n]) for n in each.tolist()] for each in members]
         return groups, tuple(float(sizes[each].sum()) for each in members)
@@ -120,6 +120,19 @@ class MixPieces(Interleave):
             )
             # `stats()` shows the pieces' readers, and needs no line for each group.
             yield from draws.stream(context._replace(metrics=Metrics(self.label)), state)
+
+
+def _owners(sizes: Array, paths: Sequence[str]) -> Indices:
+    """Return each piece's group, given the pieces in order. If the files are few, no group spans two."""
+    if len(sizes) <= GROUPS:
+        return np.arange(len(sizes))
+    edges = [place for place in range(1, len(paths)) if paths[place] != paths[place - 1]]
+    runs = np.split(sizes, edges) if len(edges) < GROUPS else [sizes]
+    owners = []
+    for number, run in enumerate(runs):
+        count = 1 + int((GROUPS - len(runs)) * run.sum() / sizes.sum())
+        owners.append(number * GROUPS + ((run.cumsum() - run / 2) * count / run.sum()).astype(np.int64))
+    return np.concatenate(owners)
 
 
 def _in_turn(context: Context, open_piece: OpenInner, pieces: Sequence[Input], state: State) -> Stream:
