@@ -11,9 +11,10 @@ def tuned(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(tuning, "perf_counter", lambda: now[0])
 
-    def run(rate_of, cpu, cores, may_switch=True, choice=None, tasks=3000):
+    def run(rate_of, cpu, cores, serial=True, choice=None, tasks=3000):
         """The settings tried, given the tasks a second under each, and a task's CPU seconds."""
-        tuner = Tuner(choice or TunedParallelism(), cores, 1 << 30, may_switch)
+        tuner = Tuner(choice or TunedParallelism(), cores, 1 << 30, serial)
+        tuner.most_processes = 20
         tried = [(tuner.choice.workers, tuner.choice.processes)]
         for _ in range(tasks):
             rate = rate_of(*tried[-1])
@@ -35,18 +36,17 @@ def test_a_function_that_holds_the_gil_gets_a_process_for_each_core(tuned, cores
 
 
 @pytest.mark.parametrize("cores", [1, 2, 16])
-def test_one_that_releases_it_gets_a_thread_for_each(tuned, cores):
-    assert tuned(computing(cores, 0.01), 0.01, cores) == [(cores, False)]
+def test_one_that_is_given_threads_gets_one_for_each_core(tuned, cores):
+    assert tuned(computing(cores, 0.01), 0.01, cores, serial=False) == [(cores, False)]
 
 
 def test_one_that_cannot_move_stays_on_threads(tuned):
-    assert not any(processes for _, processes in tuned(computing(4, 1), 0.01, 4, may_switch=False))
+    assert not any(processes for _, processes in tuned(computing(4, 1), 0.01, 4, serial=False))
 
 
 def test_processes_that_prove_slower_are_given_up(tuned):
     tried = tuned(lambda workers, processes: 50 if processes else 100, 0.01, 4)
-    assert tried[:4] == [(4, False), (8, False), (4, True), (4, False)]
-    assert not any(processes for _, processes in tried[4:])
+    assert tried == [(1, False), (4, True), (1, False)]
 
 
 def test_one_that_waits_gets_threads_while_they_help_and_the_next_epoch_keeps_them(tuned):
@@ -54,5 +54,9 @@ def test_one_that_waits_gets_threads_while_they_help_and_the_next_epoch_keeps_th
         return 50 * min(workers, 32)
 
     choice = TunedParallelism()
-    assert tuned(served, 1e-5, 2, choice=choice, tasks=1500) == [(n, False) for n in (2, 8, 32, 128, 32)]
-    assert tuned(served, 1e-5, 2, choice=choice, tasks=500) == [(32, False)]
+    assert tuned(served, 1e-5, 2, False, choice=choice, tasks=1500) == [(n, False) for n in (2, 8, 32, 128, 32)]
+    assert tuned(served, 1e-5, 2, False, choice=choice, tasks=500) == [(32, False)]
+
+
+def test_one_that_waits_gets_as_many_processes_as_memory_allows(tuned):
+    assert tuned(lambda workers, _: 50 * workers, 1e-5, 2) == [(1, False), (2, True), (8, True), (20, True)]

@@ -10,11 +10,12 @@ import numpy as np
 from infeed.block import columns as storage
 from infeed.block import detaching
 from infeed.block.arrays import Array, Indices, inverse, starts_of
+from infeed.block.capturing import as_numpy
 from infeed.block.columns import Column, Objects
 from infeed.block.positions import NO_POSITIONS, Positions
 from infeed.block.row_errors import RowError
-from infeed.block.structure import LEAF, MIXED, Structure
-from infeed.block.values import columns_of
+from infeed.block.structure import LEAF, MIXED, Structure, map_leaves
+from infeed.block.values import as_made, columns_of, with_numpy_numbers
 
 # Not worth loading a kernel for.
 _FEW = 4096
@@ -23,6 +24,10 @@ _NO_ROWS = np.empty(0, np.int64)
 
 def _is_good(row_errors: list[Any]) -> Array:
     return np.fromiter(map(not_, row_errors), bool, len(row_errors))
+
+
+def _with_dicts(element: Any) -> Any:
+    return map_leaves(lambda leaf: _with_dicts(dict(leaf)) if isinstance(leaf, Mapping) else leaf, element)
 
 
 class Block:
@@ -51,10 +56,10 @@ class Block:
     def of_rows(rows: Sequence[Any], origins: Indices, positions: Positions = NO_POSITIONS) -> "Block":
         """A block of captured elements, in which a `RowError` stands for an error row."""
         if RowError not in set(map(type, rows)):
-            return Block(*columns_of(rows), origins, positions)
+            return Block(*columns_of(rows, True), origins, positions)
         row_errors = {index: row for index, row in enumerate(rows) if type(row) is RowError}
         good = [row for row in rows if type(row) is not RowError]
-        return Block.around_errors(columns_of(good) if good else None, row_errors, origins, positions)
+        return Block.around_errors(columns_of(good, True) if good else None, row_errors, origins, positions)
 
     @staticmethod
     def around_errors(
@@ -103,19 +108,20 @@ class Block:
         return self.structure, self.columns
 
     def rows(self) -> list[Any]:
-        """The elements, which share this block's memory, with its `RowError` in place of each error row."""
-        return self._elements([column.rows() for column in self.columns])
+        """Return the elements, which share this block's memory, with a `RowError` for each error row."""
+        return self._elements(lambda column: column.rows())
 
-    def each_row(self) -> Iterable[Any]:
-        """The elements of a fault-free block, for one pass."""
-        return self.structure.build_many(map(storage.each_row, self.columns), len(self))
+    def each_row(self, rows: Callable[[Column], Iterable[Any]] = storage.each_row) -> Iterable[Any]:
+        """Return the elements of a block without errors, for one pass."""
+        leaves = [as_made(*leaf, rows) for leaf in zip(self.structure.tags(), self.columns, strict=False)]
+        return self.structure.build_many(leaves, len(self))
 
     def separate_rows(self) -> list[Any]:
         """As `rows`, but a small row that someone keeps does not keep the whole block."""
-        return self._elements([detaching.separate_rows(column) for column in self.columns])
+        return self._elements(detaching.separate_rows)
 
-    def _elements(self, leaves: Sequence[Sequence[Any]]) -> list[Any]:
-        rows = list(self.structure.build_many(leaves, len(self)))
+    def _elements(self, stored: Callable[[Column], Iterable[Any]]) -> list[Any]:
+        rows = list(self.each_row(stored))
         if self.row_errors is not None:
             for index in self.error_rows().tolist():
                 rows[index] = self.row_errors[index]
@@ -191,10 +197,46 @@ class Block:
         return Block(self.structure, columns, self.origins.copy(), NO_POSITIONS, self.row_errors)
 
     def uniform(self) -> "Block":
-        """This fault-free block by column, if its rows nest alike after all; else still MIXED."""
-        if self.structure != MIXED:
+        """Return the rows in the form that built-in operators work on: NumPy values in tuples and dicts.
+
+        The block is MIXED only if its rows nest differently.
+        """
+        tags = self.structure.tags()
+        if not any(tags):
             return self
-        return Block.of_rows(self.rows(), self.origins, self.positions)
+        if self.structure == MIXED:
+            return self._restored(as_numpy, False)
+        parts = [
+            columns_of(list(map(as_numpy, column.rows()))) if tag == "object" else (LEAF, [column])
+            for tag, column in zip(tags, self.columns, strict=True)
+        ]
+        if any(structure == MIXED for structure, _ in parts):
+            return self._restored(as_numpy, False)
+        structure = self.structure.grafted(structure for structure, _ in parts)
+        return self.with_values(structure, [column for _, columns in parts for column in columns])
+
+    def with_dicts(self) -> "Block":
+        """Return the rows with each mapping as a plain dict, so that its fields have columns of their own."""
+        tags = self.structure.tags()
+        mapped = (c for tag, c in zip(tags, self.columns, strict=False) if tag == "object")
+        if self.structure == MIXED or any(isinstance(row, Mapping) for c in mapped for row in c.rows()):
+            return self._restored(_with_dicts, True)
+        return self
+
+    def _restored(self, change: Callable[[Any], Any], tagged: bool) -> "Block":
+        return self.with_values(*columns_of(list(map(change, self.each_row())), tagged))
+
+    def with_numpy_numbers(self) -> "Block":
+        """Return the rows as an iterator gives them: as they were made, but with NumPy's numbers."""
+        tags = self.structure.tags()
+        if not any(tags):
+            return self
+        columns = [
+            Objects(list(map(with_numpy_numbers, column.rows()))) if tag in ("object", "mixed") else column
+            for tag, column in zip(tags, self.columns, strict=True)
+        ]
+        leaves = (LEAF if tag in (None, "number") else Structure(None, (tag,)) for tag in tags)
+        return self.with_values(self.structure.grafted(leaves), columns)
 
 
 def rows_from(blocks: Sequence[Block], start: int) -> list[Block]:

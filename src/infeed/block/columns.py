@@ -4,7 +4,6 @@ A column belongs to whoever receives it, and no two of its rows share mutable me
 `Ragged` column without `flat`, which borrows its bytes and copies them before anyone can write.
 """
 
-import copy
 import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from infeed.block.arrays import Array, Indices, address_of, bytes_at, object_array, starts_of
+from infeed.block.copying import copy_of
 from infeed.block.memory import HOST, Memory
 
 # From this size on, a Python step for a row costs less than one more copy of it.
@@ -243,17 +243,12 @@ def _size_of(value: Any, depth: int = 3) -> int:
         items = value.reshape(-1) if isinstance(value, np.ndarray) else value
         sample = items[:: len(items) // 4 + 1]
         return sum(_size_of(item, depth - 1) for item in sample) * len(items) // max(len(sample), 1)
+    if hasattr(value, "element_size"):  # A tensor.
+        return int(value.numel() * value.element_size())
     if hasattr(value, "getbands"):  # A Pillow image.
         return int(4 * value.width * value.height)
     fields = getattr(value, "__dict__", None)
     return sys.getsizeof(value) + (_size_of(fields, depth) if depth and type(fields) is dict else 0)
-
-
-def copy_of(value: Any) -> Any:
-    try:
-        return copy.deepcopy(value)
-    except TypeError:  # A handle such as a lock or an open file has no copy.
-        return value
 
 
 def is_large(column: Column) -> bool:
@@ -270,6 +265,12 @@ def each_row(column: Column) -> Iterable[Any]:
 def shared(column: Column) -> Column:
     """A column with the same values that its receiver may change without changing `column`."""
     return column.borrowed() if isinstance(column, Ragged) else column.copied()
+
+
+def is_cheap_to_share(column: Column) -> bool:
+    if isinstance(column, Objects):
+        return column.text
+    return (isinstance(column, Ragged) and (column.flat is None or column.is_bytes)) or not is_large(column)
 
 
 def take_borrowed(column: Column, indices: Indices) -> Column:

@@ -4,10 +4,11 @@ import numpy as np
 
 from infeed.block.arrays import Indices, counting
 from infeed.block.block import Block
+from infeed.block.capturing import capture_as_numpy
 from infeed.block.columns import Column, Dense, Objects, Ragged, join
 from infeed.block.stacking import BadRow
 from infeed.block.structure import MIXED
-from infeed.block.values import capture, column_of
+from infeed.block.values import column_of
 
 
 def lengths(column: Column, field: str) -> Indices:
@@ -67,7 +68,7 @@ def unstack(column: Column, sizes: Indices) -> Column:
     parts = [
         Dense(batch)
         if isinstance(batch, np.ndarray) and batch.dtype != object
-        else column_of([capture(row) for row in batch])
+        else column_of([capture_as_numpy(row) for row in batch])
         for batch in column.array
         if len(batch)
     ]

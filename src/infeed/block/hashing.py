@@ -5,7 +5,7 @@ import hashlib
 
 import numpy as np
 
-from infeed.block.arrays import Indices
+from infeed.block.arrays import Array, Indices
 
 _MASK = 2**64 - 1
 GOLDEN = 0x9E3779B97F4A7C15
@@ -41,6 +41,15 @@ def hash_counters(key: int, counters: Indices) -> Indices:
     x = counters.astype(np.uint64)
     x *= _GOLDEN
     x += np.uint64(key & _MASK)
+    return _mixed(x)
+
+
+def hash_each(values: Indices) -> Indices:
+    """Return `hash_ints(value)` for each value."""
+    return _mixed(values.astype(np.uint64) + _GOLDEN)
+
+
+def _mixed(x: Array) -> Indices:
     for shift, factor in _ROUNDS:
         x ^= x >> shift
         x *= factor

@@ -1,6 +1,7 @@
 """Taking each value that a user's code gives, before that code runs again and perhaps reuses its buffers."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -8,11 +9,11 @@ import numpy as np
 
 from infeed.block.arrays import Array, Indices
 from infeed.block.block import Block
-from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Ragged
+from infeed.block.capturing import IMMUTABLE, Capture, is_small_array, new_like, with_own_objects
+from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Objects, Ragged
 from infeed.block.memory import HOST
 from infeed.block.row_errors import RowError
 from infeed.block.structure import LEAF
-from infeed.block.values import IMMUTABLE, capture, is_small_array, new_like
 
 Take = Callable[[Any], Any]
 
@@ -22,6 +23,8 @@ class BatchCapacity(NamedTuple):
 
     rows: int = 0
     nbytes: int = 0
+    # They go straight to a built-in operator, so nobody would see their own types.
+    numpy: bool = False
 
 
 class _BatchBuffers:
@@ -32,11 +35,11 @@ class _BatchBuffers:
         self._buffers: list[Array] = []
         self._row, self._field = -1, 0
 
-    def capture(self, value: Any) -> Any:
+    def take_row(self, take: Take, value: Any) -> Any:
         self._row, self._field = self._row + 1, 0
-        return capture(value, self._room)
+        return take(value)
 
-    def _room(self, array: Array) -> Array:
+    def room(self, array: Array) -> Array:
         if self._row == 0 and self._rows * array.nbytes <= self._most_bytes:
             self._most_bytes -= self._rows * array.nbytes
             self._buffers.append(HOST.empty(self._rows * array.size, array.dtype).reshape(-1, *array.shape))
@@ -52,23 +55,38 @@ class Results:
     """Rows, and a `RowError` for each that failed.
 
     `take` makes a row of a value; None means `capture`. A list goes through `from_list` before that.
+    `given` has the rows that the values were made from.
     """
 
-    def __init__(self, take: Take | None, stage: str, from_list: Take | None = None) -> None:
-        self._take, self._stage, self._from_list = take or capture, stage, from_list
-        self._captures = take is None
+    def __init__(
+        self, take: Take | None, stage: str, from_list: Take | None = None, given: Block | None = None
+    ) -> None:
+        self._objects: list[Any] = []
+        self._capture = Capture(False, objects=self._objects)
+        self._take, self._stage, self._from_list = take or self._capture.take, stage, from_list
+        self._captures, self._given = take is None, given
         self.rows: list[Any] = []
         # While all the values are small arrays like this one, only their bytes are kept: that is far quicker.
         self._like: Array | None = None
         self._bytes: list[bytes] = []
 
+    @cached_property
+    def _given_objects(self) -> set[int]:
+        """The ids of the objects in the rows that the function gets, which it may hand on."""
+        columns = (
+            [c for c in self._given.columns if isinstance(c, Objects) and not c.text] if self._given else []
+        )
+        return {id(value) for column in columns for value in column.array}
+
     def __len__(self) -> int:
         return len(self.rows) + len(self._bytes)
 
     def expect(self, rows: int, room: BatchCapacity) -> None:
-        """There will be no more rows than this."""
+        """Prepare for at most this many rows."""
+        self._capture.numpy = room.numpy
         if self._captures and rows <= room.rows and rows * LARGE_ROW_BYTES <= room.nbytes:
-            self._take = _BatchBuffers(rows, room.nbytes).capture
+            buffers, take = _BatchBuffers(rows, room.nbytes), self._take
+            self._capture.room, self._take = buffers.room, partial(buffers.take_row, take)
 
     def extend(self, values: Iterator[Any], deadline: float) -> bool:
         """Take values until the deadline, and say whether they ended first. Their exception passes through."""
@@ -78,7 +96,7 @@ class Results:
     def _extend_rows(self, values: Iterable[Any], deadline: float) -> bool:
         self._spell_out()
         append, take, from_list, now = self.rows.append, self._take, self._from_list, perf_counter
-        ready = IMMUTABLE if self._captures else ()
+        ready, objects = IMMUTABLE if self._captures else (), self._objects
         for value in values:
             try:
                 if type(value) is list and from_list:
@@ -88,6 +106,8 @@ class Results:
                 append(RowError(error, self._stage))
             # The next call can then have this memory, which is in the cache.
             del value
+            if objects:
+                self.rows[-1] = with_own_objects(self.rows[-1], objects, self._given_objects)
             if now() > deadline:
                 return False
         return True
@@ -103,7 +123,10 @@ class Results:
                 and (value.shape == shape if shape else value.ndim == 1)
             ):
                 if self._bytes or not is_small_array(value):
-                    return None if self._extend_rows([value], deadline) else False
+                    # Handed over without a reference left here, which would make it look shared.
+                    held = [value]
+                    del value
+                    return None if self._extend_rows((held.pop() for _ in [0]), deadline) else False
                 self._like, dtype, shape = value.copy(), value.dtype, value.shape if value.ndim > 1 else None
             append(value.tobytes())
             if now() > deadline:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from infeed.block.arrays import Array, object_array
+from infeed.block.capturing import as_array, capture, capture_as_numpy
 from infeed.block.structure import flatten, map_leaves
-from infeed.block.values import as_array, capture
 
 # A tree of TensorSpec that nests as the elements do.
 Spec = Any
@@ -159,7 +159,9 @@ class Signature:
         try:
             if isinstance(element, list) and self._structure.kind not in (None, dict):
                 element = tuple(element)
-            values = self._structure.leaves(element if isinstance(element, tuple | dict) else capture(element))
+            values = self._structure.leaves(
+                element if isinstance(element, tuple | dict) else capture_as_numpy(element)
+            )
         except ValueError as error:
             raise TypeError(f"the result does not match output_signature: {error}") from None
         return self._structure.build(map(self.leaf, values, self._leaves, self._fields))
@@ -174,7 +176,7 @@ def conformed(value: Any, spec: TensorSpec, field: str) -> Any:
         given = np.array(value if given is None else given)
         array = cast_exactly(given, spec.dtype, round_floats=True)
     else:
-        array = given = np.array(capture(value), object)
+        array = given = np.array(capture_as_numpy(value), object)
         if spec.dtype is bytes:
             array.reshape(-1)[:] = object_array(
                 [item.encode() if isinstance(item, str) else item for item in array.flat]

@@ -160,6 +160,11 @@ class Stacker:
             if any(issubclass(kind, list) for kind in kinds):
                 values = [[] if getattr(value, "shape", None) == (0,) else value for value in values]
             return Objects([object_array(values)])
+        if self.padding and (rank := max(getattr(value, "ndim", 0) for value in values)) > 1:
+            # An empty list tells nothing of its rank.
+            values = [
+                each.reshape((0,) * rank) if getattr(each, "shape", 0) == (0,) else each for each in values
+            ]
         ranks = [value.ndim if isinstance(value, np.ndarray) else 0 for value in values]
         for row, rank in enumerate(ranks):
             self._check_rank(row, rank, ranks[0])

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from infeed.block.columns import copy_of
+from infeed.block.copying import copy_of
 from infeed.block.spec import Spec, common_spec
 from infeed.block.structure import flatten
 from infeed.dataset import checks, indexing
@@ -63,7 +63,7 @@ from infeed.ops.sources.generator import GeneratorSource
 from infeed.ops.sources.iterable import IterableSource
 from infeed.ops.sources.output_types import generator_signature
 from infeed.ops.sources.range import Range
-from infeed.ops.sources.sequence import SequenceSource
+from infeed.ops.sources.sequence import SequenceSource, by_position
 from infeed.ops.sources.tensor_slices import listed_paths
 from infeed.ops.split import split
 from infeed.ops.window.by_key import GroupByWindow
@@ -77,6 +77,7 @@ from infeed.planner.describe import before_and_after
 from infeed.planner.physical import for_iterator
 from infeed.planner.traversal import run_of, stacked
 from infeed.runtime.executors.idle_workers import IdleWorkers
+from infeed.runtime.generators import NAMES
 
 _NO_OPTIONS = Options().freeze()
 
@@ -105,8 +106,8 @@ class Dataset:
         return DatasetIterator(self.pipeline, None if epoch is None else checks.integer("epoch", epoch, 0))
 
     def as_numpy_iterator(self) -> DatasetIterator:
-        """The same as `iter`: elements are NumPy values already."""
-        return iter(self)
+        """As `iter`, with lists of numbers and tensors as NumPy arrays, and mappings as dicts."""
+        return DatasetIterator(self.pipeline, numpy=True)
 
     @cached_property
     def element_spec(self) -> Spec:
@@ -143,6 +144,9 @@ class Dataset:
 
     def __bool__(self) -> bool:
         return True
+
+    def __deepcopy__(self, memo: Any) -> "Dataset":
+        return self
 
     def __repr__(self) -> str:
         return f"<infeed.Dataset {' > '.join(node.label for node in self.plan.walk())}>"
@@ -282,7 +286,12 @@ class Dataset:
         indices = derived(Range(values=builtins.range(len(sequence)), source="from_sequence"))
         how = checks.execution(num_parallel_calls, None, executor)
         return indices._then(
-            SequenceSource, function=sequence, signature=checks.signature(output_signature), **how, name=name
+            SequenceSource,
+            function=by_position(sequence),
+            length=len(sequence),
+            signature=checks.signature(output_signature),
+            **how,
+            name=name,
         )
 
     @staticmethod
@@ -1144,7 +1153,7 @@ class Dataset:
         from infeed.dataset.fingerprint import fingerprint
 
         # The file outlives this process, so unseeded operators must give the same rows in the next.
-        self.pipeline.adopt(self.pipeline.fixed_seeds())
+        self.pipeline.adopt(self.pipeline.fixed_seeds()[: -len(NAMES)])
         path = os.path.expanduser(path)
         prefix = os.path.abspath(os.path.join(path, "cache") if path.endswith(os.sep) else path)
         return self._then(Cache, location=(prefix, fingerprint(self.plan, version)), filename=path, name=name)

@@ -20,8 +20,8 @@ from typing import Any
 import numpy as np
 
 from infeed.block.arrays import Array, address_of
+from infeed.block.capturing import as_array
 from infeed.block.columns import Dense, Objects, Ragged
-from infeed.block.values import as_array
 from infeed.execution.pipeline import Pipeline
 from infeed.formats.images.folder import ImageFiles
 from infeed.ops.encoding import bytes_of
@@ -34,7 +34,18 @@ from infeed.runtime.executors.module_state import is_installed, is_users_module,
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, type(...)})
 _NOT_ABOUT_ROWS = frozenset(
-    {"name", "inputs", "parallelism", "executor", "deterministic", "key", "filename", "location", "first_seeds"}
+    {
+        "name",
+        "inputs",
+        "parallelism",
+        "executor",
+        "deterministic",
+        "key",
+        "filename",
+        "location",
+        "first_seeds",
+        "unopened",
+    }
 ) | {"storage"}
 _LOADS = frozenset({"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"})
 _HASHED_BYTES = 1 << 24

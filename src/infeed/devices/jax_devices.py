@@ -8,6 +8,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from infeed.block.arrays import Array
+from infeed.block.capturing import as_numpy
 from infeed.block.structure import flatten, structure_of
 from infeed.devices.base import Device, is_numeric
 
@@ -47,7 +48,7 @@ class JaxDevice(Device):
         self._device = device
 
     def send(self, element: Any) -> Any:
-        leaves = _prepared(element)
+        leaves = _prepared(element := as_numpy(element))
         placed = iter(jax.device_put([leaf for leaf in leaves if is_numeric(leaf)], self._device))
         return structure_of(element).build(next(placed) if is_numeric(leaf) else leaf for leaf in leaves)
 

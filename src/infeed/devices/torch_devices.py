@@ -8,13 +8,15 @@ reusing the device memory while that stream may still read it.
 import os
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from infeed.block.arrays import Array
-from infeed.block.structure import Structure, flatten, map_leaves
+from infeed.block.capturing import as_array, as_tensor
+from infeed.block.copying import is_tensor
+from infeed.block.structure import map_values
 from infeed.devices.base import Device, InFlight, is_numeric
 from infeed.devices.pausing import CUDA_CALLS
 
@@ -38,16 +40,6 @@ def torch_device(name: Any) -> Device:
         chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         device = torch.device("cuda", chosen or int(os.environ.get("LOCAL_RANK", 0)) % count)
     return CudaDevice(device)
-
-
-def as_tensor(leaf: Array | np.generic) -> torch.Tensor:
-    """A tensor that shares the array's memory where it can."""
-    array = np.asarray(leaf)
-    if not array.dtype.isnative or not array.flags.writeable:
-        array = array.astype(array.dtype.newbyteorder("="))
-    if array.dtype.kind in "biufc" and array.dtype.isbuiltin == 1:
-        return torch.from_numpy(array)
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
 
 
 class HostArray(np.ndarray[Any, Any]):
@@ -78,12 +70,11 @@ class TorchDevice(Device):
         self._device, self.is_host = device, device.type == "cpu"
 
     def send(self, element: Any) -> Any:
-        return map_leaves(self._leaf, element)
+        return map_values(self._leaf, element)
 
     def _leaf(self, leaf: Any) -> Any:
-        if not is_numeric(leaf):
-            return _on_host(leaf)
-        return as_tensor(leaf) if self.is_host else as_tensor(leaf).to(self._device)
+        leaf = as_tensor(leaf) if is_numeric(leaf) else _on_host(leaf)
+        return leaf.to(self._device) if not self.is_host and is_tensor(leaf) else leaf
 
 
 def _part(buffer: torch.Tensor, offset: int, like: torch.Tensor) -> torch.Tensor:
@@ -92,8 +83,7 @@ def _part(buffer: torch.Tensor, offset: int, like: torch.Tensor) -> torch.Tensor
 
 @dataclass(eq=False)
 class _Copying(InFlight):
-    structure: Structure
-    leaves: list[Any]
+    element: Any
     buffers: list[torch.Tensor]
     event: Any
 
@@ -102,7 +92,7 @@ class _Copying(InFlight):
             stream = torch.cuda.current_stream(buffer.device)
             stream.wait_event(self.event)
             buffer.record_stream(stream)
-        return self.structure.build(map(_on_host, self.leaves))
+        return self.element
 
 
 class CudaDevice(Device):
@@ -120,10 +110,15 @@ class CudaDevice(Device):
             return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
 
     def send(self, element: Any) -> Any:
-        structure, leaves = flatten(element)
+        leaves: list[Any] = []
+        map_values(leaves.append, element)
         with CUDA_CALLS, torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             self._release_finished()
-            tensors = {index: as_tensor(leaf) for index, leaf in enumerate(leaves) if is_numeric(leaf)}
+            tensors = {
+                index: as_tensor(cast(Array, array))
+                for index, array in enumerate(as_array(leaf) if is_tensor(leaf) else leaf for leaf in leaves)
+                if is_numeric(array)
+            }
             large = [index for index, tensor in tensors.items() if tensor.nbytes >= _SMALL_BYTES]
             direct = [index for index in large if tensors[index].is_contiguous() and tensors[index].is_pinned()]
             hosts = [tensors.pop(index) for index in direct]
@@ -136,8 +131,9 @@ class CudaDevice(Device):
             event = self._stream.record_event()
             self._being_read.append((event, [*hosts, staging]))
         for index, buffer in zip([*direct, *tensors], buffers, strict=True):
-            leaves[index] = buffer
-        return _Copying(structure, leaves, buffers, event)
+            leaves[index] = buffer.as_subclass(type(leaves[index])) if is_tensor(leaves[index]) else buffer
+        placed = map(_on_host, leaves)
+        return _Copying(map_values(lambda _: next(placed), element), buffers, event)
 
     def _release_finished(self) -> None:
         while self._being_read and self._being_read[0][0].query():

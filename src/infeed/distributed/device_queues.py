@@ -67,7 +67,7 @@ class _Producer:
                 before = reader.mark
                 while block := reader.read(count if self.on_device else None):
                     turns = []
-                    for index, element in enumerate(block.rows()):
+                    for index, element in enumerate(block.uniform().rows()):
                         turns.append(
                             turn := _QueuedElement(number, element, before, block.positions.mark(index))
                         )

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from infeed.block.values import as_array
+from infeed.block.capturing import as_array
 from infeed.io.urls import is_url
 from infeed.ops.sources.iterable import IterableSource
 from infeed.ops.sources.sequence import SequenceSource

@@ -25,6 +25,7 @@ from infeed.plan.stream import Cancelled
 from infeed.planner.analysis import Analysis
 from infeed.planner.physical import for_inner_dataset
 from infeed.runtime.executors.idle_workers import IdleWorkers
+from infeed.runtime.generators import NAMES
 from infeed.runtime.metrics.stats import Stats
 from infeed.runtime.resources import IteratorResources
 
@@ -59,7 +60,9 @@ class Execution(Generic[T]):
         seed_of = dict(zip(pipeline.auto_seeds(), seeds, strict=True))
         deterministic = pipeline.options.deterministic is not False
         planner = partial(for_inner_dataset, version)
-        context = Context(self._run, planner, self._metrics, epoch, seed_of, deterministic)
+        context = Context(
+            self._run, planner, self._metrics, epoch, seed_of, tuple(seeds[-len(NAMES) :]), deterministic
+        )
         self._items = produce(context._replace(order_log=OrderLog(restored=restored)))
         self._lock = threading.Lock()
         # Apart from this object, so that whoever keeps `stats` does not keep the threads running.
@@ -78,7 +81,7 @@ class Execution(Generic[T]):
         accounted, start = ACCOUNTED.seconds, perf_counter()
         self._span.started = self._span.started or start
         try:
-            with self._lock:
+            with self._lock, self._run.gate:
                 item = next(self._items, None)
         except Cancelled:
             return None
@@ -188,7 +191,7 @@ def element_spec(pipeline: Pipeline) -> Spec:
         with context.open(context.planner(node)) as reader:
             for _, block in zip(range(_MOST_PROBED_ROWS), iter(lambda: reader.read(1), None), strict=False):
                 if block.row_errors is None:
-                    return observed_spec(block.rows()[0])
+                    return observed_spec(block.uniform().rows()[0])
                 row_error = row_error or block.row_errors[0]
         if row_error:
             raise row_error.release()

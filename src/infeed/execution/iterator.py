@@ -18,16 +18,17 @@ from infeed.planner.physical import for_iterator
 from infeed.runtime.metrics.stats import Stats
 
 
-def _blocks(analysis: Analysis, state: State, context: Context) -> Generator[Block, None, None]:
-    with context.open(for_iterator(analysis), state) as reader:
+def _blocks(analysis: Analysis, state: State, numpy: bool, context: Context) -> Generator[Block, None, None]:
+    with context.open(for_iterator(analysis), state, numpy=numpy) as reader:
         for block in reader:
-            yield from split_at_errors(block)
+            yield from split_at_errors(block.uniform() if numpy else block.with_numpy_numbers())
 
 
 class DatasetIterator(Iterator[Any]):
     """One epoch of a dataset. After a row's error has been raised, iteration can go on with the next row."""
 
-    def __init__(self, pipeline: Pipeline, epoch: int | None = None) -> None:
+    def __init__(self, pipeline: Pipeline, epoch: int | None = None, numpy: bool = False) -> None:
+        self._numpy = numpy
         self._cursor = Cursor[Block](pipeline, "dataset iterator")
         self._cursor.begin_epoch(epoch)
         self._lock = threading.RLock()
@@ -40,7 +41,7 @@ class DatasetIterator(Iterator[Any]):
         self._rows: Iterator[Any] = iter(())
         self._positions: Positions = NO_POSITIONS
         self._count = 0
-        self._cursor.open(partial(_blocks, self._cursor.analysis, state), state is not None, again)
+        self._cursor.open(partial(_blocks, self._cursor.analysis, state, self._numpy), state is not None, again)
 
     def __next__(self) -> Any:
         for row in self._rows:

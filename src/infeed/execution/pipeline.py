@@ -10,6 +10,7 @@ from infeed.plan.node import STATE_VERSION, Node
 from infeed.plan.retained import AutoSeed
 from infeed.planner.analysis import Analysis, analyse
 from infeed.runtime.executors.idle_workers import IdleWorkers
+from infeed.runtime.generators import NAMES, RootSeed
 
 
 class EpochCounter:
@@ -19,12 +20,13 @@ class EpochCounter:
     it, so that two shuffles of one source count their own epochs.
     """
 
-    __slots__ = ("_parts", "next", "provisional", "version")
+    __slots__ = ("_parts", "next", "provisional", "root_seeds", "version")
 
     def __init__(self, provisional: bool) -> None:
         self.next, self.provisional = 0, provisional
         # The state format whose rules its epochs follow. A loaded state brings its own.
         self.version = STATE_VERSION
+        self.root_seeds: list[RootSeed] = []
         self._parts: dict[tuple[str, int, int], EpochCounter] = {}
 
     def of_shard(self, shards: int, index: int) -> "EpochCounter":
@@ -74,7 +76,13 @@ class Pipeline(NamedTuple):
         return not any(node.has_outside_state for node in self.plan.walk())
 
     def auto_seeds(self) -> list[AutoSeed]:
-        return list(dict.fromkeys(node.auto_seed for node in self.plan.walk() if node.auto_seed))
+        """Return those of the unseeded operators, and then those of the global generators."""
+        counter = self.counters[0]
+        counter.root_seeds = counter.root_seeds or list(map(RootSeed, NAMES))
+        return [
+            *dict.fromkeys(node.auto_seed for node in self.plan.walk() if node.auto_seed),
+            *counter.root_seeds,
+        ]
 
     def seeds(self) -> list[int]:
         """The seeds of the unseeded operators, in the order of the plan."""
@@ -86,5 +94,5 @@ class Pipeline(NamedTuple):
 
     def adopt(self, seeds: list[int]) -> None:
         """Use these seeds from now on, also in the other datasets that share the operators."""
-        for auto_seed, seed in zip(self.auto_seeds(), seeds, strict=True):
+        for auto_seed, seed in zip(self.auto_seeds(), seeds, strict=False):
             auto_seed.adopt(seed)

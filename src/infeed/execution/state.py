@@ -105,6 +105,8 @@ class StateSerializer:
         self.analysis = analysis
         for counter in self._pipeline.counters:
             counter.version = analysis.version
+        # Format 1 has no seeds for the global generators.
+        body["seeds"] += self._pipeline.fixed_seeds()[len(body["seeds"]) :]
         self._pipeline.adopt(body["seeds"])
         return body
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from infeed.block.block import Block
+from infeed.block.capturing import capture
 from infeed.block.origins import RECORD
 from infeed.block.positions import Positions, State
 from infeed.block.row_errors import RowError
-from infeed.block.values import capture
 from infeed.dataset import checks
 from infeed.dataset.dataset import Dataset, derived
 from infeed.ops.map.node import MapNode

@@ -15,14 +15,16 @@ import numpy as np
 from numpy.lib import format as npy
 
 from infeed.block.arrays import Array, object_array
-from infeed.block.structure import LEAF, MIXED, Structure
+from infeed.block.capturing import as_array, as_tensor
+from infeed.block.copying import is_tensor
+from infeed.block.structure import LEAF, Fields, Structure
 from infeed.errors import import_extra
 
 _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 # Parquet gives these for decimals and times, and for any date inside a list of structs or a map.
 _MOMENTS: dict[str, Any] = {kind.__name__: kind for kind in (datetime.date, datetime.time, datetime.datetime)}
 # A class that was made inside a function cannot be found by its name.
-_NAMED_TUPLES: "weakref.WeakValueDictionary[tuple[str, ...], type]" = weakref.WeakValueDictionary()
+_CLASSES: "weakref.WeakValueDictionary[tuple[str, ...], type]" = weakref.WeakValueDictionary()
 
 
 class Unstorable(Exception):
@@ -54,19 +56,30 @@ def bytes_of(array: Array) -> Array:
 
 
 def _encode_class(kind: Any) -> list[str]:
-    name = kind.__module__, kind.__qualname__, *kind._fields
-    _NAMED_TUPLES[name] = kind
+    name = kind.__module__, kind.__qualname__, *getattr(kind, "_fields", ())
+    _CLASSES[name] = kind
     return list(name)
+
+
+def _loaded(name: Sequence[str]) -> Any:
+    found: Any = sys.modules.get(name[0])
+    for part in name[1].split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+def _tensor_class(name: Sequence[str]) -> Any:
+    """The tensor's class if the program has it, and otherwise torch's own."""
+    found, plain = _loaded(name) or _CLASSES.get(tuple(name)), import_extra("torch", "torch").Tensor
+    return found if isinstance(found, type) and issubclass(found, plain) else plain
 
 
 def _decode_class(name: Sequence[str]) -> Any:
     """The named tuple's class if the program has it, and otherwise one with the same name and fields."""
-    found: Any = sys.modules.get(name[0])
-    for part in name[1].split("."):
-        found = getattr(found, "__dict__", {}).get(part)
+    found = _loaded(name)
     if isinstance(found, type) and issubclass(found, tuple) and getattr(found, "_fields", 0) == tuple(name[2:]):
         return found
-    return _NAMED_TUPLES.get(tuple(name)) or _stand_in(name[1].rpartition(".")[2], *name[2:])
+    return _CLASSES.get(tuple(name)) or _stand_in(name[1].rpartition(".")[2], *name[2:])
 
 
 @cache
@@ -105,6 +118,8 @@ def encode_value(value: Any, other: Callable[[Any], Any] | None = None) -> Any:
     if kind is np.ndarray or isinstance(value, np.generic):
         dtype, data = encode_dtype(value.dtype), base64.b64encode(value.tobytes()).decode()
         return ["array" if kind is np.ndarray else "scalar", dtype, value.shape, data]
+    if is_tensor(value) and not vars(value) and (array := as_array(value)) is not None:
+        return ["tensor", encode_value(array), _encode_class(kind)]
     if other:
         return other(value)
     raise Unstorable(f"a {kind.__name__}")
@@ -121,7 +136,7 @@ def decode_value(data: Any) -> Any:
         array = np.ndarray(parts[1], decode_dtype(parts[0]), bytearray(base64.b64decode(parts[2])))
         return array if kind == "array" else array[()]
     if kind == "tensor":
-        return import_extra("torch", "torch").from_numpy(decode_value(parts[0]))
+        return as_tensor(decode_value(parts[0])).as_subclass(_tensor_class(parts[1]))
     if kind == "complex":
         return complex(*parts)
     if kind == "decimal":
@@ -144,15 +159,20 @@ def decode_value(data: Any) -> Any:
 def encode_structure(structure: Structure) -> Any:
     """Return the nesting of an element as JSON data."""
     if structure.kind is None:
-        return "mixed" if structure == MIXED else "leaf"
-    kind = structure.kind.__name__ if structure.kind in (dict, tuple) else _encode_class(structure.kind)
+        (tag,) = structure.tags()
+        return {"tensor": _encode_class(tag)} if isinstance(tag, type) else tag or "leaf"
+    kind = structure.kind.__name__ if structure.kind in (dict, tuple, Fields) else _encode_class(structure.kind)
     return [kind, encode_value(structure.keys), list(map(encode_structure, structure.children))]
 
 
 def decode_structure(data: Any) -> Structure:
     """Return the structure that `encode_structure` was given."""
     if isinstance(data, str):
-        return MIXED if data == "mixed" else LEAF
+        return LEAF if data == "leaf" else Structure(None, (data,))
+    if isinstance(data, dict):
+        return Structure(None, (_tensor_class(data["tensor"]),))
     name, keys, children = data
-    kind = {"dict": dict, "tuple": tuple}[name] if isinstance(name, str) else _decode_class(name)
+    kind = (
+        {"dict": dict, "tuple": tuple, "Fields": Fields}[name] if isinstance(name, str) else _decode_class(name)
+    )
     return Structure(kind, decode_value(keys), tuple(map(decode_structure, children)))

@@ -30,7 +30,7 @@ class Prefetch(Operator):
     def stream(self, context: Context, state: State) -> Stream:
         def tasks() -> Generator[Task, None, None]:
             with context._replace(changes_thread=False).open(
-                self.input, state, group_rows=context.group_rows
+                self.input, state, group_rows=context.group_rows, numpy=context.numpy
             ) as reader:
                 yield from map(Task, reader)
 

@@ -95,7 +95,7 @@ class RejectionResample(Operator):
         input_state, saved = state or (None, [] if self.initial else [_SMOOTHING] * len(self.target))
         counts, key = list(saved), row_stream_key(context, self.seed, self.kind)
         with context.open(self.input, input_state, drops=True) as reader:
-            for rows, classes in integer_runs(InOrder(context, self.function, self._class).results(reader)):
+            for rows, classes in integer_runs(InOrder(context, self, self._class).results(reader)):
                 rows = rows.at(_positions(rows.positions, list(counts), classes, len(rows)))
                 if classes is None:
                     yield rows

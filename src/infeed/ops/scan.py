@@ -11,7 +11,7 @@ from time import perf_counter
 from typing import Any
 
 from infeed.block.block import Block
-from infeed.block.columns import copy_of
+from infeed.block.copying import copy_of
 from infeed.block.positions import LazyState, Positions, State, fixed
 from infeed.block.spec import Signature, Spec
 from infeed.block.structure import LEAF, MIXED, tuple_of
@@ -59,7 +59,9 @@ class Scan(Operator):
 
         mark, since, due = fixed(input_state), 0, 0.0
         with context._replace(replayed=True, order_log=None).open(self.input, input_state) as reader:
-            for rows, results in InOrder(context, step, self.signature).results(map(_as_one_argument, reader)):
+            for rows, results in InOrder(context, self, self.signature, step, pure=False).results(
+                map(_as_one_argument, reader)
+            ):
                 block = results.at(_positions(mark, saved, since, len(results)))
                 block, since = block.slice(delivered, len(block)), since + len(block)
                 delivered = max(delivered - len(results), 0)

@@ -12,6 +12,7 @@ from infeed.block.memory import Memory
 from infeed.block.positions import Positions, State
 from infeed.block.results import BatchCapacity
 from infeed.plan import sizing
+from infeed.plan.gate import Gate
 from infeed.plan.metrics import Metrics
 from infeed.plan.order_log import OrderLog
 from infeed.plan.provenance import Provenance
@@ -28,6 +29,9 @@ class Executor(Protocol):
     depth: int
     # How many cores its workers may count on.
     cores: int
+
+    def worker_bytes(self) -> int:
+        """Return about how much of this host's memory one worker takes."""
 
     def resize(self, workers: int) -> None: ...
 
@@ -50,11 +54,14 @@ class Runtime(Protocol):
     delivery_memory: Memory
     labels: dict[int, str]
     closed: bool
+    gate: Gate
+    # What is known of each stage's use of the global random generators.
+    draws: dict[Any, Any]
     # Whether the iteration ran to its end, so that another epoch is likely.
     finished: bool
 
     def executor(self, kind: str, function: Callable[[Any], Any], stage: str) -> Executor:
-        """Return a pool of processes or Ray actors that runs `function`."""
+        """Return a pool that runs `function`: of "ray" actors, or of "processes", or "automatic" ones."""
 
     def spawn(self, name: str, target: Callable[[], None]) -> None:
         """Start a thread that ends with the iterator."""
@@ -99,10 +106,12 @@ class Context(NamedTuple):
 
     run: Runtime
     # Plans a dataset that a user's function returned.
-    planner: Callable[[Any], Stage]
+    planner: Callable[..., Stage]
     metrics: Metrics
     epoch: int
     seeds: Mapping[AutoSeed, int]
+    # The seeds behind users' draws from the global generators of `random`, NumPy and torch.
+    root_seeds: tuple[int, ...] = (0, 0, 0)
     # `Options.deterministic`, for the stages that have no argument of their own.
     deterministic: bool = True
     # Tells apart the passes of the enclosing repeats and the outer rows of the enclosing interleaves.
@@ -126,6 +135,8 @@ class Context(NamedTuple):
     # This stream's blocks reach the consumer as they are, and so do those of the streams that it opens.
     is_delivered: bool = False
     inputs_are_delivered: bool = True
+    # That reader is a built-in operator, which takes the values in NumPy's form.
+    numpy: bool = False
     # How many streams like this one share the memory budget.
     siblings: int = 1
     # Without it, as in an interleave's inner datasets, a stream that may be read again keeps its order.
@@ -151,13 +162,21 @@ class Context(NamedTuple):
 
     @property
     def room(self) -> BatchCapacity:
-        return BatchCapacity(sizing.BATCHES_IN_BUFFER * self.group_rows, sizing.STRETCH * self.block_bytes)
+        return BatchCapacity(
+            sizing.BATCHES_IN_BUFFER * self.group_rows, sizing.STRETCH * self.block_bytes, self.numpy
+        )
 
     def sizer(self) -> sizing.Sizer:
         return sizing.Sizer(self.block_bytes)
 
     def open(
-        self, node: Stage, state: State = None, slot: int | str = "", group_rows: int = 0, drops: bool = False
+        self,
+        node: Stage,
+        state: State = None,
+        slot: int | str = "",
+        group_rows: int = 0,
+        drops: bool = False,
+        numpy: bool = False,
     ) -> Reader:
         """Start reading an input from `state`.
 
@@ -177,6 +196,7 @@ class Context(NamedTuple):
             passes=passes,
             is_delivered=delivered,
             inputs_are_delivered=delivered and node.forwards_blocks,
+            numpy=numpy,
         )
         if node.id is not None and watermark_of(state) == node.id:
             stream = remaining_rows(

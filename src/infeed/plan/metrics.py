@@ -62,6 +62,8 @@ class Metrics:
     parallelism: int = 1
     processes: int = 0
     executor: str = ""
+    # Why its function gets one call at a time, although more were wanted.
+    serial_because: str = ""
     inputs: dict[object, "Metrics"] = field(default_factory=dict)
     # Of the training loop's metrics: a copy from when the first item came.
     at_first_item: "Metrics | None" = None

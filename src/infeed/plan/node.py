@@ -13,10 +13,10 @@ import numpy as np
 
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
+from infeed.block.capturing import capture
 from infeed.block.origins import new_origins
 from infeed.block.positions import Positions, State, StateAfter
 from infeed.block.spec import Spec
-from infeed.block.values import capture
 from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.retained import AutoSeed
@@ -101,6 +101,8 @@ class Node(_Frozen):
     endless: ClassVar[bool]
     # The analysis numbers the nodes that are not pure maps.
     id: ClassVar[int | None] = None
+    # It also numbers those that call users' code, which keys that code's draws from the global generators.
+    draw_number: ClassVar[int] = 0
     _depth: ClassVar[int] = 0
     _size: ClassVar[int] = 1
 

@@ -32,15 +32,20 @@ class AutoSeed(Key):
     def seed(self) -> int:
         return retained(self, lambda: secrets.randbits(48))
 
+    @property
+    def is_set(self) -> bool:
+        return self in _STORE
+
     def adopt(self, seed: int) -> None:
         _STORE[self] = seed
 
-    def __getstate__(self) -> list[int]:
-        return [_STORE[self]] if self in _STORE else []
+    def __getstate__(self) -> Any:
+        return vars(self), _STORE.get(self)
 
-    def __setstate__(self, seeds: list[int]) -> None:
-        for seed in seeds:
-            self.adopt(seed)
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state[0])
+        if state[1] is not None:
+            self.adopt(state[1])
 
     def __repr__(self) -> str:
         return "None"

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from infeed.ops.combine.concatenate import Concatenate
+from infeed.ops.interleave.inner import Outer
 from infeed.ops.select.counting import Skip
 from infeed.ops.select.filter import Filter
 from infeed.plan.node import MAX_DEPTH, STATE_VERSION, Node
+from infeed.planner.seeds import given_seed, with_independent_seeds
 from infeed.planner.traversal import depth, rebuilt, run_of, stacked
 
 
@@ -24,19 +26,26 @@ class Analysis(NamedTuple):
     version: int
 
 
-def analyse(written: Node, version: int = STATE_VERSION) -> Analysis:
-    ids = itertools.count()
+def analyse(written: Node, version: int = STATE_VERSION, outer: Outer | None = None) -> Analysis:
+    """Analyse a plan. `outer` is the interleave whose function returned it, if any."""
+    ids, callers = itertools.count(), itertools.count((outer.draw_number << 24) + 1 if outer else 1)
 
     def numbered(node: Node) -> Node:
-        return node if node.is_pure_map else node.replace(id=next(ids))
+        numbers = {} if node.is_pure_map else {"id": next(ids)}
+        if node.user_function is not None and not node.draw_number:
+            numbers["draw_number"] = next(callers)
+        return node.replace(**numbers) if numbers else node
 
     plan = rebuilt(written, numbered, _flattened if version > 1 else _flattened_in_format_1)
-    if (
-        version > 1
-        and depth(plan, lambda node: not node.is_pure_map and not isinstance(node, Filter)) > MAX_DEPTH
-    ):
-        plan = rebuilt(plan, lambda node: node, _merged)
-    return Analysis(plan, version)
+    if version == 1:
+        return Analysis(plan, version)
+    if len(nodes := plan.walk()) > MAX_DEPTH // 3:
+        nesting = depth(plan, lambda node: not node.is_pure_map and not isinstance(node, Filter))
+        plan = rebuilt(plan, lambda node: node, _merged) if nesting > MAX_DEPTH else plan
+    return Analysis(
+        with_independent_seeds(plan, outer) if (outer and outer.seeds) or any(map(given_seed, nodes)) else plan,
+        version,
+    )
 
 
 def _flattened(node: Node, nested: bool = False) -> Node:

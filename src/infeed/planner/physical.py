@@ -3,6 +3,7 @@
 from typing import Any, cast
 
 from infeed.ops.batch.batch import Batch
+from infeed.ops.interleave.inner import Outer
 from infeed.ops.map.node import MapNode
 from infeed.ops.prefetch import Prefetch
 from infeed.ops.select.filter import Filter
@@ -42,9 +43,10 @@ def for_iterator(analysis: Analysis) -> Node:
     return Prefetch(inputs=(plan,), buffer_size=AUTOTUNE) if background else plan
 
 
-def for_inner_dataset(version: int, written: Node) -> Node:
-    """Plan a dataset that a function has returned. A bare source needs no planning."""
-    return physical(analyse(written, version)) if written.inputs else written.lower()
+def for_inner_dataset(version: int, written: Node, outer: Outer | None = None) -> Node:
+    """Plan a dataset that the function of `outer` has returned. A bare source of infeed's needs no planning."""
+    bare = not written.inputs and written.user_function is None
+    return written.lower() if bare else physical(analyse(written, version, outer))
 
 
 def _chained(node: Node) -> Node:

@@ -20,6 +20,7 @@ from infeed.block.arrays import Array
 from infeed.block.memory import Memory, release_idle_buffers
 from infeed.options import Options
 from infeed.plan.context import Executor
+from infeed.plan.gate import Gate
 from infeed.plan.stream import Cancelled
 from infeed.runtime.budget import default_cpu_budget, default_ram_budget
 from infeed.runtime.executors.idle_workers import IdleWorkers
@@ -48,6 +49,7 @@ class IteratorResources:
         self.closed = self.finished = False
         self.idle_workers = idle_workers or IdleWorkers()
         self._threads: set[threading.Thread] = set()
+        self.gate, self.draws = Gate(), dict[Any, Any]()
         self._callbacks: dict[object, Callable[[], None]] = {}
         self._pid = os.getpid()
         self.memory: Memory = _ThreadedMemory(self)
@@ -61,7 +63,7 @@ class IteratorResources:
             return RayPool(self, self.idle_workers, function, stage)
         from infeed.runtime.executors.process_pool import ProcessPool
 
-        return ProcessPool(self, self.idle_workers, function, stage)
+        return ProcessPool(self, self.idle_workers, function, stage, asked_for=kind == "processes")
 
     def spawn(self, name: str, target: Callable[[], None]) -> None:
         def main() -> None:
@@ -103,6 +105,7 @@ class IteratorResources:
         if self.closed or os.getpid() != self._pid:
             return
         self.closed = True
+        self.gate.close()
         for callback in list(self._callbacks.values()):
             callback()
         try:

@@ -1,20 +1,19 @@
-"""AUTOTUNE for a function: how many workers, and threads or processes.
+"""AUTOTUNE for a function: how many workers, and whether they are processes.
 
 The tuner looks at windows of finished tasks. While all the workers are busy and cores are spare, it adds
-workers for as long as that raises the rate. If more threads did not help a function that computes, it holds
-the GIL for some of the time, and moves to processes, unless those prove slower. Idle workers are let go.
+workers for as long as that raises the rate. A function that may not run on several threads moves to processes
+once it keeps one thread busy, unless those prove slower. Idle workers are let go.
 """
 
 from dataclasses import dataclass
 from time import perf_counter
 
 _WINDOW_SECONDS = 0.06
-_MOST_THREADS = 256
-_MOST_PROCESSES_PER_CORE = 4
+_MOST_WORKERS = 256
 _WINDOWS_BETWEEN_TRIES = 40
 _WINDOWS_ON_TRIAL = 10
-# Above this many bytes for each second of the function's CPU time, the copies cost more than the GIL.
-_MOST_BYTES_PER_SECOND = 300e6
+# Above this many bytes for each second of the function's time, the copies cost more than processes gain.
+_MOST_BYTES_PER_SECOND = 1e9
 
 
 @dataclass
@@ -40,14 +39,16 @@ class _Window:
 class Tuner:
     """Adjusts `choice` from the timings of finished tasks. The caller serialises the calls."""
 
-    def __init__(self, choice: TunedParallelism, cores: int, ram: int, may_switch: bool) -> None:
+    def __init__(self, choice: TunedParallelism, cores: int, ram: int, serial: bool) -> None:
         self.choice = choice
-        self.may_switch = may_switch and cores > 1
+        # A `serial` function gets one call at a time in each process.
+        self._serial = self.may_switch = serial
+        self.most_processes = cores
         self._cores, self._ram = cores, ram
-        choice.workers = choice.workers or cores
+        choice.workers = choice.workers or (1 if serial else cores)
         self._before_growth: tuple[int, float] | None = None
-        # While processes are on trial: the threads that they replaced, and their rate.
-        self._before_switch: tuple[int, float] | None = None
+        # While processes are on trial: the rate of the thread that they replaced.
+        self._rate_before_switch = 0.0
         self.restart()
 
     def restart(self) -> None:
@@ -80,20 +81,20 @@ class Tuner:
     def _decide(self, window: _Window, elapsed: float) -> None:
         choice = self.choice
         rate, busy, cores_used = window.rows / elapsed, window.wall / elapsed, window.cpu / elapsed
-        most = self._cores * _MOST_PROCESSES_PER_CORE if choice.processes else _MOST_THREADS
+        most = min(self.most_processes, _MOST_WORKERS) if choice.processes else _MOST_WORKERS
         most = max(1, min(most, self._ram * window.tasks // max(window.nbytes, 1)))
         grown_from, self._before_growth = self._before_growth, None
         choice.pause -= 1
         may_grow = choice.pause <= 0 and choice.workers < most
-        if self._before_switch and choice.processes:
-            self._evaluate_processes(rate, *self._before_switch)
+        if self._rate_before_switch and choice.processes:
+            self._evaluate_processes(rate)
+        elif self._serial and not choice.processes:
+            cheap_to_copy = window.nbytes < _MOST_BYTES_PER_SECOND * window.wall
+            if self.may_switch and busy > 0.7 and cheap_to_copy and (self._cores > 1 or cores_used < 0.4):
+                choice.processes, choice.workers = True, max(self._cores, 2)
+                choice.pause, self._rate_before_switch = _WINDOWS_BETWEEN_TRIES, rate
         elif grown_from and rate < 1.2 * grown_from[1]:
             choice.workers, choice.pause = grown_from[0], _WINDOWS_BETWEEN_TRIES
-            cheap_to_copy = window.nbytes < _MOST_BYTES_PER_SECOND * window.cpu
-            holds_gil = 0.4 < cores_used < 0.7 * self._cores
-            if holds_gil and cheap_to_copy and self.may_switch and not choice.processes:
-                choice.processes, choice.workers = True, self._cores
-                self._before_switch = grown_from
         elif choice.workers > most:
             choice.workers = most
         elif busy < 0.4 * choice.workers:
@@ -102,9 +103,9 @@ class Tuner:
             self._before_growth = (choice.workers, rate)
             choice.workers = min(most, choice.workers * (4 if cores_used < 0.1 else 2))
 
-    def _evaluate_processes(self, rate: float, threads: int, rate_on_threads: float) -> None:
+    def _evaluate_processes(self, rate: float) -> None:
         """One fair window is enough, since processes also leave the GIL to the training loop."""
-        if rate >= 0.8 * rate_on_threads:
-            self._before_switch = None
+        if rate >= 0.9 * self._rate_before_switch:
+            self._rate_before_switch, self.choice.pause = 0.0, 0
         elif self.choice.pause <= _WINDOWS_BETWEEN_TRIES - _WINDOWS_ON_TRIAL:
-            self.choice.processes, self.choice.workers, self.may_switch = False, threads, False
+            self.choice.processes, self.choice.workers, self.may_switch = False, 1, False

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from infeed.block.arrays import Array
+from infeed.block.capturing import as_array
 from infeed.block.spec import cast_exactly
-from infeed.block.values import as_array
 
 _SHIFTS = np.arange(0, 64, 7, dtype=np.uint64)
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from infeed.block.arrays import Array
-from infeed.block.values import as_array
+from infeed.block.capturing import as_array
 from infeed.errors import import_extra
 from infeed.formats.images.geometry import Box, Turn
 from infeed.formats.images.header import START

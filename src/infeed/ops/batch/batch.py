@@ -1,5 +1,6 @@
 """Batching: `batch` and `padded_batch` differ only in how they collate."""
 
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,10 @@ from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.positions import Positions, State
 from infeed.block.spec import Spec
-from infeed.ops.batch.collate import Stack
+from infeed.ops.batch.collate import ByFunction, Stack
 from infeed.ops.batch.grouping import GroupingNode
 from infeed.ops.batch.in_place import collated, fetched, spread
-from infeed.plan.context import Context
+from infeed.plan.context import Context, Scope
 from infeed.plan.node import INFINITE_CARDINALITY, Fetch, Properties, SpecOf
 from infeed.plan.stream import Stream
 
@@ -43,6 +44,10 @@ class Batch(GroupingNode):
     def user_function(self) -> Any:
         return getattr(self.collate, "function", None)
 
+    @property
+    def takes_numpy(self) -> bool:
+        return self.user_function is None
+
     def properties(self) -> Properties:
         rows = self.input.cardinality
         shardable = not self.drop_remainder or rows == INFINITE_CARDINALITY
@@ -54,7 +59,7 @@ class Batch(GroupingNode):
         return self.collate.spec(of(self.input), self.size if self.drop_remainder else None)
 
     def index(self, context: Context) -> Fetch:
-        fetch_rows, make = self.input.index(context), partial(collated, context, self.collate)
+        fetch_rows, make = self.input.index(context), partial(collated, context, self.numbered_collate)
 
         def fetch(numbers: Indices) -> Block:
             sizes = np.minimum(self.input.cardinality - (starts := numbers * self.size), self.size)
@@ -62,11 +67,20 @@ class Batch(GroupingNode):
 
         return fetch
 
-    def stream(self, context: Context, state: State) -> Stream:
-        def emit(rows: Block, sizes: Indices, positions: Positions) -> Block:
-            return self.collate(context, rows, sizes).at(positions)
+    @property
+    def numbered_collate(self) -> Stack:
+        if isinstance(self.collate, ByFunction):
+            return dataclasses.replace(self.collate, draw_number=self.draw_number)
+        return self.collate
 
-        return self.grouped(context, state, self.input, [self.size], emit)
+    def stream(self, context: Context, state: State) -> Stream:
+        with Scope() as scope:
+            collate = partial(self.numbered_collate, context._replace(scope=scope))
+
+            def emit(rows: Block, sizes: Indices, positions: Positions) -> Block:
+                return collate(rows, sizes).at(positions)
+
+            yield from self.grouped(context, state, self.input, [self.size], emit)
 
 
 class PaddedBatch(Batch):

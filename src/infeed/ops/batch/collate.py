@@ -4,6 +4,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice, pairwise
 from typing import Any
 
@@ -11,16 +12,20 @@ import numpy as np
 
 from infeed.block.arrays import Indices, starts_of
 from infeed.block.block import Block
-from infeed.block.columns import Column, Dense, Ragged
+from infeed.block.columns import Column, Dense, Objects, Ragged
 from infeed.block.origins import BATCH, SUB
+from infeed.block.results import BatchCapacity
 from infeed.block.spec import Shape, Signature, Spec, TensorSpec, batched_spec, shape_of
 from infeed.block.stacking import BadRow, Padding, Stacker, padding_item
-from infeed.block.structure import MIXED, Structure, flatten, structure_of
-from infeed.block.values import capture, fields_as_tuple
-from infeed.ops.map.calling import call_each
+from infeed.block.structure import MIXED, OBJECT_LEAF, Structure, flatten, structure_of
+from infeed.ops.map.calling import EachRow
+from infeed.ops.map.chain import Chain
+from infeed.ops.map.chain_runner import ChainRunner, in_turn
+from infeed.ops.map.draws import Draws, Seeded
 from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.node import SpecUnknown, function_name
+from infeed.runtime.threads.task_queue import Task
 
 _VIEWED_BYTES = 1 << 19
 
@@ -230,6 +235,7 @@ def _per_leaf(structure: Structure, given: Any, argument: str) -> list[Any]:
 class ByFunction(Stack):
     function: Callable[[list[Any]], Any]
     signature: Signature | None = None
+    draw_number: int = 0
 
     def arguments(self) -> dict[str, Any]:
         return {"collate_fn": function_name(self.function)}
@@ -240,16 +246,14 @@ class ByFunction(Stack):
         return self.signature.spec
 
     def __call__(self, context: Context, rows: Block, sizes: Indices) -> Block:
-        values = iter(rows.each_row())
-        groups = ((list(islice(values, size)),) for size in sizes.tolist())
-        batches: list[Any] = []
-        while len(batches) < len(sizes):
-            batches += call_each(self.function, groups, self.signature or _captured, context.metrics.name)
-        block = Block.of_rows(batches, batch_origins(rows, sizes))
-        for index, row_error in block.error_map().items():
-            row_error.locate(block.origins[index], context.run.labels)
-        return block
+        assert context.scope is not None
+        values, origins = iter(rows.each_row()), batch_origins(rows, sizes)
+        groups = Block(OBJECT_LEAF, [Objects([list(islice(values, size)) for size in sizes.tolist()])], origins)
+        runner = context.scope.hold(self, partial(self._runner, context))
+        return Block.join([task.block for task in in_turn(runner, (Task(each) for each in [groups]))])
 
-
-def _captured(batch: Any) -> Any:
-    return capture(fields_as_tuple(batch))
+    def _runner(self, context: Context) -> ChainRunner:
+        stage = context.metrics.name
+        step = EachRow(self.function, self.signature, stage, BatchCapacity())
+        seeded = Seeded(step, Draws.of(context, self.draw_number), not context.nested)
+        return ChainRunner(context, Chain([seeded], [stage]))

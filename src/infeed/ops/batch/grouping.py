@@ -41,6 +41,11 @@ class GroupingNode(Operator):
     # Set by `lower`: the values of `Options.deterministic` under which error rows are known by their keys.
     keyed_under: tuple[bool, ...] = ()
 
+    @property
+    def takes_numpy(self) -> bool:
+        """Whether it turns the rows into arrays, so that nobody sees their own types."""
+        return False
+
     def lower(self) -> Node:
         return self.replace(keyed_under=tuple(filter(partial(_known_by_key, self.input), (False, True))))
 
@@ -52,7 +57,7 @@ class GroupingNode(Operator):
 class _Grouping:
     def __init__(self, node: GroupingNode, context: Context, sizes: Sequence[int], emit: Emit, state: State):
         self._context, self._sizes, self._smallest = context, np.array(sizes), min(sizes)
-        self._drop_remainder, self._emit = node.drop_remainder, emit
+        self._drop_remainder, self._numpy, self._emit = node.drop_remainder, node.takes_numpy, emit
         must_repeat = context.replayed or context.requires_determinism
         saved: list[Any] = state or [None, 0, 0]
         self._input_state, self._turn, delivered = saved
@@ -66,7 +71,7 @@ class _Grouping:
     def stream(self, source: Node) -> Stream:
         context, size = self._context, self._smallest * (len(self._sizes) == 1)
         context = context._replace(replayed=context.replayed or self._errors.counts)
-        with context.open(source, self._input_state, group_rows=size) as reader:
+        with context.open(source, self._input_state, group_rows=size, numpy=self._numpy) as reader:
             self._mark = reader.mark
             while True:
                 failed = self._gather(reader)

@@ -90,7 +90,7 @@ class _Batching:
         # Positions refer to the starts of these lists, so they only grow until the next buffer replaces them.
         self._failed: list[int] = list(failed)
         self._misfits: list[int] = list(misfits)
-        self._calls = InOrder(context, node.function, node.padded_length)
+        self._calls = InOrder(context, node, node.padded_length)
         # Counts batches, not rows.
         self._sizer = context.sizer()
 

@@ -35,7 +35,7 @@ def padded_to(context: Context, pad: Pad, rows: Block, sizes: Indices, widths: S
     for width in dict.fromkeys(widths):
         batches = np.flatnonzero(np.equal(widths, width))
         places = starts[batches].repeat(sizes[batches]) + counting(sizes[batches])
-        own = rows.take(places)
+        own = rows.take(places).uniform()
         try:
             part = filling.filled(own.slice(0, 1).rows()[0], width)(context, own, sizes[batches])
         except BadRow as bad:

@@ -89,7 +89,7 @@ class _Bucketing:
     def _sorted(self, reader: Reader) -> Iterator[tuple[Block, Indices | None]]:
         """Runs of good rows with their buckets, and single error rows without."""
         node = self._node
-        for rows, lengths in integer_runs(InOrder(self._context, node.function, math.floor).results(reader)):
+        for rows, lengths in integer_runs(InOrder(self._context, node, math.floor).results(reader)):
             if lengths is None:
                 yield rows, None
                 continue

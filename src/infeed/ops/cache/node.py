@@ -134,6 +134,8 @@ class Cache(Operator):
                 _frozen(context._replace(provenance=provenance)).open(self.input, input_state)
             )
             for block in _replayed(reader, passed):
+                # A file cannot keep a mapping's class, and the first pass must give what later ones will.
+                block = block.with_dicts() if self.location else block
                 if filling and block.row_errors is None:
                     filling.add(block)
                 elif filling:
@@ -158,7 +160,9 @@ def _auto_seeds(plan: Node) -> tuple[AutoSeed, ...]:
 
 
 def _frozen(context: Context) -> Context:
-    return context._replace(epoch=0, pass_key=0, requires_determinism=True, unshared_seeds=True, replayed=True)
+    return context._replace(
+        epoch=0, pass_key=0, root_seeds=(0, 0, 0), requires_determinism=True, unshared_seeds=True, replayed=True
+    )
 
 
 def _with_pass_key(block: Block, pass_key: int) -> Block:

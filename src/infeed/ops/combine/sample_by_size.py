@@ -40,7 +40,7 @@ class SampleBySize(Sample):
         assert self.weights
         key, calls = (
             context.random_key(self.seed, self.kind, self.rerandomize),
-            InOrder(context, self.function, _size),
+            InOrder(context, self, _size),
         )
         with ExitStack() as stack:
             inputs = []

@@ -1,6 +1,6 @@
 """The rows of several inputs side by side. The state is the list of their states."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,12 +15,6 @@ from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Fetch, O
 from infeed.plan.stream import Stream
 
 
-def _grafted(structure: Structure, leaves: Iterator[Structure]) -> Structure:
-    if structure.kind is None:
-        return next(leaves)
-    return structure._replace(children=tuple([_grafted(child, leaves) for child in structure.children]))
-
-
 def side_by_side(structure: Structure, blocks: Sequence[Block]) -> Block:
     """Equally long blocks as the leaves of `structure`. A row fails if any of its parts does."""
     inner = [block.positions for block in blocks]
@@ -32,7 +26,7 @@ def side_by_side(structure: Structure, blocks: Sequence[Block]) -> Block:
     row_errors = list(map(errors.get, range(len(blocks[0])))) if errors else None
     parts = [LEAF if block.structure == MIXED else block.structure for block in blocks]
     columns = [column for block in blocks for column in block.columns]
-    zipped = Block(_grafted(structure, iter(parts)), columns, blocks[0].origins, positions, row_errors)
+    zipped = Block(structure.grafted(iter(parts)), columns, blocks[0].origins, positions, row_errors)
     if any(block.structure == MIXED for block in blocks):
         return Block.of_rows(zipped.rows(), zipped.origins, positions)
     return zipped

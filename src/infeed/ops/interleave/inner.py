@@ -5,19 +5,25 @@ that it reads.
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
+from infeed.block.columns import Objects
 from infeed.block.hashing import hash_ints
 from infeed.block.origins import KEY
 from infeed.block.positions import Positions, State
 from infeed.block.row_errors import RowError
+from infeed.block.structure import LEAF
 from infeed.errors import never_skipped
 from infeed.io.paths import shown
+from infeed.ops.map.calling import call_each
+from infeed.ops.map.draws import Draws, Seeded
 from infeed.ops.map.node import MapNode
 from infeed.options import Options
 from infeed.plan.context import Context
@@ -30,6 +36,16 @@ from infeed.plan.stream import Stream
 from infeed.runtime.resources import IteratorResources
 
 _FAILED = "failed"
+# A look at the global generators costs as much as a small dataset, so single calls get one only at first.
+_WATCHED_CALLS = 256
+
+
+class Outer(NamedTuple):
+    """What the planner of an inner dataset needs to know of its interleave."""
+
+    draw_number: int
+    # The kinds and seeds of the random maps in the plans around it.
+    seeds: frozenset[Any]
 
 
 class Input(NamedTuple):
@@ -38,6 +54,8 @@ class Input(NamedTuple):
     number: int
     arguments: tuple[Any, ...] | RowError
     origin: Indices
+    # Its dataset's plan, if the function has been called already.
+    plan: Node | RowError | None = None
 
     @staticmethod
     def of(number: int, value: Any, origin: Indices) -> "Input":
@@ -57,6 +75,7 @@ class Inner:
     fused: tuple[MapNode, ...]
     stage: str
     storage: Inherited
+    outer: Outer
 
     def opener(self, context: Context) -> OpenInner:
         return partial(self.stream, context)
@@ -77,11 +96,25 @@ class Inner:
         wrong = TypeError(f"the function must return a Dataset, not a {type(dataset).__name__}")
         return RowError(never_skipped(wrong), self.stage, marks_lost_rows=True, internal=True)
 
+    def plans(self, context: Context, rows: Sequence[Input]) -> list[Node | RowError]:
+        """Call the function on the first of these rows, and on as many more as there is time for."""
+        draws = Draws.of(context, self.outer.draw_number)
+        if len(rows) == 1 and draws.rows > _WATCHED_CALLS and not draws.used:
+            return [self.plan(rows[0])]
+
+        def step(block: Block) -> Block:
+            plans = call_each(self.plan, zip(rows[: len(block)]), lambda plan: plan, self.stage)
+            return Block(LEAF, [Objects(plans)], block.origins[: len(plans)])
+
+        origins = np.array([row.origin for row in rows])
+        seeded = Seeded(step, draws, not context.nested)
+        return seeded(Block(LEAF, [], origins).slice(0, len(rows) if draws.rows else 1)).rows()
+
     def stream(self, context: Context, row: Input, state: State) -> Stream:
         if state == _FAILED:
             return
         with working(context.metrics):
-            plan = self.plan(row)
+            (plan,) = self.plans(context, [row]) if row.plan is None else [row.plan]
         if isinstance(plan, RowError):
             if state:
                 raise plan.release()
@@ -110,7 +143,7 @@ class Inner:
             context = context._replace(seeds={**own, **context.seeds})
         for stage in self.fused:
             plan = stage.over(plan)
-        with context.open(context.planner(plan), inner_state, "inner") as reader:
+        with context.open(context.planner(plan, self.outer), inner_state, "inner") as reader:
             while passed:
                 passed -= len(reader.replay(passed))
             for block in reader:

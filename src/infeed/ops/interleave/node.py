@@ -9,7 +9,7 @@ from typing import Any
 from infeed.block.positions import State
 from infeed.block.spec import Spec
 from infeed.io.paths import is_url
-from infeed.ops.interleave.inner import Inner, RemoteInner
+from infeed.ops.interleave.inner import Inner, Outer, RemoteInner
 from infeed.ops.interleave.open_inputs import OpenInputs
 from infeed.ops.interleave.ordered import merge_in_order
 from infeed.ops.interleave.unordered import merge_as_ready
@@ -51,6 +51,8 @@ class Interleave(Operator):
     least_ahead: int = 0
     # The options of the readers that the function makes: these, and those of the files that its input lists.
     storage: Inherited = field(default_factory=dict)
+    # The kinds and seeds of the random maps in the plans around its inner datasets.
+    outer_seeds: frozenset[Any] = frozenset()
     key: Key = field(default_factory=Key)
 
     def choices(self) -> dict[str, Any]:
@@ -73,7 +75,10 @@ class Interleave(Operator):
         return Properties(is_shardable=True)
 
     def inner(self) -> Inner:
-        return Inner(self.function, self.other_arguments, self.seed, self.fused, self.label, self.storage)
+        outer = Outer(self.draw_number, self.outer_seeds)
+        return Inner(
+            self.function, self.other_arguments, self.seed, self.fused, self.label, self.storage, outer
+        )
 
     def stream(self, context: Context, state: State) -> Stream:
         parallel = self.parallelism is not None and not context.probing
@@ -95,12 +100,13 @@ class Interleave(Operator):
             # Reads of a URL look quick while its read-ahead lasts, but each opening waits.
             remote_files = self.least_ahead or (len(self.listed) and is_url(os.fsdecode(self.listed[0])))
             latency = retained(self.key, ReadLatency) if tuned and not unordered and not remote_files else None
+            local = None if self.fused or self.executor in ("processes", "ray") else inner
             if threads and self.executor in ("processes", "ray"):
                 remote = stack.enter_context(RemoteInner(inner, inside, self.executor, threads, tuned))
                 open_inner, threads, latency = remote.stream, remote.threads, None
             prefetcher = StreamPrefetcher(context, threads, most_streams, least_rows, latency)
             stack.enter_context(prefetcher)
-            open_inputs = OpenInputs(context, self.input, prefetcher, open_inner, ahead, state)
+            open_inputs = OpenInputs(context, self.input, prefetcher, open_inner, ahead, state, local)
             # With one open input, the block length decides nothing.
             block_length = self.block_length if self.cycle_length > 1 else 1 << 62
             if unordered:

@@ -6,18 +6,28 @@ the next, and each open one's number and state. A restore reads those few input 
 
 from collections import deque
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from itertools import islice
+from time import perf_counter
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from infeed.block.arrays import Indices
 from infeed.block.block import Block, places_in_groups
+from infeed.block.origins import KEY
 from infeed.block.positions import LazyState, Positions, State, fixed
-from infeed.ops.interleave.inner import Input, OpenInner
+from infeed.ops.interleave import small
+from infeed.ops.interleave.inner import Inner, Input, OpenInner
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.plan.stream import Reader, Stream
 from infeed.runtime.threads.prefetcher import StreamBuffer, StreamPrefetcher
+
+_MOST_AT_ONCE, _SLOW_CALL_SECONDS = 512, 0.001
+# The buffer of an inner dataset that has been fetched whole.
+_ENDED = StreamBuffer(block for block in list[Block]())
+_ENDED.ended = True
+_START = fixed(None)
 
 
 class Snapshot(NamedTuple):
@@ -47,7 +57,7 @@ class OpenInput:
 
     def __init__(self, number: int, before: LazyState, buffer: StreamBuffer, state: State) -> None:
         self.number, self.before, self.buffer = number, before, buffer
-        self.mark = fixed(state)
+        self.mark = _START if state is None else fixed(state)
         self._blocks: list[Block] = []
         self.available = self.claimed = self.given = self.block_rows = self.row_bytes = 0
 
@@ -94,7 +104,10 @@ class OpenInputs:
         open_inner: OpenInner,
         ahead: int,
         state: State,
+        local: Inner | None,
     ) -> None:
+        # `local` is the function, if its datasets run here as they are. `_bulk` calls are made at once.
+        self._context, self._local, self._bulk = context, local, 0
         self.prefetcher, self._open_inner, self._ahead = prefetcher, open_inner, ahead
         self.block_bytes = context.block_bytes
         self._count: int = state["first"] if state else 0
@@ -140,8 +153,33 @@ class OpenInputs:
             self._queue(block)
         if not self._rows:
             return False
-        self._opened.append(self._open_input(*self._rows.popleft()))
+        if self._local and self._bulk and (self.prefetcher.quick or not self._ahead):
+            self._open_small(self._local)
+        else:
+            self._opened.append(self._open_input(*self._rows.popleft()))
         return True
+
+    def _open_small(self, inner: Inner) -> None:
+        """Open many inner datasets at once, for as long as they turn out to be small and quick to make."""
+        start, rows = perf_counter(), [row for row, _ in islice(self._rows, self._bulk)]
+        plans = inner.plans(self._context, rows)
+        quick, all_small = (
+            perf_counter() - start < _SLOW_CALL_SECONDS * len(plans),
+            all(map(small.is_small, plans)),
+        )
+        self._bulk = min(2 * self._bulk, _MOST_AT_ONCE) * (quick and all_small)
+        if not all_small:
+            self._local = None
+            for plan in plans:
+                row, before = self._rows.popleft()
+                self._opened.append(self._open_input(row._replace(plan=plan), before))
+            return
+        keys = np.array([row.origin for row in rows[: len(plans)]])[:, KEY]
+        for block in small.fetched(self._context, cast(list[Node], plans), keys):
+            row, before = self._rows.popleft()
+            self._opened.append(open_input := OpenInput(row.number, before, _ENDED, None))
+            if block is not None:
+                open_input.add(block)
 
     def open(self) -> OpenInput | None:
         """Return the next inner dataset, or None if the input has ended."""
@@ -149,7 +187,7 @@ class OpenInputs:
             return None
         open_input = self._opened.popleft()
         self.next += 1
-        if self._ahead:
+        if self._ahead and open_input.buffer is not _ENDED:
             self.prefetcher.hurry(open_input.buffer)
             while len(self._opened) < self._ahead and (self._rows or self.input.blocks) and self._open_one():
                 pass
@@ -157,9 +195,12 @@ class OpenInputs:
 
     def refill(self, open_input: OpenInput) -> bool:
         """Wait for more of an input's rows; False at its end."""
-        block = self.prefetcher.take(open_input.buffer)
-        if block:
+        if open_input.buffer is _ENDED:
+            return False
+        if block := self.prefetcher.take(open_input.buffer):
             open_input.add(block)
+        elif open_input.given + open_input.claimed <= small.MOST_ROWS:
+            self._bulk = self._bulk or 1
         return block is not None
 
 

@@ -1,7 +1,7 @@
 """The one loop in which users' functions are called."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Self
@@ -24,7 +24,13 @@ class _Clock(threading.local):
     seconds = 0.0
 
 
-IN_FUNCTIONS = _Clock()
+class _BeforeRow(threading.local):
+    """What seeds the global generators for a row, given its number in the block, while a step needs that."""
+
+    call: Callable[[int], None] | None = None
+
+
+IN_FUNCTIONS, BEFORE_ROW = _Clock(), _BeforeRow()
 
 
 def arguments_of(block: Block) -> Arguments:
@@ -35,8 +41,18 @@ def arguments_of(block: Block) -> Arguments:
     return rows if block.structure.kind is tuple else zip(rows)
 
 
+def _announced(arguments: Arguments, before_row: Callable[[int], None]) -> Iterator[tuple[Any, ...]]:
+    for row, each in enumerate(arguments):
+        before_row(row)
+        # A dataset that the function reads has rows of its own.
+        BEFORE_ROW.call = None
+        yield each
+
+
 def _call(function: Callable[..., Any], arguments: Arguments, results: Results, stage: str) -> None:
     remaining, start = iter(arguments), perf_counter()
+    if before_row := BEFORE_ROW.call:
+        remaining = _announced(remaining, before_row)
     deadline = start + _PATIENCE * sizing.BLOCK_SECONDS
     while True:
         try:
@@ -74,7 +90,7 @@ class EachRow:
         return self.on(arguments_of(block), block)
 
     def on(self, arguments: Arguments, block: Block) -> Block:
-        results = Results(self.take, self.stage)
+        results = Results(self.take, self.stage, given=block)
         results.expect(len(block), self.room)
         _call(self.function, arguments, results, self.stage)
         return results.block(block.origins)

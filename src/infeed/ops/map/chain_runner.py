@@ -11,12 +11,13 @@ from typing import Self
 from infeed.block.block import Block
 from infeed.errors import WorkerError
 from infeed.ops.map.chain import Chain, Outcome
+from infeed.ops.map.draws import Seeded
 from infeed.ops.map.worker_check import agrees
-from infeed.options import AUTOTUNE
 from infeed.plan import sizing
 from infeed.plan.context import Context, Executor
 from infeed.plan.metrics import ACCOUNTED, RECORDERS, Span, record
 from infeed.plan.sizing import Sizer
+from infeed.runtime.owner import OWNER
 from infeed.runtime.threads.task_queue import BUDGET_SHARE, Task
 from infeed.runtime.tuning import TunedParallelism, Tuner
 
@@ -24,12 +25,18 @@ from infeed.runtime.tuning import TunedParallelism, Tuner
 _REMOTE_TASK_FACTOR = 3
 # So is one among very many threads, which would otherwise queue for the GIL just to fetch their tasks.
 _THREADS_PER_FACTOR, _LARGEST_FACTOR = 32, 7
+_WORTH_A_PROCESS_SECONDS = 0.2
+_MOST_PROCESSES_PER_CORE = 4
 
 Tasks = Generator[Task, None, None]
 
 
 class ChainRunner:
-    """Under AUTOTUNE, threads carry on until the processes are up, and for good if those cannot start."""
+    """Moves to processes by itself if the chain is `serial` and one thread is too slow, or if it draws.
+
+    A serial chain gets one call at a time in each process. Calls go on here until the processes are up, and for
+    good if those cannot start.
+    """
 
     def __init__(
         self,
@@ -40,6 +47,7 @@ class ChainRunner:
         choice: TunedParallelism | None = None,
         sizer: Sizer | None = None,
         task_factor: int = 1,
+        serial: bool = False,
     ) -> None:
         self._run, self._metrics, self._chain = context.run, context.metrics, chain
         # A stage that reads by index, such as a shuffle, runs chains of which it is no step.
@@ -57,19 +65,25 @@ class ChainRunner:
         self._executor: Executor | None = None
         self._remote = self._all_up = self._agreed = self._closed = False
         self._tuner: Tuner | None = None
-        self._choice = choice if parallelism == AUTOTUNE else None
-        self._may_switch = executor is None and os.name == "posix" and not context.nested
-        self._workers, self.is_parallel = parallelism or 1, parallelism is not None
+        self._workers, self.is_parallel, self._serial = 1, parallelism is not None, serial
+        self._is_tuned, count = choice is not None, parallelism or 1
+        self._may_switch = (
+            executor is None and os.name == "posix" and not context.nested and not context.probing
+        )
+        self._choice = choice or TunedParallelism(count, serial and count > 1 and self._may_switch)
+        self._draws = [step.draws for step in chain.steps if isinstance(step, Seeded)]
+        self._entered, self._seconds = False, 0.0
         self.on_resize: Callable[[int], None] = lambda _: None
 
     def __enter__(self) -> Self:
+        self._entered = True
         if self._kind:
             self._executor = self._run.executor(self._kind, self._chain, self._metrics.name)
-            self._remote = True
-        if self._choice:
+            self._remote = self._choice.processes = True
+        if self._is_tuned:
             cores = self._executor.cores if self._executor else self._run.cpu_budget
-            self._tuner = Tuner(self._choice, cores, self._run.ram_budget // BUDGET_SHARE, self._may_switch)
-            self._choice.processes |= self._remote
+            self._tuner = Tuner(self._choice, cores, self._run.ram_budget // BUDGET_SHARE, self._serial)
+            self._tuner.may_switch &= self._may_switch
         self._apply_choice()
         return self
 
@@ -115,7 +129,7 @@ class ChainRunner:
         if self._kind:
             remote: Outcome = executor.call(work)
             return remote
-        # Processes were the tuner's idea, so whatever goes wrong in them is tried again here.
+        # The user has not asked for processes, so whatever goes wrong in them is tried again here.
         outcome: Outcome | None = None
         if self._agreed or agrees(self._chain, executor.call, *work):
             self._agreed = True
@@ -139,7 +153,7 @@ class ChainRunner:
         ):
             with self._lock:
                 if self._executor is executor and not self._closed:
-                    self._stay_on_threads()
+                    self._stay_here("it gives other results in a worker process")
                     self._apply_choice()
         return local
 
@@ -171,23 +185,36 @@ class ChainRunner:
         self._chain.measures_cpu = (
             bool(self._tuner or outcome.function_seconds) or wall > self._sizer.seconds / 2
         )
-        if self._tuner and steady and not self._closed and self._tuner.record(rows, nbytes, wall, cpu):
+        self._seconds += outcome.function_seconds
+        if self._closed or not self._entered:
+            return
+        if self._may_switch and not self._choice.processes and self._holds_up_the_loop():
+            self._choice.processes = True
+            if self._tuner:
+                self._choice.workers = self._run.cpu_budget
+            self._choice.workers = min(self._choice.workers, _MOST_PROCESSES_PER_CORE * self._run.cpu_budget)
+            self._apply_choice()
+        elif self._tuner and steady and self._tuner.record(rows, nbytes, wall, cpu):
             self._apply_choice()
 
+    def _holds_up_the_loop(self) -> bool:
+        """Whether it draws from the global generators, so that it runs only while the loop waits."""
+        in_background = OWNER.run is not None and self._seconds > _WORTH_A_PROCESS_SECONDS
+        return in_background and any(draws.used for draws in self._draws)
+
     def _apply_choice(self) -> None:
-        if self._tuner:
-            self._workers = self._tuner.choice.workers
-            if self._tuner.choice.processes and not self._executor:
-                try:
-                    self._executor = self._run.executor("processes", self._chain, self._metrics.name)
-                except (TypeError, OSError):
-                    self._stay_on_threads()
-            elif self._remote and not self._tuner.choice.processes:
-                self._remote = False
+        choice = self._choice
+        if choice.processes and not self._executor:
+            try:
+                self._executor = self._run.executor("automatic", self._chain, self._metrics.name)
+            except (TypeError, OSError) as error:
+                self._stay_here(f"it cannot go to a worker process ({error.__cause__ or error})")
+        self._remote &= choice.processes
+        self._workers = 1 if self._serial and not self._remote else choice.workers
         if self._executor:
             self._all_up = False
-            # Back on threads, one worker stays for the calls that are on their way to it.
-            self._executor.resize(1 if self._tuner and not self._tuner.choice.processes else self._workers)
+            # Back in this process, one worker stays for the calls that are on their way to it.
+            self._executor.resize(choice.workers if choice.processes else 1)
         factor = max(
             _REMOTE_TASK_FACTOR if self._remote else self._task_factor, self.threads / _THREADS_PER_FACTOR
         )
@@ -197,9 +224,12 @@ class ChainRunner:
             metrics.executor = (self._kind or "processes") if self._remote else "threads" * (self._workers > 1)
         self.on_resize(self.threads)
 
-    def _stay_on_threads(self) -> None:
-        assert self._tuner is not None
-        self._tuner.may_switch = self._tuner.choice.processes = False
+    def _stay_here(self, reason: str) -> None:
+        self._may_switch = self._choice.processes = False
+        if self._tuner and self._serial:
+            self._tuner.may_switch, self._choice.workers = False, 1
+        for metrics in self._stage_metrics:
+            metrics.serial_because = reason
         executor, self._executor, self._remote = self._executor, None, False
         if executor:
             executor.close()
@@ -216,14 +246,17 @@ class ChainRunner:
         try:
             if not self._executor.ready():
                 return
-        except Exception:
+        except Exception as error:
             if self._remote:
                 raise
-            self._stay_on_threads()
+            self._stay_here(f"a worker process cannot load it ({error})")
+        self._remote = self._choice.processes
         if self._tuner:
-            self._remote = self._tuner.choice.processes
             self._tuner.restart()
-            self._apply_choice()
+            if self._executor:
+                fitting = self._run.ram_budget // self._executor.worker_bytes()
+                self._tuner.most_processes = max(self._executor.cores, fitting)
+        self._apply_choice()
         self._all_up = True
 
 

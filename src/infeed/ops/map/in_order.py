@@ -1,6 +1,6 @@
 """Calling a user's function on every row of an input, in order, on the reading thread."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from infeed.block.block import Block
@@ -8,17 +8,25 @@ from infeed.block.results import Take
 from infeed.ops.map.calling import EachRow
 from infeed.ops.map.chain import Chain
 from infeed.ops.map.chain_runner import ChainRunner
+from infeed.ops.map.draws import Draws, Seeded
 from infeed.plan.context import Context
+from infeed.plan.node import Node
 from infeed.runtime.threads.task_queue import Task
 
 
 class InOrder:
-    """Calls a function on the rows of successive blocks. `take` makes a row of each result."""
+    """Calls a node's function, or another, on the rows of successive blocks.
 
-    def __init__(self, context: Context, function: Callable[..., Any], take: Take | None) -> None:
+    `take` makes a row of each result. Only a `pure` function may be called twice for a row.
+    """
+
+    def __init__(
+        self, context: Context, node: Node, take: Take | None, function: Any = None, pure: bool = True
+    ) -> None:
         stage = context.metrics.name
-        self._runner = ChainRunner(context, Chain([EachRow.within(context, function, take, stage)], [stage]))
-        self._done = 0
+        step = EachRow.within(context._replace(numpy=False), function or node.user_function, take, stage)
+        seeded = Seeded(step, Draws.of(context, node.draw_number), not context.nested, pure)
+        self._runner, self._done = ChainRunner(context, Chain([seeded], [stage])), 0
 
     def results(self, blocks: Iterable[Block]) -> Iterator[tuple[Block, Block]]:
         """Yield pairs of input rows, which the function has not changed, and their results."""

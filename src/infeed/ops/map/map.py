@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from infeed.block.block import Block
-from infeed.block.columns import Column, Dense, Objects, Ragged
+from infeed.block.capturing import as_array, capture
+from infeed.block.columns import Column, Dense, Objects, Ragged, each_row
+from infeed.block.copying import is_tensor
 from infeed.block.row_errors import RowError
 from infeed.block.spec import Signature, Spec
-from infeed.block.structure import MIXED, flatten
-from infeed.block.values import as_array, capture, column_of
-from infeed.ops.map.calling import EachRow, call_each
+from infeed.block.structure import LEAF, MIXED, Structure, flatten
+from infeed.block.values import as_made, tagged_column, with_numpy_numbers
+from infeed.ops.map.calling import BEFORE_ROW, EachRow, call_each
 from infeed.ops.map.chain import BlockFunction
 from infeed.ops.map.node import MapNode
 from infeed.plan.context import Context
@@ -81,11 +83,14 @@ class _WholeColumns:
     stage: str
 
     def __call__(self, block: Block) -> Block:
-        block = block.uniform()
+        # The draws of a function on whole columns would depend on which rows share its block.
+        block = (block.slice(0, 1) if BEFORE_ROW.call else block).with_dicts()
         if block.structure != MIXED and not any(map(_has_several_dtypes, block.columns)):
             ragged = map(self.ragged.get, block.structure.paths())
             # The function may write to its columns, and a failure needs them again.
-            columns = block.structure.build(map(_as_argument, block.shared().columns, ragged))
+            columns = block.structure.build(
+                map(_as_argument, block.structure.tags(), block.shared().columns, ragged)
+            )
             arguments = columns if type(columns) is tuple else (columns,)
             (result,) = call_each(
                 self.function, [arguments], lambda value: self._take(value, block), self.stage
@@ -100,10 +105,10 @@ class _WholeColumns:
 
     def _take(self, value: Any, block: Block) -> Block:
         structure, leaves = flatten(dict(value) if hasattr(value, "keys") else value)
-        columns = [
-            _as_column(leaf, field, len(block)) for leaf, field in zip(leaves, structure.fields(), strict=True)
-        ]
-        result = Block(structure, columns, block.origins)
+        pairs = [_as_column(*leaf, len(block)) for leaf in zip(leaves, structure.fields(), strict=True)]
+        result = Block(
+            structure.grafted(leaf for leaf, _ in pairs), [column for _, column in pairs], block.origins
+        )
         if self.signature is None:
             return result
         rows = [row if isinstance(row, RowError) else self.signature(row) for row in result.rows()]
@@ -114,14 +119,14 @@ def _has_several_dtypes(column: Column) -> bool:
     """Such numbers would be promoted in one array, by whichever rows happen to share their block."""
     if not isinstance(column, Objects) or column.text:
         return False
-    return (
-        all(isinstance(row, np.generic) for row in column.array)
-        and len({row.dtype for row in column.array}) > 1
-    )
+    rows = list(map(with_numpy_numbers, column.array))
+    return all(isinstance(row, np.generic) for row in rows) and len({row.dtype for row in rows}) > 1
 
 
-def _as_argument(column: Column, ragged: bool | None) -> Any:
+def _as_argument(tag: Any, column: Column, ragged: bool | None) -> Any:
     """An array for rows of a known shape or scalars; a list for text and for rows whose sizes may vary."""
+    if tag not in (None, "number"):
+        return list(as_made(tag, column, each_row))
     if isinstance(column, Dense) and (column.array.ndim == 1 or ragged is False):
         return column.array
     if ragged is False and isinstance(column, Ragged) and not column.is_bytes:
@@ -131,7 +136,7 @@ def _as_argument(column: Column, ragged: bool | None) -> Any:
     return np.array(rows) if scalars or (ragged is False and isinstance(rows[0], np.ndarray)) else rows
 
 
-def _as_column(value: Any, field: str, count: int) -> Column:
+def _as_column(value: Any, field: str, count: int) -> tuple[Structure, Column]:
     array = np.asarray(value) if hasattr(value, "to_numpy") else as_array(value)
     has_rows = isinstance(value, list) or (array is not None and array.ndim > 0)
     if not has_rows or len(value) != count:
@@ -140,5 +145,5 @@ def _as_column(value: Any, field: str, count: int) -> Column:
             f"a batched function must return one row for each of its {count}, but {field} is {found}"
         )
     if array is not None and array.dtype.kind not in "OSUT":
-        return Dense(array.copy())
-    return column_of([capture(row) for row in value])
+        return Structure(None, (type(value),)) if is_tensor(value) else LEAF, Dense(array.copy())
+    return tagged_column(list(map(capture, value)))

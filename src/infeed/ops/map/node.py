@@ -10,12 +10,14 @@ from infeed.block.block import Block
 from infeed.block.positions import State
 from infeed.ops.map.chain import BlockFunction, Chain
 from infeed.ops.map.chain_runner import ChainRunner, Tasks, in_turn
+from infeed.ops.map.draws import Draws, Seeded
 from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
 from infeed.plan.node import Fetch, Node, Operator, Properties
 from infeed.plan.retained import Key, retained
 from infeed.plan.stream import Stream
 from infeed.plan.watermark import Watermark
+from infeed.runtime.executors.handles import OneAtATime, Unopened, unopened
 from infeed.runtime.owner import OWNER
 from infeed.runtime.threads.task_queue import ParallelTaskQueue, Task
 from infeed.runtime.tuning import TunedParallelism
@@ -41,6 +43,8 @@ class MapNode(Operator):
     # The stages fused into this one, which run before it.
     fused: tuple["MapNode", ...] = ()
     key: Key = field(default_factory=Key)
+    # What its function had not opened when the node was made.
+    unopened: Unopened = ()
     # Set by `lower`: the node whose rows it gets, and whether that must stay on one thread.
     input_id: int | None = None
     input_thread_bound: bool = False
@@ -58,6 +62,24 @@ class MapNode(Operator):
     @property
     def stages(self) -> tuple["MapNode", ...]:
         return (*self.fused, self)
+
+    @property
+    def is_serial(self) -> bool:
+        """Whether it is to scale with processes, because the user has not said that threads are safe."""
+        return self.parallelism == AUTOTUNE and self.executor is None and not self.releases_gil
+
+    def choices(self) -> dict[str, Any]:
+        return (
+            {"unopened": unopened(self.user_function)} if self.is_serial or self.executor == "processes" else {}
+        )
+
+    def _guarded_step(self, context: Context, alone: bool) -> BlockFunction:
+        step, function = self.step(context), self.user_function
+        if function is None:
+            return step
+        if self.is_serial or self.unopened:
+            step = OneAtATime(step, function, self.unopened)
+        return Seeded(step, Draws.of(context, self.draw_number), alone)
 
     def detached(self, **changes: Any) -> Self:
         """Return a copy without its input, to be fused, so that workers are not sent the whole plan."""
@@ -78,6 +100,7 @@ class MapNode(Operator):
         return parallel_hints(self.parallelism, self.executor, self.deterministic)
 
     def index(self, context: Context) -> Fetch:
+        context = context._replace(numpy=False)
         fetch, scope = self.input.index(context), context.scope
         assert scope is not None
 
@@ -97,10 +120,14 @@ class MapNode(Operator):
         stages, sizer = self.stages, context.sizer()
         sizer.rows = min([stage.first_task_rows(sizer.nbytes) for stage in stages])
         sizer.most = min([stage.most_task_rows for stage in stages])
-        chain = Chain([stage.step(context) for stage in stages], [stage.label for stage in stages])
+        earlier = context._replace(numpy=False)
+        in_worker = executor in ("processes", "ray")
+        alone = in_worker or ((parallelism is None or self.is_serial) and not context.nested)
+        steps = [stage._guarded_step(context if stage is self else earlier, alone) for stage in stages]
+        chain = Chain(steps, [stage.label for stage in stages])
         choice = retained(self.key, TunedParallelism) if parallelism == AUTOTUNE else None
         factor = max([stage.task_factor for stage in stages])
-        return ChainRunner(context, chain, parallelism, executor, choice, sizer, factor)
+        return ChainRunner(context, chain, parallelism, executor, choice, sizer, factor, self.is_serial)
 
     def _done(self, context: Context, runner: ChainRunner, tasks: Tasks, ordered: bool = True) -> Tasks:
         if not runner.is_parallel:

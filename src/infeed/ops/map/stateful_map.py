@@ -31,7 +31,7 @@ class StatefulMap(Operator):
     def stream(self, context: Context, state: State) -> Stream:
         delivered, seen = state or 0, 0
         with context._replace(replayed=True, requires_determinism=True).open(self.input) as reader:
-            for _, results in InOrder(context, self.function, self.signature).results(reader):
+            for _, results in InOrder(context, self, self.signature, pure=False).results(reader):
                 if seen + len(results) > delivered:
                     yield counted(results, seen).slice(max(delivered - seen, 0), len(results))
                 seen += len(results)

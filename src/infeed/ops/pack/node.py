@@ -87,7 +87,9 @@ class _Packing:
 
     def stream(self, state: State) -> Stream:
         input_state, taken, self._already_raised = state or (None, [], 0)
-        with self._context._replace(replayed=True).open(self._node.input, input_state, drops=True) as reader:
+        with self._context._replace(replayed=True).open(
+            self._node.input, input_state, drops=True, numpy=True
+        ) as reader:
             self._start = partial(_start_state, reader.mark, taken)
             for rows, parts, before, _ in split_rows(self._context, reader, self._checked):
                 if parts is not None:

@@ -45,7 +45,7 @@ class Filter(_PredicateNode):
 
     def selector(self, context: Context) -> Callable[[Iterable[Block]], Iterator[Block]]:
         """Return a function that yields the accepted rows of some blocks."""
-        calls = InOrder(context, self.function, bool)
+        calls = InOrder(context, self, bool)
         return lambda blocks: (Block.select(*_accepted(*pair)) for pair in calls.results(blocks))
 
     def stream(self, context: Context, state: State) -> Stream:
@@ -62,7 +62,7 @@ class TakeWhile(_PredicateNode):
     def stream(self, context: Context, state: State) -> Stream:
         # Out of order, a restore could meet other rows before the one that ended it.
         with context._replace(requires_determinism=True).open(self.input, state) as reader:
-            for pair in InOrder(context, self.function, bool).results(reader):
+            for pair in InOrder(context, self, bool).results(reader):
                 rows, accepted = _accepted(*pair)
                 if not accepted.all():
                     yield rows.slice(0, int(accepted.argmin()))

@@ -50,7 +50,7 @@ class RowChain(Operator):
 
     def _function(self, context: Context) -> Callable[[Block], Iterator[Block]]:
         steps = [
-            _step(stage, context._replace(metrics=context.metrics.input(number, stage.label)))
+            _step(stage, context._replace(metrics=context.metrics.input(number, stage.label), numpy=False))
             for number, stage in enumerate(self.stages)
         ]
 

@@ -17,7 +17,7 @@ from infeed.ops.combine.zip import side_by_side
 from infeed.ops.map.calling import IN_FUNCTIONS
 from infeed.ops.sharding.layout import COUNT, ROWS, Layout
 from infeed.ops.sharding.rows import ShardRows
-from infeed.plan.context import Context
+from infeed.plan.context import Context, Scope
 from infeed.plan.node import Node, Operator, Properties
 from infeed.plan.sizing import Sizer
 from infeed.plan.stream import Reader, Stream
@@ -55,7 +55,13 @@ class CollateReplicas(Operator):
 
     def stream(self, context: Context, state: State) -> Stream:
         sizer = context.sizer()
-        with context._replace(replayed=True).open(self.input, state, group_rows=self.usual_rows) as reader:
+        with (
+            Scope() as scope,
+            context._replace(replayed=True).open(
+                self.input, state, group_rows=self.usual_rows, numpy=not isinstance(self.collate, ByFunction)
+            ) as reader,
+        ):
+            context = context._replace(scope=scope)
             for rows, ends in _whole_steps(reader, sizer):
                 seconds = IN_FUNCTIONS.seconds
                 steps = self._steps(context, rows, ends)

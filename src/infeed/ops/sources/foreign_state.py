@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from infeed.block.values import as_array
+from infeed.block.capturing import as_array, as_tensor
+from infeed.block.copying import is_tensor
 from infeed.ops.encoding import Unstorable, decode_value, encode_value
 
 _PLAIN: tuple[Any, ...] = list, dict, tuple, set, bytes
@@ -38,8 +39,7 @@ def _encode_other(value: Any) -> Any:
             return encode_value(kind(value), _encode_other)
     if (array := as_array(value)) is None:
         raise Unstorable(f"a {type(value).__name__}")
-    is_tensor = isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
-    return ["tensor", encode_value(array)] if is_tensor else encode_value(array)
+    return encode_value(as_tensor(array) if is_tensor(value) else array)
 
 
 def decode(data: Any) -> Any:

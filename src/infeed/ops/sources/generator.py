@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import field
+from functools import partial
 from itertools import islice
 from time import perf_counter
 from typing import Any
 
+from infeed.block.capturing import fields_as_tuple
 from infeed.block.origins import new_origins
 from infeed.block.positions import Positions, State
 from infeed.block.results import Results
 from infeed.block.row_errors import RowError
 from infeed.block.spec import Signature, Spec
-from infeed.block.values import fields_as_tuple, with_own_objects
+from infeed.ops.map.draws import OwnGenerators
 from infeed.ops.sources import foreign_state
 from infeed.ops.sources.spent import unless_spent, unread
 from infeed.plan import sizing
@@ -37,6 +39,10 @@ class GeneratorSource(Source):
     def arguments(self) -> dict[str, Any]:
         return {"function": function_name(self.make)}
 
+    @property
+    def user_function(self) -> Any:
+        return self.make
+
     def spec(self, of: SpecOf) -> Spec:
         if self.signature is None or self.signature.spec is None:
             raise SpecUnknown
@@ -54,27 +60,29 @@ class GeneratorSource(Source):
         if state == _FAILED:
             return
         number, since, saved = state or (0, 0, None)
-        try:
-            iterator, stateful = self.begin(context, saved)
-        except Exception as error:
-            if state:
-                raise
-            iterator, stateful = _raising(error), None
         label, sizer, first = context.label(self.label), context.sizer(), number
+        iterator: Any = None
+        stateful = None
+
+        def advance(results: Results, wanted: int) -> tuple[bool, bool]:
+            nonlocal iterator, stateful, saved, since
+            if iterator is None:
+                iterator, stateful = self._begun(context, saved, restored=bool(state))
+                self._replay(context, iterator, since)
+            if stateful and (number or since):
+                saved, since = foreign_state.snapshot(stateful), 0
+            return self._pull(iterator, results, wanted, perf_counter() + 2 * sizing.BLOCK_SECONDS)
+
+        own, ended = OwnGenerators(context, self.draw_number), False
         try:
-            self._replay(context, iterator, since)
-            ended = False
             while not ended:
-                if stateful and (number or since):
-                    saved, since = foreign_state.snapshot(stateful), 0
                 start, wanted = perf_counter(), sizer.whole_groups(number - first, context.group_rows)
                 results = Results(self.signature, self.label, fields_as_tuple)
                 results.expect(wanted, context.room)
-                ended, failed = self._pull(iterator, results, wanted, start + 2 * sizing.BLOCK_SECONDS)
+                ended, failed = own.call(partial(advance, results, wanted))
                 seconds, count = perf_counter() - start, len(results)
                 if count:
                     block = results.block(new_origins(label, range(number, number + count), context.pass_key))
-                    block = block.with_values(block.structure, with_own_objects(block.columns))
                     for index, row_error in block.error_map().items():
                         row_error.locate(block.origins[index], context.run.labels)
                     if context.on_first_row and not (number or context.pass_key):
@@ -84,6 +92,14 @@ class GeneratorSource(Source):
                     number, since = number + count, since + count
         finally:
             getattr(iterator, "close", lambda: None)()
+
+    def _begun(self, context: Context, saved: Any, restored: bool) -> tuple[Iterator[Any], Any]:
+        try:
+            return self.begin(context, saved)
+        except Exception as error:
+            if restored:
+                raise
+            return _raising(error), None
 
     def _replay(self, context: Context, iterator: Iterator[Any], count: int) -> None:
         for _ in islice(iterator, count):

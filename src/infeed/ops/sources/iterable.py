@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from infeed.block.values import capture, fields_as_tuple
+from infeed.block.capturing import capture, fields_as_tuple
 from infeed.errors import never_skipped
 from infeed.ops.sources import foreign_state
 from infeed.ops.sources.generator import GeneratorSource

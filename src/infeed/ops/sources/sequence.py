@@ -1,12 +1,12 @@
 """Map-style datasets: a stage that asks an object for the rows at some indices."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from infeed.block.block import Block
+from infeed.block.capturing import capture
 from infeed.block.columns import Dense
-from infeed.block.values import capture, with_own_objects
-from infeed.ops.map.calling import EachRow, call_each
+from infeed.ops.map.calling import BEFORE_ROW, EachRow, call_each
 from infeed.ops.map.chain import BlockFunction
 from infeed.ops.map.map import Map
 from infeed.plan.context import Context
@@ -17,10 +17,21 @@ class SequenceSource(Map):
 
     kind = "from_sequence"
 
+    length: int
+
     def arguments(self) -> dict[str, Any]:
         return {}
 
+    @property
+    def is_serial(self) -> bool:
+        return self.parallelism is not None and self.executor is None
+
     def step(self, context: Context) -> BlockFunction:
+        if (length := len(self.function)) != self.length:
+            raise ValueError(
+                f"the sequence's length was {self.length} when from_sequence was called, and is now {length}: "
+                "build the dataset again"
+            )
         return _GetItems(
             self.function, EachRow.within(context, self.function.__getitem__, self.signature, self.label)
         )
@@ -36,14 +47,27 @@ class _GetItems:
         assert isinstance(column, Dense)
         indices = column.array.tolist()
         # If the bulk call fails, asking for each row finds the culprit and spares the others.
-        rows = self._at_once(indices, block) or self.one_by_one.on(zip(indices), block)
-        return rows.with_values(rows.structure, with_own_objects(rows.columns))
+        return self._at_once(indices, block) or self.one_by_one.on(zip(indices), block)
 
     def _at_once(self, indices: list[int], block: Block) -> Block | None:
-        if not getattr(self.sequence, "__getitems__", None):
+        if BEFORE_ROW.call or not getattr(self.sequence, "__getitems__", None):
             return None
-        (rows,) = call_each(self.sequence.__getitems__, [(indices,)], self._take_all, self.one_by_one.stage)
-        return Block.of_rows(rows, block.origins) if type(rows) is list and len(rows) == len(indices) else None
+        (rows,) = call_each(self.sequence.__getitems__, [(indices,)], _unpacked, self.one_by_one.stage)
+        if type(rows) is not list or len(rows) != len(indices):
+            return None
+        return replace(self.one_by_one, function=rows.pop).on([()] * len(rows), block)
 
     def _take_all(self, rows: Any) -> list[Any] | None:
         return list(map(self.one_by_one.take or capture, rows)) if isinstance(rows, list) else None
+
+
+def _unpacked(rows: Any) -> list[Any] | None:
+    """The rows in reverse, to be popped: no list must hold an object that was made for its row."""
+    return rows[::-1] if isinstance(rows, list) else None
+
+
+def by_position(sequence: Any) -> Any:
+    """Return something whose item i is the sequence's row i. pandas goes by labels, and by columns."""
+    if not hasattr(sequence, "iloc"):
+        return sequence
+    return sequence.to_dict("records") if hasattr(sequence, "columns") else sequence.array

@@ -6,16 +6,17 @@ from typing import Any
 import numpy as np
 
 from infeed.block.block import Block
+from infeed.block.capturing import as_array, capture_as_numpy, numbers_in
 from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Objects, Ragged, take_borrowed
 from infeed.block.spec import Spec, TensorSpec, leaf_spec
 from infeed.block.structure import LEAF, MIXED, Structure, flatten, keys_of, kind_of
-from infeed.block.values import as_array, capture, column_of, columns_of, numbers_in
+from infeed.block.values import column_of, columns_of
 from infeed.ops.map.chain import BlockFunction
 from infeed.ops.map.node import MapNode
 from infeed.ops.sources.range import Range
 from infeed.plan import sizing
 from infeed.plan.context import Context
-from infeed.plan.node import File, Node, SpecOf, SpecUnknown
+from infeed.plan.node import Fetch, File, Node, SpecOf, SpecUnknown
 
 _BYTE = np.dtype(np.uint8)
 
@@ -49,6 +50,12 @@ class TensorSlices(MapNode):
             return block.with_values(self.structure, [_plain(column) for column in columns])
 
         return look_up
+
+    def index(self, context: Context) -> Fetch:
+        if self.fused:
+            return super().index(context)
+        fetch, look_up = self.input.index(context), self.step(context)
+        return lambda indices: look_up(fetch(indices))
 
 
 class Constant(TensorSlices):
@@ -84,7 +91,7 @@ def slices_of(tree: Any, name: str | None) -> TensorSlices:
 
 
 def constant(element: Any, name: str | None) -> TensorSlices:
-    structure, leaves = flatten(capture(element))
+    structure, leaves = flatten(capture_as_numpy(element))
     if not leaves:
         raise ValueError("from_tensors needs at least one value")
     return _over_range(Constant, list(map(_one_row, leaves)), structure=structure, name=name)
@@ -102,6 +109,8 @@ def file_list(files: Sequence[File], name: str | None = None) -> TensorSlices:
 def _sliced(tree: Any, columns: list[Column], top: bool = True) -> Structure:
     if hasattr(tree, "keys") and not isinstance(tree, dict):
         tree = dict(tree) if not hasattr(tree, "__array__") or hasattr(tree, "columns") else tree
+    elif isinstance(tree, Sequence) and not isinstance(tree, list | tuple | range | str | bytes | bytearray):
+        tree = list(tree)
     keys = keys_of(tree)
     if keys is not None:
         return Structure(kind_of(tree), keys, tuple([_sliced(tree[key], columns, False) for key in keys]))
@@ -121,7 +130,7 @@ def _sliced(tree: Any, columns: list[Column], top: bool = True) -> Structure:
     rows = tree if array is None else array
     if not isinstance(rows, list) and (array is None or not array.ndim):
         raise ValueError(f"from_tensor_slices needs arrays or lists to slice, not a {type(tree).__name__}")
-    structure, parts = columns_of([capture(row) for row in rows])
+    structure, parts = columns_of([capture_as_numpy(row) for row in rows])
     columns.extend(_one_dtype(part) for part in parts)
     return structure if top or structure != MIXED else LEAF
 
@@ -166,7 +175,7 @@ def _plain(column: Column) -> Column:
     """NumPy's own strings as `str` and `bytes`, and numbers in this machine's byte order."""
     dtype = column.array.dtype if not isinstance(column, Ragged) else column.dtype
     return (
-        column_of([capture(row) for row in column.rows()])
+        column_of([capture_as_numpy(row) for row in column.rows()])
         if dtype.kind in "SUT" or not dtype.isnative
         else column
     )

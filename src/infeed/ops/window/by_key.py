@@ -47,7 +47,7 @@ class GroupByWindow(FlatMapped):
 
     def windows(self, context: Context, state: State) -> WindowStream:
         waiting, size_of = WaitingRows(self.input, self.long_gap), lru_cache(1 << 16)(self._size_for)
-        calls = InOrder(context, self.key_function, partial(_integer, "key_func"))
+        calls = InOrder(context, self, partial(_integer, "key_func"), self.key_function)
         with waiting.opened(context, state) as reader:
             for rows, keys in integer_runs(calls.results(reader)):
                 if keys is None:

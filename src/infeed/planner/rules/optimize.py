@@ -19,7 +19,9 @@ def fuse_into_remote_interleave(plan: Node) -> Node:
         follows = node.executor == source.executor or (node.executor is None and node.releases_gil)
         if source.executor not in ("processes", "ray") or not follows:
             return node
-        return source.replace(fused=(*source.fused, node.detached(parallelism=None, executor=None)))
+        return source.replace(
+            fused=(*source.fused, node.detached(parallelism=None, executor=None, unopened=()))
+        )
 
     return rebuilt(plan, fused)
 
@@ -51,7 +53,8 @@ def fuse_maps(plan: Node) -> Node:
 
 def _joins(first: MapNode, second: MapNode) -> bool:
     settings = [
-        (each.parallelism, each.executor, each.deterministic, each.releases_gil) for each in (first, second)
+        (each.parallelism, each.executor, each.deterministic, each.releases_gil, each.is_serial)
+        for each in (first, second)
     ]
     follows = second.executor in ("processes", "ray") and first.releases_gil and first.parallelism
     return settings[0] == settings[1] or bool(follows)

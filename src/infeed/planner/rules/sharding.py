@@ -90,7 +90,7 @@ def _at_batch(node: Node, change: Callable[[Batch], Node]) -> Node | None:
 
 def _dealt(batch: Batch, layout: Layout, sizes: tuple[int, ...]) -> Node:
     deal = ShardRows(inputs=batch.inputs, layout=layout, sizes=sizes, drop_remainder=batch.drop_remainder)
-    return CollateReplicas(inputs=(deal,), layout=layout, collate=batch.collate, shown_as=batch.label)
+    return CollateReplicas(inputs=(deal,), layout=layout, collate=batch.numbered_collate, shown_as=batch.label)
 
 
 def _split(plan: Node, layout: Layout) -> Node:
@@ -191,4 +191,8 @@ def run_on_every_row(plan: Node) -> list[str]:
         node for each in plan.walk() if isinstance(each, ShardRows | ShardBatches) for node in each.input.walk()
     ]
     stages = [stage for node in below for stage in (*getattr(node, "fused", ()), node)]
-    return [f"{stage.label}({function_name(stage.user_function)})" for stage in stages if stage.user_function]
+    return [
+        f"{stage.label}({function_name(stage.user_function)})"
+        for stage in stages
+        if stage.user_function is not None
+    ]

@@ -17,8 +17,10 @@ import cloudpickle
 import numpy as np
 
 from infeed.block.arrays import address_of
+from infeed.block.capturing import as_array
+from infeed.block.copying import is_tensor
 from infeed.block.row_errors import RowError
-from infeed.block.values import as_array
+from infeed.runtime.executors.handles import OneAtATime
 from infeed.runtime.executors.module_state import reached_globals, restore_globals
 
 _SMALLEST_OUT_OF_BAND = 1 << 14
@@ -43,6 +45,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, protocol=5, buffer_callback=keep_in_band)
         self.local_classes: dict[int, type] = {}
         self.code: list[Any] = []
+        self.same_host, self._stand_ins = False, dict[int, Any]()
         self._function, self._reply = function, reply
 
     def reducer_override(self, value: Any) -> Any:
@@ -57,19 +60,46 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif type(value) is RowError:
             flags = value.marks_lost_rows, value.internal, value.located
             return _row_error, (portable(value.error), value.stage, *flags)
-        elif self._function and (reduced := _reduce_captured(value)):
+        elif type(value) is OneAtATime:
+            self._stand_ins |= value.stand_ins(_is_picklable)
+            return _itself, (value.step,)
+        elif id(value) in self._stand_ins:
+            return _itself, (self._stand_ins[id(value)],)
+        elif self._function and (reduced := _reduce_captured(value, self.same_host)):
             return reduced
         return super().reducer_override(value)
 
 
-def dumps(value: Any, *, function: bool = False, reply: bool = False) -> tuple[bytes, list[memoryview]]:
-    """The pickle, and the large buffers that stay outside it. `function` is for code with its captures."""
+def dumps(value: Any, *, reply: bool = False) -> tuple[bytes, list[memoryview]]:
+    """Return the pickle, and the large buffers that stay outside it."""
+    return _dumps(value, False, reply)[:2]
+
+
+def dumps_function(function: Any, same_host: bool) -> tuple[bytes, list[memoryview], list[str]]:
+    """As `dumps`, for code with its captures. Also return the globals that it reads and that cannot be sent."""
+    return _dumps(function, True, False, same_host)
+
+
+def _dumps(
+    value: Any, function: bool, reply: bool, same_host: bool = False
+) -> tuple[bytes, list[memoryview], list[str]]:
     file, buffers = io.BytesIO(), list[memoryview]()
     pickler = _Pickler(file, buffers, function, reply)
+    pickler.same_host = same_host
     pickler.dump(value)
-    pickler.dump([each for each in reached_globals(pickler.code) if _is_picklable(each[2])])
+    sent, left = [], []
+    for module, name, found in reached_globals(pickler.code):
+        if _is_picklable(found):
+            sent.append((module, name, found))
+        elif type(found).__module__ not in ("_thread", "threading"):
+            left.append(f"{module}.{name}")
+    pickler.dump(sent)
     pickler.dump(dict(pickler.local_classes))
-    return file.getvalue(), buffers
+    return file.getvalue(), buffers, left
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 def dumps_result(value: Any) -> tuple[bytes, list[memoryview]]:
@@ -146,7 +176,7 @@ def _exception(kind: Any, base: Any, arguments: tuple[Any, ...], fields: dict[st
     return error
 
 
-def _reduce_captured(value: Any) -> tuple[Any, ...] | None:
+def _reduce_captured(value: Any, same_host: bool) -> tuple[Any, ...] | None:
     """Memory maps are mapped again, tensors share their memory, and generators get a stream of their own."""
     if isinstance(value, np.memmap) and value.filename and value.mode != "c" and os.path.exists(value.filename):
         whole = value
@@ -157,6 +187,10 @@ def _reduce_captured(value: Any) -> tuple[Any, ...] | None:
     if hasattr(type(value), "cache_info") and value.__module__ == "__main__":
         return _memoised, (value.__wrapped__, value.cache_parameters())
     torch = sys.modules.get("torch")
+    if same_host and is_tensor(value) and value.device.type == "cpu" and value.is_shared():
+        # torch shares memory through a descriptor on Linux. Elsewhere this raises, and the function stays here.
+        path = f"/proc/{os.getpid()}/fd/{value.untyped_storage()._get_shared_fd()}"
+        return _shared_tensor, (path, value.dtype, value.storage_offset(), value.shape, value.stride())
     if torch and type(value) is getattr(torch, "Tensor", None) and not value.requires_grad:
         array = None if value.dtype == torch.bfloat16 else as_array(value)
         return None if array is None else (_tensor, (array,))
@@ -177,6 +211,11 @@ def _tensor(array: Any) -> Any:
     import torch
 
     return torch.from_numpy(array)
+
+
+def _shared_tensor(path: str, dtype: Any, offset: int, shape: Any, strides: Any) -> Any:
+    storage = _tensor(np.memmap(path, mode="r+")).untyped_storage()
+    return sys.modules["torch"].empty(0, dtype=dtype).set_(storage, offset, shape, strides)
 
 
 def _is_generator(value: Any) -> bool:

@@ -14,6 +14,7 @@ from infeed.plan.metrics import apart
 from infeed.runtime.executors.idle_workers import IdleWorkers, W
 
 _DRAIN_SECONDS = 0.5
+_USUAL_WORKER_BYTES = 1 << 27
 
 
 class Pool(Generic[W]):
@@ -43,6 +44,9 @@ class Pool(Generic[W]):
 
     def unload(self, worker: W) -> None:
         raise NotImplementedError
+
+    def worker_bytes(self) -> int:
+        return _USUAL_WORKER_BYTES
 
     def resize(self, workers: int) -> None:
         with self._changed:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,15 +15,27 @@ from infeed.runtime.executors.pool import Pool
 from infeed.runtime.executors.worker_process import CHANNELS, WorkerProcess, worker_environment
 
 
-def pickled_function(function: Callable[[Any], Any], stage: str) -> tuple[bytes, list[memoryview]]:
+def pickled_function(
+    function: Callable[[Any], Any], stage: str, same_host: bool = False, asked_for: bool = True
+) -> tuple[bytes, list[memoryview]]:
     """Pickle a stage's function with its captures, or say why it cannot run in other processes."""
     try:
-        return pickling.dumps(function, function=True)
+        data, buffers, left = pickling.dumps_function(function, same_host)
     except Exception as error:
         raise TypeError(
             f"{stage} cannot run in other processes, because its function cannot be pickled ({error}): "
             "use executor='threads'"
         ) from error
+    if left:
+        problem = (
+            f"the workers of {stage} get {', '.join(left)} as it is at import, because it cannot be pickled"
+        )
+        if not asked_for:
+            raise TypeError(problem)
+        warnings.warn(
+            f"{problem}: use executor='threads' if it has changed since", RuntimeWarning, stacklevel=1
+        )
+    return data, buffers
 
 
 class ProcessPool(Pool[WorkerProcess]):
@@ -31,9 +44,14 @@ class ProcessPool(Pool[WorkerProcess]):
     depth = CHANNELS
 
     def __init__(
-        self, run: Runtime, idle_workers: IdleWorkers, function: Callable[[Any], Any], stage: str
+        self,
+        run: Runtime,
+        idle_workers: IdleWorkers,
+        function: Callable[[Any], Any],
+        stage: str,
+        asked_for: bool,
     ) -> None:
-        self._data, buffers = pickled_function(function, stage)
+        self._data, buffers = pickled_function(function, stage, True, asked_for)
         self._captures = memory_file()
         self._close_captures = weakref.finalize(self, os.close, self._captures)
         self._spans = list(zip(write_buffers(self._captures, buffers), map(len, buffers), strict=True))
@@ -41,6 +59,11 @@ class ProcessPool(Pool[WorkerProcess]):
 
     def start_worker(self) -> WorkerProcess:
         return self.idle_workers.take(WorkerProcess, lambda worker: worker.alive) or WorkerProcess()
+
+    def worker_bytes(self) -> int:
+        return (
+            max([worker.private_bytes() for worker in self._workers[:1]], default=0) or super().worker_bytes()
+        )
 
     def load(self, worker: WorkerProcess) -> None:
         argument = (list(sys.path), os.getcwd(), worker_environment(), self._data, self._spans)

@@ -61,6 +61,13 @@ class WorkerProcess:
     def alive(self) -> bool:
         return not self.killed and self._process.poll() is None
 
+    def private_bytes(self) -> int:
+        """Return the memory that it shares with no other process, or 0 where the system does not tell."""
+        with contextlib.suppress(OSError), open(f"/proc/{self._process.pid}/statm") as file:
+            resident, shared = map(int, file.read().split()[1:3])
+            return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
+        return 0
+
     def _check(self) -> None:
         if not self.alive:
             raise EOFError

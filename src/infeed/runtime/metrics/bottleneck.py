@@ -137,6 +137,8 @@ def what_to_try(place: Place, root: Metrics, elapsed: float) -> str:
     kind = kind_and_name(metrics.name)[0]
     if kind in ("to devices", "delivery", "other ranks"):
         return _ADVICE[kind]
+    if metrics.serial_because:
+        return f"pass it executor='threads' if it is thread-safe and draws nothing, as {metrics.serial_because}"
     if host.executor:
         return _for_workers(place, elapsed)
     overlaps = any(each.metrics.fills for each in in_order(root)) or root.waiting > 0.8 * elapsed

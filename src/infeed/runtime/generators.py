@@ -1,0 +1,83 @@
+"""The global random generators of `random`, NumPy and torch: reading, setting and seeding their states."""
+
+import pickle
+import random
+import secrets
+import sys
+import zlib
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+
+from infeed.block.capturing import as_tensor
+from infeed.block.hashing import hash_ints
+from infeed.plan.retained import AutoSeed, Key, retained
+
+NAMES = ("random", "numpy", "torch")
+States = dict[str, Any]
+# torch's own seed is 64 random bits, so one below this came from `manual_seed`.
+_LARGEST_MANUAL_SEED = 1 << 48
+
+
+def _numpy() -> Any:
+    return sys.modules.get("numpy.random") if hasattr(sys.modules.get("numpy.random"), "seed") else None
+
+
+def _torch() -> Any:
+    return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def states() -> States:
+    """Return the state of each generator whose library is loaded, in a form that compares with `==`."""
+    found: States = {"random": random.getstate()}
+    if numpy := _numpy():
+        found["numpy"] = pickle.dumps(numpy.get_state(legacy=False), 5)
+    if torch := _torch():
+        found["torch"] = torch.get_state().numpy().tobytes()
+    return found
+
+
+def moved(before: States) -> set[str]:
+    """Return the names of the generators that have moved, or been loaded, since `before`."""
+    return {name for name, state in states().items() if state != before.get(name)}
+
+
+def restore(saved: States) -> None:
+    random.setstate(saved["random"])
+    if "numpy" in saved:
+        _numpy().set_state(pickle.loads(saved["numpy"]))
+    if "torch" in saved:
+        _torch().set_state(as_tensor(np.frombuffer(bytearray(saved["torch"]), np.uint8)))
+
+
+def seeder(name: str) -> Callable[[int], Any]:
+    """Return what seeds a generator with an int64. It does nothing if the library is not loaded."""
+    if name == "numpy" and (numpy := _numpy()):
+        return lambda seed: numpy.seed([seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF])
+    if name == "torch" and (torch := _torch()):
+        return cast(Callable[[int], Any], torch.manual_seed)
+    return random.seed if name == "random" else int
+
+
+class RootSeed(AutoSeed):
+    """The seed behind the draws that users' code makes from one global generator.
+
+    Unless a state or another rank has set it, it follows `torch.manual_seed`, or else the generator's own
+    state when it is first needed.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name, self._first = name, Key()
+
+    @property
+    def seed(self) -> int:
+        if self.is_set:
+            return super().seed
+        if (torch := _torch()) and torch.initial_seed() < _LARGEST_MANUAL_SEED:
+            return hash_ints(torch.initial_seed(), NAMES.index(self._name)) % 2**48
+        return retained(self._first, self._from_state)
+
+    def _from_state(self) -> int:
+        state = states().get(self._name)
+        return secrets.randbits(48) if state is None else zlib.crc32(pickle.dumps(state, 5))
