@@ -74,7 +74,7 @@ def test_a_hugging_face_stream_is_whole_after_a_restore(shuffled):
 
 def test_a_data_loaders_batches_keep_their_fields():
     loader = torch.utils.data.DataLoader(list(zip([0.5, 1.5], [3, 4], strict=True)), batch_size=2)
-    assert outcomes(iter(Dataset.from_iterable(loader))) == [
+    assert outcomes(Dataset.from_iterable(loader).as_numpy_iterator()) == [
         (("float64", (2,), [0.5, 1.5]), ("int64", (2,), [3, 4]))
     ]
 
@@ -153,7 +153,7 @@ def test_odd_dtypes_lose_nothing():
     days = [np.datetime64("2020-01-01"), np.datetime64("2020-01-01T01")]
     assert next(iter(of(*days).batch(2))).tolist() == np.array(days).tolist()
     assert next(iter(of(np.ma.array([1, 2], mask=[0, 1])).batch(1)))[0].mask.tolist() == [False, True]
-    assert lists(of([np.uint64(2**63 + 1), np.int64(1)])) == [[2**63 + 1, 1]]
+    assert lists(of([np.uint64(2**63 + 1), np.int64(1)]).as_numpy_iterator()) == [[2**63 + 1, 1]]
     swapped, words = np.arange(400, dtype=">i4").reshape(4, 100), np.full((4, 40), "a" * 30, "T")
     assert plain(next(iter(Dataset.from_tensor_slices(swapped).batch(4)))) == plain(swapped.astype("int32"))
     for text in (words, words.tolist()):

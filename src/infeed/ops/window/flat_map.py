@@ -20,7 +20,7 @@ from infeed.block.positions import LazyState, Positions, State, fixed
 from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec
 from infeed.block.stacking import BadRow
-from infeed.ops.interleave.inner import Inner, Input
+from infeed.ops.interleave.inner import Inner, Input, Outer
 from infeed.ops.map.calling import IN_FUNCTIONS, call_each
 from infeed.ops.window.recipes import Recipe, recipe_of
 from infeed.ops.window.sliding import Window
@@ -99,7 +99,7 @@ def flat_mapped_windows(plan: Node, function: Callable[..., Any], name: str | No
 class _Reading:
     def __init__(self, node: FlatMapped, context: Context, outer: State, inner: State) -> None:
         self._node, self._context = node, context._replace(order_log=None)
-        self._inner = Inner(_itself, (), node.seed, (), node.label, {})
+        self._inner = Inner(_itself, (), node.seed, (), node.label, {}, Outer(node.draw_number, frozenset()))
         # The state before the next window, and within it.
         self._before, self._state = fixed(outer), inner
         self._recipes: dict[tuple[Any, ...], Recipe | None] = {}

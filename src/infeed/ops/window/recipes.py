@@ -11,11 +11,11 @@ import numpy as np
 
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
+from infeed.block.capturing import IMMUTABLE
 from infeed.block.hashing import hash_counters
 from infeed.block.origins import KEY
 from infeed.block.stacking import BadRow
 from infeed.block.structure import Structure
-from infeed.block.values import IMMUTABLE
 from infeed.ops.batch.batch import Batch
 from infeed.ops.batch.collate import ByFunction, Stack
 from infeed.ops.batch.in_place import copies
