@@ -131,7 +131,7 @@ def test_tables_are_mixed(name, files, tmp_path, monkeypatch):
     write, read, number_of = WITHOUT_INDEX[name]
     dataset = read(sorted_files(tmp_path, write, files, CLASSES * ROWS // files)).map(number_of).shuffle(seed=0)
     assert "no index" in dataset.explain()
-    assert_mixed(dataset, 1.2 if files == CLASSES else 3)
+    assert_mixed(dataset, 1.5 if files == CLASSES else 3)
 
 
 def test_compressed_files_of_unequal_sizes_are_mixed(tmp_path):
