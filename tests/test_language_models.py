@@ -1,4 +1,5 @@
 import json
+from collections import UserDict
 
 import numpy as np
 import pytest
@@ -332,6 +333,18 @@ def test_workers_share_each_batch_and_resume_on_another_cluster(name):
     for loader in (after := loaders(2)):
         loader.load_state_dict(before[0].state_dict())
     assert list(map(real_rows, zip(*after, strict=True))) == expected[2:]
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.parametrize("form", ["list", "tensor", "mapping"])
+def test_a_tokenizers_types_give_the_same_values(name, form):
+    def values(make):
+        rows = Dataset.range(20).map(lambda n: make([int(n) + 1] * int(n * 5 % 9 + 1)))
+        return [batch["x"].tolist() for batch in PIPELINES[name](rows)]
+
+    leaf = pytest.importorskip("torch").tensor if form == "tensor" else list
+    kind = UserDict if form == "mapping" else dict
+    assert values(lambda ids: kind(x=leaf(ids))) == values(lambda ids: {"x": np.array(ids)})
 
 
 def test_cu_seqlens():

@@ -38,10 +38,8 @@ class SampleBySize(Sample):
 
     def stream(self, context: Context, state: State) -> Stream:
         assert self.weights
-        key, calls = (
-            context.random_key(self.seed, self.kind, self.rerandomize),
-            InOrder(context, self, _size),
-        )
+        key = context.random_key(self.seed, self.kind, self.rerandomize)
+        calls = InOrder(context, self, _size)
         with ExitStack() as stack:
             inputs = []
             for slot, (input_state, *counts) in enumerate(state or [(None, 0, 0.0)] * len(self.inputs)):

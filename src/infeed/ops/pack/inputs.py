@@ -57,7 +57,7 @@ class PackInputs(Operator):
         if self.split:
             yield from expanded(context, self.input, state, self._pieces)
             return
-        with context.open(self.input, state, drops=True) as reader:
+        with context.open(self.input, state, drops=True, numpy=True) as reader:
             for rows, parts, _, _ in split_rows(context, reader, self._whole):
                 yield rows if parts is None else rows.with_values(*parts[:2]).select(parts[2].max(axis=1) > 0)
 
