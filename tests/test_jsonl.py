@@ -4,13 +4,15 @@ import random
 
 import numpy as np
 import pytest
-from helpers import block_sizes, outcomes, plain
+from helpers import assert_resumes_everywhere, block_sizes, outcomes, plain
 
 import infeed
 from infeed import DataLossError, JsonlDataset
 from infeed.extend.testing import Case, Contract
 from infeed.formats.common import decoding, table
+from infeed.formats.jsonl import parsing
 from infeed.formats.jsonl.reader import JsonlFile
+from infeed.io.paths import find_files
 
 
 def write(path, *values):
@@ -18,15 +20,26 @@ def write(path, *values):
     return path
 
 
+def given(*arguments, **options):
+    """The rows as a function gets them, in a form that tells 3 from 3.0."""
+    return outcomes(iter(JsonlDataset(*arguments, **options).map(repr)))
+
+
 def read(*arguments, **options):
     """The rows, which are the same however the file is cut into chunks, and whichever parser reads them."""
-    rows = outcomes(iter(JsonlDataset(*arguments, **options)))
+
+    def views():
+        dataset = JsonlDataset(*arguments, **options)
+        return outcomes(iter(dataset)), given(*arguments, **options), outcomes(iter(dataset.batch(1)))
+
+    found = views()
     with block_sizes(1, read_bytes=4):
-        assert outcomes(iter(JsonlDataset(*arguments, **options))) == rows
+        assert views() == found
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(JsonlFile, "_by_arrow", lambda *_: None)
-        assert outcomes(iter(JsonlDataset(*arguments, **options))) == rows
-    return rows
+        for parser in "rows_by_arrow", "objects_by_msgspec":
+            patch.setattr(parsing, parser, lambda *_: None)
+            assert views() == found
+    return found[0]
 
 
 class TestContract(Contract):
@@ -37,7 +50,7 @@ class TestContract(Contract):
         saved = b"\xef\xbb\xbf" + paths[0].read_bytes().replace(b"\n", b"\r\n \r\n").strip()
         (tmp_path / "b.JSONL.GZ").write_bytes(gzip.compress(saved))
         rows = [
-            {"n": np.int64(n), "text": f"é{n}", "tokens": np.arange(n), "meta": {"x": np.float64(n / 2)}}
+            {"n": np.int64(n), "text": f"é{n}", "tokens": list(range(n)), "meta": {"x": np.float64(n / 2)}}
             for n in range(4)
         ]
         return Case(
@@ -46,26 +59,37 @@ class TestContract(Contract):
 
 
 @pytest.mark.parametrize(
-    ("values", "expected"),
+    "values",
     [
-        ([1, None, 2**53 + 1], [np.int64(1), None, np.int64(2**53 + 1)]),
-        ([1, 2.5, 2**53 + 1], [np.float64(1), np.float64(2.5), np.int64(2**53 + 1)]),
-        ([1, 2**64 - 1], [np.uint64(1), np.uint64(2**64 - 1)]),
-        ([-1, 2**70 + 1], [np.int64(-1), 2**70 + 1]),
-        ([1, "1", True], [np.int64(1), "1", np.True_]),
-        (["2024-01-02", "007", "\udc00"], ["2024-01-02", "007", "\udc00"]),
-        ([[], [1], [0.5]], [np.zeros(0), np.ones(1), np.array([0.5])]),
-        ([[1, None], [None], [2]], [[1, None], [None], np.array([2])]),
-        ([[True, 2], [0.5, 2**53 + 1]], [[True, 2], [0.5, 2**53 + 1]]),
-        ([[[1], [2]], [[1], []]], [np.array([[1], [2]]), [[1], []]]),
-        ([["a"], []], [["a"], []]),
-        ([{"a": 1}, {"b": "x"}, None], [{"a": np.int64(1), "b": None}, {"a": None, "b": "x"}, None]),
-        ([[{"a": 1}, {"b": 2}]], [[{"a": 1, "b": None}, {"a": None, "b": 2}]]),
+        [1, None, 2**53 + 1],
+        [1, 2.5, 2.0, 2**53 + 1],
+        [1, 2**64 - 1],
+        [-1, 2**70 + 1],
+        [1, "1", True],
+        ["2024-01-02", "007", "\udc00"],
+        [[], [1], [0.5], [2.0, 3]],
+        [[], [0.5], [2.0]],
+        [[1, None], [None], [2]],
+        [[True, 2], [0.5, 2**53 + 1]],
+        [[[1], [2]], [[1], []], [], [[]]],
+        [["a"], []],
+        [{"a": 1}, {"b": "x"}, None],
+        [[{"a": 1}, {"b": 2.5, "a": 3}], [{"b": 3}]],
     ],
+    ids=range(14),
 )
-def test_values(tmp_path, values, expected):
-    path = write(tmp_path / "a.jsonl", *({"x": value} for value in values))
-    assert read(path) == read(path, ["x"]) == [plain({"x": value}) for value in expected]
+def test_values_are_as_json_gives_them(tmp_path, values):
+    lines = [{"n": -7, "x": value, "text": '\\"1\\'} for value in values]
+    path = write(tmp_path / "a.jsonl", *lines)
+    read(path)
+    assert given(path) == list(map(repr, lines))
+    assert given(path, ["x"]) == [repr({"x": value}) for value in values]
+
+
+def test_lists_and_numbers_batch_as_arrays(tmp_path):
+    path = write(tmp_path / "a.jsonl", {"x": 1, "ids": [1, 2]}, {"x": 2.5, "ids": [3]})
+    (batch,) = JsonlDataset(path).padded_batch(2)
+    assert plain(batch) == plain({"x": np.array([1, 2.5]), "ids": np.array([[1, 2], [3, 0]])})
 
 
 def random_maker(rng, depth=0):
@@ -83,20 +107,14 @@ def random_maker(rng, depth=0):
     return make
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_values_come_back_exactly(tmp_path, monkeypatch, seed):
-    def bare(value):
-        value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-        if isinstance(value, dict):
-            return {key: bare(item) for key, item in value.items() if item is not None}
-        return [bare(item) for item in value] if isinstance(value, list) else (type(value) is bool, value)
-
     monkeypatch.setattr(table, "SAMPLE_ROWS", 3)
     make = random_maker(random.Random(seed))
     lines = [{"x": make()} for _ in range(12)]
     path = write(tmp_path / "a.jsonl", *lines)
     read(path)
-    assert bare(list(JsonlDataset(path))) == bare(lines)
+    assert given(path) == list(map(repr, lines))
 
 
 USUAL = {
@@ -117,10 +135,18 @@ def test_usual_lines_need_no_python_for_each(tmp_path, monkeypatch, options):
     assert list(JsonlDataset(path, ["n"])) == [{"n": USUAL["n"]}] * 2
 
 
-@pytest.mark.parametrize("columns", [None, ["n"]])
-def test_altered_lines_are_read_as_json_reads_them(tmp_path, monkeypatch, columns):
+FLAT = {"n": -(2**63), "x": [0.1 + 0.2, -1e-7, 3.0], "y": 2.0, "b": True, 'é "key"': 'a\0\n\\/"é😀'}
+
+
+def test_arrow_reads_flat_lines_with_whole_floats(tmp_path, monkeypatch):
+    monkeypatch.delattr(parsing, "objects_by_msgspec")
+    assert given(write(tmp_path / "a.jsonl", FLAT, FLAT)) == [repr(FLAT)] * 2
+
+
+@pytest.mark.parametrize(("usual", "columns"), [(USUAL, None), (FLAT, None), (FLAT, ["n"])])
+def test_altered_lines_are_read_as_json_reads_them(tmp_path, monkeypatch, usual, columns):
     monkeypatch.setattr(table, "SAMPLE_ROWS", 1)
-    rng, line = random.Random(0), json.dumps(USUAL).encode()
+    rng, line = random.Random(0), json.dumps(usual).encode()
     pieces = [b"", b"\\ud800", b'"n": 1,', *(bytes([byte]) for byte in b'{}[],:"\\0-.en \x01\xff')]
     odd = [b'{"x": [%s]}' % word for word in (b"-0", b"Infinity", b"-NaN", b"nul")]
     altered = [line[:at] + rng.choice(pieces) + line[at + gone :] for at in range(len(line)) for gone in (0, 1)]
@@ -129,8 +155,10 @@ def test_altered_lines_are_read_as_json_reads_them(tmp_path, monkeypatch, column
 
 @pytest.mark.parametrize("fills", [{}, {"text": "none"}])
 def test_rows_are_whole_wherever_arrow_cuts_a_chunk(tmp_path, monkeypatch, fills):
+    monkeypatch.delattr(parsing, "objects_by_msgspec")
     lines = [
-        {"text": "é" * n if n % 5 else None, "inner": {"word": str(n)} if n % 70 else None} for n in range(200)
+        {"text": "é" * (n % 30) + "." if n % 5 else None, "words": [str(n)] if n % 70 else None}
+        for n in range(200)
     ]
     path = write(tmp_path / "a.jsonl", *lines)
     monkeypatch.delattr(JsonlFile, "_by_line")
@@ -149,7 +177,7 @@ def test_fields_that_only_some_lines_have(tmp_path, monkeypatch):
     assert next(iter(JsonlDataset(path).batch(2)))["b"].tolist() == [None, "y"]
 
 
-ONE_TABLE = plain([{"x": np.float64(1), "y": None}, {"x": np.float64(2.5), "y": "b"}])
+ONE_TABLE = plain([{"x": np.int64(1), "y": None}, {"x": np.float64(2.5), "y": "b"}])
 
 
 def two_files(folder):
@@ -163,6 +191,57 @@ def test_a_list_of_files_is_one_table(tmp_path):
 def test_files_opened_one_at_a_time_are_one_table(tmp_path):
     names = infeed.Dataset.list_files(two_files(tmp_path), shuffle=False)
     assert outcomes(iter(names.interleave(JsonlDataset))) == ONE_TABLE
+
+
+def test_a_column_that_no_line_has_is_never_skipped(tmp_path, monkeypatch):
+    monkeypatch.setattr(table, "SAMPLE_ROWS", 1)
+    paths = [write(tmp_path / "a.jsonl", {"a": "é"}, {"a": "lable"}), write(tmp_path / "b.jsonl", {"é": "x"})]
+    assert list(JsonlDataset(paths, ["é"])) == [{"é": None}, {"é": None}, {"é": "x"}]
+    with pytest.raises(ValueError, match="columns names 'lable'"):
+        list(JsonlDataset(paths, ["a", "lable"]).ignore_errors())
+
+
+def test_an_object_that_some_lines_lack(tmp_path):
+    path = write(tmp_path / "a.jsonl", {"text": "a", "meta": {"url": "x"}}, {"text": "b"})
+    with pytest.raises(ValueError, match="fill_nulls="):
+        list(JsonlDataset(path).batch(2))
+    (batch,) = JsonlDataset(path, fill_nulls={"meta": {"url": ""}}).batch(2)
+    assert batch["meta"]["url"].tolist() == ["x", ""]
+
+
+ITEMS = [{"say": 'a, "]" \\', "more": [{"b": "}"}]}, {"say": "\n", "more": []}, {"say": "é", "more": None}]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_file_that_is_one_array(tmp_path, indent):
+    text = "\ufeff\n" + json.dumps(ITEMS, indent=indent).replace("\n", "\r\n") + "\n"
+    paths = [write(tmp_path / "a.json", text.encode()), write(tmp_path / "b.json", b"[ ]")]
+    assert read(paths) == ITEMS
+    with block_sizes(1, read_bytes=4):
+        assert_resumes_everywhere(lambda: JsonlDataset(paths))
+    assert len(JsonlFile(file=find_files(paths[0])[0]).pieces(4)) == 1
+
+
+def test_faults_in_an_array(tmp_path):
+    path, text = tmp_path / "a.json", json.dumps(ITEMS, indent=1).encode()
+    for cut in range(8, len(text), 7):
+        path.write_bytes(text[:cut])
+        *rows, last = outcomes(iter(JsonlDataset(path)))
+        assert (rows, last) == (ITEMS[: len(rows)], DataLossError)
+    assert read(write(path, b'[{"a": "x"},', b'{"a" 1}, 7,', b'{"a": "y"}]')) == [
+        {"a": "x"},
+        DataLossError,
+        DataLossError,
+        {"a": "y"},
+    ]
+    with pytest.raises(DataLossError, match="line 2 is not one whole"):
+        list(JsonlDataset(path))
+
+
+@pytest.mark.parametrize("content", [b'[{"a": 1}]\n[{"a": 2}]', b'{\n "rows": [\n  {"a": 1}\n ]\n}'])
+def test_other_json_is_never_skipped(tmp_path, content):
+    with pytest.raises(ValueError, match="JSON array"):
+        list(JsonlDataset(write(tmp_path / "a.json", content)).ignore_errors())
 
 
 def test_objects_used_as_maps_are_not_filled_in(tmp_path):

@@ -175,11 +175,11 @@ class CsvDataset(Dataset):
 
 
 class JsonlDataset(Dataset):
-    """The objects in JSON Lines files, as dicts. A bad line is a `DataLossError` at its place.
+    """The objects in JSON Lines files or JSON arrays, as dicts. A bad line is a `DataLossError` at its place.
 
     Every row has each field that the first 10,000 lines of all the files have, or each of `columns`: None,
     or the value in `fill_nulls`, where its line lacks it. A field that first appears later is kept in the rows
-    that have it. A list of numbers is an array, and any other list a list.
+    that have it. The values are as `json.loads` gives them.
     """
 
     def __init__(
@@ -195,6 +195,7 @@ class JsonlDataset(Dataset):
         name: str | None = None,
     ) -> None:
         common = _common(columns, fill_nulls, name)
+        import_extra("msgspec", "tables")
         from infeed.formats.jsonl.reader import JsonlFile
 
         make = partial(JsonlFile, **common, **text_fields(encoding, compression_type))

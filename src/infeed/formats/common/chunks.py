@@ -148,8 +148,10 @@ class ChunkedFile(UntypedFile):
                 reader.consume(start + used)
                 if error:
                     raise error
-                if ended:
+                if ended and not len(reader.left):
                     return
+                if ended and not used:
+                    raise DataLossError("the file is cut short")
             raise DataLossError(f"line {line} is longer than the limit of {decoding.LONGEST_LINE} bytes")
 
     def blocks(

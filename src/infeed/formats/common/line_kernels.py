@@ -9,7 +9,7 @@ from numba.core import types
 from infeed.block.jit import kernel, native
 from infeed.formats.common.wire import call_function
 
-LF, CR, _OPEN, _CLOSE, _MINUS, _ZERO, _COMMA, _BRACKET, _SPACE = b"\n\r{}-0,] "
+LF, CR = b"\n\r"
 _BYTE_SUM = 128
 
 
@@ -52,34 +52,3 @@ def after_last_line(data: Any) -> int:
     while end and data[end - 1] != LF and data[end - 1] != CR:
         end -= 1
     return end
-
-
-@kernel
-def count_objects(data: Any) -> tuple[int, int]:
-    """The number of lines that are not empty, or 0 unless each lies between braces; and the longest's size."""
-    count, longest, odd, start = 0, 0, False, 0
-    feed, back = find(data, LF, 0), find(data, CR, 0)
-    while start < len(data):
-        if feed < start:
-            feed = find(data, LF, start)
-        if back < start:
-            back = find(data, CR, start)
-        stop = min(feed, back)
-        if stop > start:
-            count, longest = count + 1, max(longest, stop - start)
-            odd |= data[start] != _OPEN or data[stop - 1] != _CLOSE
-        start = stop + 1
-    return (0 if odd else count), longest
-
-
-@kernel
-def has_minus_zero(data: Any) -> bool:
-    """Whether `-0` comes before something that can end a JSON value."""
-    found = False
-    # Three views and no branch, so that the loop is vectorised.
-    first, second, third = data[:-2], data[1:-1], data[2:]
-    for index in range(len(third)):
-        c = third[index]
-        ends = (c <= _SPACE) | (c == _COMMA) | (c == _BRACKET) | (c == _CLOSE)
-        found |= (first[index] == _MINUS) & (second[index] == _ZERO) & ends
-    return found

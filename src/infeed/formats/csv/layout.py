@@ -15,7 +15,7 @@ from infeed.formats.csv.syntax import Syntax
 
 HEAD_LINES = 200
 # The first line is compared with this many rows.
-_FEW_ROWS = 32
+_FEW_ROWS = 16
 _Names = Sequence[str] | None
 _DIGITS = re.compile(r"\d+")
 _DELIMITERS = ",;\t|"

@@ -1,1 +1,1 @@
-"""JSON Lines files."""
+"""JSON Lines files, and files that are one JSON array."""

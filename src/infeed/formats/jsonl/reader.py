@@ -1,15 +1,18 @@
-"""JSON Lines. Arrow reads a chunk whose lines all fit the table's types, and `json` reads any other."""
+"""JSON Lines, and files that are one JSON array.
+
+Every value is as `json` gives it. Arrow or msgspec parses a chunk if it gives the same, and else `json` does.
+"""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.json
 from pyarrow import types
 
 from infeed.block.arrays import Indices
@@ -17,26 +20,52 @@ from infeed.block.block import Block
 from infeed.block.positions import State
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import map_leaves
-from infeed.block.values import columns_of
 from infeed.errors import DataLossError
-from infeed.formats.common.arrow_columns import filler, joined, spec_of, values_of
-from infeed.formats.common.chunks import Chunk, ChunkedFile, Rows, as_cell, bytes_of, is_utf8, read_options
-from infeed.formats.common.line_kernels import after_last_line, count_objects, has_minus_zero
+from infeed.formats.common.arrow_columns import filler, spec_of
+from infeed.formats.common.chunks import Chunk, ChunkedFile, Rows, bytes_of
+from infeed.formats.common.line_kernels import after_last_line
 from infeed.formats.common.offset_access import Decode, OffsetFile, Records
 from infeed.formats.common.pieces import LineFile
-from infeed.formats.jsonl.values import ANY, DEEPEST, Shape, is_too_deep, parts_of, type_of
+from infeed.formats.jsonl import kernels, parsing
+from infeed.formats.jsonl.values import ANY, DEEPEST, is_too_deep, parts_of, type_of
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf, SpecUnknown
 from infeed.plan.stream import Stream
 
 _TOO_DEEP = f"nests deeper than the limit of {DEEPEST} levels"
-# In a field that it passes over, Arrow takes any word that begins with "n" for null, and any escape in a key.
-_PLAIN_WORDS = r'^(?:"(?:[^"\\]|\\["\\/bfnrt]|\\u[[:xdigit:]]{4})*"|null[\s,\]}]|[^"nN])*$'
-_MINUS_ZERO = np.float64(-0.0).view(np.int64)
+# Arrow is slower than msgspec on long text.
+_MOST_BYTES_FOR_EACH_VALUE = 1024
+_START_BYTES = 1 << 12
+_ARRAY = re.compile(rb"\s*\[\s*[{\]]")
+_UNDECIDED = re.compile(rb"\s*(\[\s*|\{[ \t]*)?")
+_INDENTED_OBJECT = re.compile(rb"\s*\{[ \t]*[\r\n]")
 
 
-def _cut(chunk: Chunk, ended: bool) -> tuple[int, None]:
-    return chunk.buffer.size if ended else after_last_line(bytes_of(chunk.buffer)), None
+class _Cutter:
+    """Cuts one file after whole records, and finds their lines: the file's own, or an array's items."""
+
+    def __init__(self, source: "JsonlFile", is_array: bool | None = None) -> None:
+        self._source, self.is_array, self._has_closed = source, is_array, False
+
+    def __call__(self, chunk: Chunk, ended: bool) -> tuple[int, Any]:
+        buffer, data = chunk.buffer, bytes_of(chunk.buffer)
+        if self.is_array is None:
+            start = data[:_START_BYTES].tobytes()
+            if len(start) < _START_BYTES and not ended and _UNDECIDED.fullmatch(start):
+                return 0, None
+            if _INDENTED_OBJECT.match(start):
+                raise self._source.refusal("the file must be one JSON array, or have one object on each line")
+            self.is_array = bool(_ARRAY.match(start))
+        if not self.is_array:
+            used = len(data) if ended else after_last_line(data)
+            return used, buffer.slice(0, used)
+        if self._has_closed:
+            if data.tobytes().strip():
+                raise self._source.refusal("more follows the file's JSON array: each line must be an object")
+            return len(data), buffer.slice(0, 0)
+        lines = pa.allocate_buffer(len(data))
+        used, self._has_closed = kernels.array_to_lines(data, bytes_of(lines))
+        return used, lines.slice(0, used)
 
 
 def _lines(buffer: Any) -> list[tuple[int, bytes]]:
@@ -46,24 +75,10 @@ def _lines(buffer: Any) -> list[tuple[int, bytes]]:
     return [(start, line.rstrip()) for start, line in zip(starts, lines, strict=False) if not line.isspace()]
 
 
-def _has_doubtful_floats(array: Any, buffer: Any) -> bool:
-    """Among floats, Arrow rounds a large integer, gives `-0` a sign, and may take NaNs that `json` does not."""
-    if types.is_struct(array.type):
-        return any(_has_doubtful_floats(field, buffer) for field in array.flatten())
-    if types.is_list(array.type):
-        return _has_doubtful_floats(array.flatten(), buffer)
-    if not types.is_floating(array.type):
-        return False
-    values = (array.drop_null() if array.null_count else array).to_numpy()
-    if values.view(np.int64).min(initial=0) == _MINUS_ZERO and has_minus_zero(bytes_of(buffer)):
-        return True
-    return not np.abs(values).max(initial=0) < 2**53
-
-
-def _decoded(parse: Callable[[Chunk, None], Rows], records: Records) -> Block | None:
+def _decoded(parse: Callable[[Any], Rows], records: Records) -> Block | None:
     data = records.as_lines()
     bytes_of(buffer := pa.allocate_buffer(len(data)))[:] = data
-    if (rows := parse(Chunk(buffer, 0, 1), None)).total != len(records.origins):
+    if (rows := parse(buffer)).total != len(records.origins):
         return None
     if rows.values and not rows.problems:
         return Block(*rows.values, records.origins)
@@ -98,18 +113,22 @@ class JsonlFile(ChunkedFile, LineFile, OffsetFile):
         return _TOO_DEEP if line.count(b"[") + line.count(b"{") > DEEPEST and is_too_deep(wanted) else value
 
     def samples(self) -> Iterator[tuple[Any, Sequence[int]]]:
-        for chunk, _ in self.chunks(_cut):
-            lines = [line for _, line in _lines(chunk.buffer)]
+        for _, buffer in self.chunks(_Cutter(self)):
+            lines = [line for _, line in _lines(buffer)]
             yield lines, list(map(len, lines))
 
     def infer(self, pieces: Sequence[Any]) -> Any:
-        """The types of all the fields, and of the wanted ones."""
+        """The types of all the fields and of the wanted ones, and whether the lines are mostly text."""
         objects = [each for lines in pieces for each in map(self._object, lines) if isinstance(each, dict)]
         whole = type_of(objects) if objects else pa.struct([])
-        if self.columns is None:
-            return whole, whole
-        wanted = [(name, type_of([each.get(name) for each in objects], 1)) for name in self.columns]
-        return whole, pa.struct(wanted)
+        wanted = whole
+        if self.columns is not None:
+            wanted = pa.struct(
+                [(name, type_of([each.get(name) for each in objects], 1)) for name in self.columns]
+            )
+        values = sum(len(value) if type(value) is list else 1 for each in objects for value in each.values())
+        nbytes = sum(len(line) for lines in pieces for line in lines)
+        return whole, wanted, nbytes > _MOST_BYTES_FOR_EACH_VALUE * values
 
     def _require_columns(self, sampled: Any, paths: Sequence[str]) -> None:
         """Refuse a name in `columns` that no line has, searching beyond the sample until each is found."""
@@ -127,9 +146,9 @@ class JsonlFile(ChunkedFile, LineFile, OffsetFile):
                 found |= dict.fromkeys(value if isinstance(value, dict) else ())
 
     def table_types(self, paths: Sequence[str]) -> Any:
-        whole, wanted = super().table_types(paths)
+        whole, *_ = found = super().table_types(paths)
         self._require_columns(whole if types.is_struct(whole) else [], paths)
-        return whole, wanted
+        return found
 
     def spec(self, of: SpecOf | None = None) -> Spec:
         wanted = self.types()[1]
@@ -150,23 +169,42 @@ class JsonlFile(ChunkedFile, LineFile, OffsetFile):
             for name, value in self.fills.items()
         }
 
-    def _parser(self, context: Context) -> Callable[[Chunk, None], Rows]:
-        whole, wanted = self.types(context)
-        fills = {name: value.as_py() for name, value in self._fillers(wanted).items()}
-        return partial(self._parsed, self._parse_options(whole, wanted), Shape(wanted), fills)
+    def _is_array(self) -> bool:
+        with suppress(DataLossError, ValueError), closing(self.chunks(cut := _Cutter(self))) as chunks:
+            next(chunks, None)
+        return bool(cut.is_array)
 
-    def _parsed(self, options: Any, shape: Shape, fills: Mapping[str, Any], chunk: Chunk, _: None) -> Rows:
-        rows = self._by_arrow(chunk.buffer, options) if options else None
-        return rows or self._by_line(chunk.buffer, shape, fills)
+    @property
+    def is_plain(self) -> bool:
+        return super().is_plain and not self._is_array()
+
+    def _parser(self, context: Context) -> Callable[[Any], Rows]:
+        _, wanted, is_mostly_text = self.types(context)
+        names = [field.name for field in wanted] if types.is_struct(wanted) else []
+        options = None if is_mostly_text else parsing.arrow_options(wanted, bool(self.columns))
+        return partial(self._parsed, options, names, self._fillers(wanted))
+
+    def _parsed(self, options: Any, names: Sequence[str], fills: Mapping[str, Any], lines: Any) -> Rows:
+        starts, longest = kernels.object_lines(bytes_of(lines))
+        count = len(starts)
+        if count and options and (rows := parsing.rows_by_arrow(lines, starts, longest, options, self.fills)):
+            return rows
+        objects = parsing.objects_by_msgspec(lines, count) if count else None
+        objects, problems = (objects, {}) if objects else self._by_line(lines)
+        values = parsing.values_of_rows(self._completed(objects, names, fills)) if objects else None
+        return Rows(len(objects) + len(problems), values, problems)
 
     def records(self, context: Context, state: State) -> Stream:
-        yield from self.blocks(context, _cut, self._parser(context), state or (0, 0, 1, 0))
+        parse, state = self._parser(context), state or (0, 0, 1, 0)
+        # Only the start of a file shows whether it is an array, and an array has no pieces.
+        cut = _Cutter(self, (not self.start and self._is_array()) if state[1] else None)
+        yield from self.blocks(context, cut, lambda _, lines: parse(lines), state)
 
     def scan(self) -> Iterator[Indices]:
         count = end = 0
         try:
-            for chunk, _ in self.chunks(_cut):
-                starts = np.array([start for start, _ in _lines(chunk.buffer)], np.int64)
+            for chunk, lines in self.chunks(_Cutter(self)):
+                starts = np.array([start for start, _ in _lines(lines)], np.int64)
                 yield chunk.offset + starts
                 count, end = count + len(starts), chunk.offset + chunk.buffer.size
         except DataLossError as error:
@@ -177,46 +215,26 @@ class JsonlFile(ChunkedFile, LineFile, OffsetFile):
     def decoder(self, context: Context) -> Decode:
         return partial(_decoded, self._parser(context))
 
-    def _parse_options(self, whole: Any, wanted: Any) -> Any:
-        # Arrow cannot pass over the other columns without passing over a wanted one's unknown fields too.
-        flat = self.columns and not any(map(types.is_struct, parts_of(wanted)[1:]))
-        kind = wanted if flat else whole
-        if ANY in parts_of(kind) or not kind.num_fields:
-            return None
-        fields = {field.name: field.type for each in (kind, wanted) for field in each}
-        return pa.json.ParseOptions(pa.schema(fields), unexpected_field_behavior="ignore" if flat else "error")
-
-    def _by_arrow(self, buffer: Any, options: Any) -> Rows | None:
-        # Arrow would also take an object that spans lines, or two on one line.
-        count, longest = count_objects(bytes_of(buffer))
-        # Text that is wanted is checked as it is decoded.
-        if not count or (self.columns and not is_utf8(buffer)):
-            return None
-        skips = options.unexpected_field_behavior == "ignore"
-        if skips and not pc.match_substring_regex(as_cell(buffer, pa.large_binary()), _PLAIN_WORDS).true_count:
-            return None
-        try:
-            table = pa.json.read_json(buffer, pa.json.ReadOptions(**read_options(longest)), options)
-            if len(table) != count:
-                return None
-            table.validate()
-            names = list(self.columns or table.schema.names)
-            arrays = list(map(joined, table.select(names).columns))
-            if any(_has_doubtful_floats(array, buffer) for array in arrays):
-                return None
-            return Rows(count, values_of(names, arrays, self.fills))
-        except (pa.ArrowException, UnicodeError):
-            return None
-
-    def _by_line(self, buffer: Any, shape: Shape, fills: Mapping[str, Any]) -> Rows:
-        rows, problems = [], {}
+    def _by_line(self, buffer: Any) -> tuple[list[dict[str, Any]], dict[int, tuple[int, str]]]:
+        objects, problems = [], {}
         for index, (start, line) in enumerate(_lines(buffer)):
-            value = self._object(line)
-            if isinstance(value, str):
+            if isinstance(value := self._object(line), str):
                 problems[index] = start, value
-                continue
-            if self.columns:
-                value = {name: value.get(name) for name in self.columns}
-            value |= {name: fill for name, fill in fills.items() if value.get(name) is None}
-            rows.append(shape.row_of(value))
-        return Rows(len(rows) + len(problems), columns_of(rows) if rows else None, problems)
+            else:
+                objects.append(value)
+        return objects, problems
+
+    def _completed(
+        self, objects: list[dict[str, Any]], names: Sequence[str], fills: Mapping[str, Any]
+    ) -> list[dict[str, Any]]:
+        """The rows, with the table's columns in its order."""
+        if self.columns:
+            rows = [dict(zip(names, map(each.get, names), strict=False)) for each in objects]
+        else:
+            nulls, order = dict.fromkeys(names), list(names)
+            rows = [each if list(each) == order else nulls | each for each in objects]
+        for name, fill in fills.items():
+            for row in rows:
+                if row[name] is None:
+                    row[name] = fill.as_py()
+        return rows
