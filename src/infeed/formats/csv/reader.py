@@ -305,7 +305,8 @@ class _Parser:
         fits = table[:, CELLS] == plan.width
         reasons = dict(zip(fits.nonzero()[0][list(bad)].tolist(), bad.values(), strict=True))
         if 0 in reasons and chunk.offset == plan.offset:
-            reasons[0] += "; if this line is part of the header, pass skip_rows=, with names= if need be"
+            hint = "if this line is part of the header, pass skip_rows=, with names= if need be"
+            reasons[0] = type(reasons[0])(f"{reasons[0]}; {hint}")
         reasons |= {row: self._misshapen(table[row, CELLS]) for row in (~fits).nonzero()[0].tolist()}
         reasons |= dict.fromkeys(swallowing, _SWALLOWS)
         good = np.flatnonzero(~np.isin(fits.nonzero()[0], list(reasons)))
