@@ -67,7 +67,8 @@ class _Scan:
                 self.problems.append(f"{type(row_error.error).__name__}: {row_error.error}")
         if not len(good := block.without_errors()):
             return
-        self.profile.add(good.columns[0] if good.structure == MIXED else good.structure.build(good.columns))
+        typed = good.with_numpy_numbers()
+        self.profile.add(typed.columns[0] if typed.structure == MIXED else typed.structure.build(typed.columns))
         # The files come one after another, so each is one run of rows.
         for run in np.split(good.origins[:, LABEL], np.flatnonzero(np.diff(good.origins[:, LABEL])) + 1):
             if (name := labels[int(run[0])]) != self._file:
