@@ -8,8 +8,8 @@ import simplejpeg
 from pictures import encoded, gap, photo, random_box, upright
 from PIL import Image, ImageFile, PngImagePlugin
 
-from infeed import CenterCrop, DataLossError, RandomResizedCrop
-from infeed.formats.images import jpeg, scan
+from infeed import CenterCrop, DataLossError, Dataset, RandomResizedCrop
+from infeed.formats.images import scan
 from infeed.image import decode
 
 KINDS = {
@@ -61,7 +61,7 @@ def cropped(image, box):
 
 @pytest.fixture(autouse=True)
 def cut_even_small_pictures(monkeypatch):
-    monkeypatch.setattr(scan, "_FEW_PIXELS", 0)
+    monkeypatch.setattr(scan, "FEW_PIXELS", 0)
 
 
 @pytest.fixture
@@ -159,6 +159,19 @@ def test_crops_and_flips_are_of_the_upright_picture(kind, orientation):
         assert gap(found, expected.resize((22, 30), Image.BILINEAR)).max() <= 1
 
 
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_every_way_to_store_an_orientation_is_read_as_pillow_reads_it(orientation):
+    xmp = f'<x:xmpmeta><rdf:Description tiff:Orientation="{orientation}"/></x:xmpmeta>'.encode()
+    files = [encoded(photo(), xmp=xmp)]
+    for mark, order in ((b"II", "<"), (b"MM", ">")):
+        for kind, value in ((3, "Hxx"), (4, "I")):
+            entries = struct.pack(f"{order}HIHHHI{value}I", 42, 8, 1, 0x0112, kind, 1, orientation, 0)
+            files.append(encoded(photo(), exif=b"Exif\0\0" + mark + entries))
+    for data, row in zip(files, Dataset.from_tensor_slices(files).decode_image(size=70), strict=True):
+        assert upright(data).size == ((84, 60) if orientation == 1 else (60, 84))
+        assert gap(row, upright(data).resize((70, 70), Image.BILINEAR)).max() <= 1
+
+
 def test_only_the_blocks_around_the_crop_are_decoded(decoded_shapes):
     assert gap(decode(JPEG, crop=CenterCrop(0.1)), upright(JPEG).crop((54, 90, 66, 110))).max() == 0
     assert decoded_shapes == [(32, 32)]
@@ -224,7 +237,7 @@ def test_altered_data_is_accepted_only_if_libjpeg_accepts_it(file, monkeypatch):
     for data in files:
         data[rng.integers(start, len(data))] ^= 1 << rng.integers(8)
     found = list(map(accepted, files))
-    monkeypatch.setattr(jpeg, "cut", lambda *_: None)
+    monkeypatch.setattr(scan, "FEW_PIXELS", 1 << 40)
     assert found == list(map(accepted, files)) and 0 < sum(found) < len(files)
 
 

@@ -10,9 +10,11 @@ from pictures import encoded, gap, photo, upright
 
 import infeed
 from infeed import CenterCrop, DataLossError, Dataset, RandomResizedCrop, TensorSpec
+from infeed.block import kernels
 from infeed.extend.testing import LENGTH, Case, Contract
 from infeed.formats.images import nvjpeg
 from infeed.image import decode, on_device
+from infeed.ops.map import calling
 
 FILES = [encoded(photo(20 + i, 30 - i, i), ("JPEG", "JPEG", "PNG")[i % 3], i % 9) for i in range(LENGTH)]
 RANDOM = {"size": (6, 5), "crop": RandomResizedCrop(), "flip": True}
@@ -117,6 +119,32 @@ def test_unchanged_images_of_several_kinds_share_a_block():
     files = [encoded(photo().convert(mode), "PNG") for mode in ("RGB", "L", "I;16", "RGB", "RGBA", "RGB")] * 3
     rows = Dataset.from_tensor_slices(files).decode_image(size=5, mode="unchanged")
     assert plain(list(rows)) == plain([decode(file, size=5, mode="unchanged") for file in files])
+
+
+@pytest.mark.parametrize("rows", [3, 5, 100])
+def test_images_are_written_straight_into_their_batches(rows, monkeypatch):
+    files = [encoded(photo(seed=i), ("JPEG", "JPEG", "PNG")[i % 3], i % 4) for i in range(19)]
+    expected = np.array([decode(file, size=120) for file in files])
+    decoded = Dataset.from_tensor_slices(files).decode_image(size=120)
+    transformed = Dataset.from_tensor_slices(expected).transform_image(size=120)
+    monkeypatch.setattr(kernels, "pad", None)
+    monkeypatch.setattr(calling, "_PATIENCE", 1e9)
+    with block_sizes(rows):
+        for dataset in (decoded, transformed):
+            batches = list(dataset.batch(8))
+            assert plain(batches) == plain([expected[:8], expected[8:16], expected[16:]])
+
+
+def test_batches_stay_right_around_bad_images_and_when_read_by_index():
+    files = [b"bad" if i % 5 == 2 else encoded(photo(seed=i)) for i in range(20)]
+    good = np.array([decode(file, size=120) for file in files if file != b"bad"])
+    rows = Dataset.from_tensor_slices(files).decode_image(size=120)
+    with block_sizes(3):
+        found = [each for each in outcomes(iter(rows.batch(8))) if each is not ValueError]
+        assert found == plain([good[:8], good[8:]])
+        pairs = Dataset.zip(Dataset.range(16), Dataset.from_tensor_slices(good).transform_image(size=120))
+        for numbers, images in list(pairs.shuffle(seed=0).batch(8)):
+            assert np.array_equal(images, good[numbers])
 
 
 def test_rows_with_different_fields():

@@ -82,7 +82,7 @@ class TestContract(Contract):
     ids=range(5),
 )
 def test_resizing_and_centre_crops_take_torchvisions_pixels(shape, options, transforms, monkeypatch):
-    monkeypatch.setattr(scan, "_FEW_PIXELS", 0)
+    monkeypatch.setattr(scan, "FEW_PIXELS", 0)
     assert gap(one(np.asarray(photo(*shape)), **options), T.Compose(transforms)(photo(*shape))).max() <= 1
     for orientation in range(1, 9):
         data = encoded(photo(*shape), orientation=orientation)

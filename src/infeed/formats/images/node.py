@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
+from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -14,12 +15,13 @@ from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec, TensorSpec
 from infeed.block.structure import LEAF, MIXED, Structure, flatten
 from infeed.errors import DataLossError
+from infeed.formats.images.batches import BatchMemory
 from infeed.formats.images.nvjpeg import deferred
 from infeed.formats.images.opening import has_channels_first, open_picture, open_pixels
 from infeed.formats.images.options import ImageOptions
 from infeed.formats.images.pictures import Picture
 from infeed.ops.map.calling import call_each
-from infeed.ops.map.chain import BlockFunction
+from infeed.ops.map.chain import TASK, BlockFunction
 from infeed.ops.map.node import MapNode
 from infeed.ops.map.random_map import row_stream_key
 from infeed.plan.context import Context
@@ -124,7 +126,10 @@ class _ImageNode(MapNode):
 
     def step(self, context: Context) -> BlockFunction:
         key = None if self.seed is None else row_stream_key(context, self.seed, self.kind)
-        return _EachImage(self.path, self.options, isinstance(self, DecodeImage), self.decoder, key, self.label)
+        batches = BatchMemory(context.group_rows if self.options.size else 0, context.run.ram_budget // 4)
+        return _EachImage(
+            self.path, self.options, isinstance(self, DecodeImage), self.decoder, key, self.label, batches
+        )
 
 
 class DecodeImage(_ImageNode):
@@ -154,6 +159,14 @@ class TransformImage(_ImageNode):
         return given.dtype, shape[2:]
 
 
+def _files(column: Column) -> Ragged | None:
+    """The rows by address, if all are `bytes`."""
+    if isinstance(column, Objects):
+        rows = column.rows()
+        return Ragged.of_bytes(rows) if set(map(type, rows)) == {bytes} else None
+    return column if isinstance(column, Ragged) and column.is_bytes else None
+
+
 def _values(column: Column) -> Sequence[Any]:
     """The rows. Large files stay where they lie, in arrays that keep the column alive."""
     if not (isinstance(column, Ragged) and column.is_bytes and is_large(column)):
@@ -171,6 +184,7 @@ class _EachImage:
     decoder: str
     random_key: int | None
     stage: str
+    batches: BatchMemory
 
     def __call__(self, block: Block) -> Block:
         from infeed.formats.images.rendering import Renderer, draws_of
@@ -184,14 +198,24 @@ class _EachImage:
         except ValueError as error:
             errors = [RowError(ValueError(*error.args), self.stage, internal=True) for _ in range(len(block))]
             return Block.of_rows(errors, block.origins)
-        draws = draws_of(self.random_key, block.origins[:, KEY], self.options.draws)
-        if not self.decodes:
-            renderers = {leaf: Renderer(options, draws) for leaf, options in images.items()}
-            if columns := self._at_once(block, renderers):
-                return Block(structure, columns, block.origins)
-        return self._by_row(
-            block, structure, {leaf: Renderer(options, draws) for leaf, options in images.items()}
+        start, size = TASK.start, self.batches.rows or 1
+        # Whole batches, or a part of one. The other rows get a task of their own.
+        block = block.slice(
+            0, size - start % size if start % size or len(block) < size else len(block) // size * size
         )
+        draws = draws_of(self.random_key, block.origins[:, KEY], self.options.draws)
+
+        def renderers() -> dict[int, Renderer]:
+            return {
+                leaf: Renderer(
+                    options, draws, partial(self.batches.claim, leaf, start, len(block)), start % size
+                )
+                for leaf, options in images.items()
+            }
+
+        if not self.decodes and (columns := self._at_once(block, renderers())):
+            return Block(structure, columns, block.origins)
+        return self._by_row(block, structure, renderers())
 
     @staticmethod
     def _at_once(block: Block, renderers: dict[int, "Renderer"]) -> list[Column] | None:
@@ -214,9 +238,9 @@ class _EachImage:
         first, *others = renderers.values()
 
         def one(row: int, value: Any) -> Any:
-            return (
-                first.add(opener(value), row) if self.decoder == "cpu" else deferred(first, opener(value), row)
-            )
+            if self.decoder == "cpu":
+                return first.add(opener(value), row)
+            return deferred(first, opener(value), row)
 
         def several(row: int, *values: Any) -> None:
             pictures = list(map(opener, values))
@@ -225,8 +249,20 @@ class _EachImage:
             for renderer, picture in zip(renderers.values(), pictures, strict=True):
                 renderer.add(picture, row)
 
-        arguments = zip(range(len(block)), *[_values(block.columns[leaf]) for leaf in renderers], strict=True)
-        results = call_each(several if others else one, arguments, lambda result: result, self.stage)
+        def mostly_jpegs(row: int) -> None:
+            if not add_jpeg(row):
+                one(row, *_values(given[0].slice(row, row + 1)))
+
+        given, options = [block.columns[leaf] for leaf in renderers], first.options
+        is_usual = self.decodes and self.decoder == "cpu" and options.size and options.mode in ("RGB", "L")
+        function: Callable[..., Any] = several if others else one
+        if is_usual and not others and (files := _files(given[0])):
+            add_jpeg, function, values = first.adder(files), mostly_jpegs, []
+        else:
+            values = list(map(_values, given))
+        results = call_each(
+            function, zip(range(len(block)), *values, strict=True), lambda each: each, self.stage
+        )
         failed = {row: result for row, result in enumerate(results) if isinstance(result, RowError)}
         for row_error in failed.values():
             row_error.internal = type(row_error.error) in (DataLossError, ValueError, TypeError)

@@ -15,7 +15,6 @@ from infeed.block.arrays import Array
 from infeed.errors import import_extra
 from infeed.formats.images import jobs as j
 from infeed.formats.images.geometry import Turn
-from infeed.formats.images.jpeg import Jpeg
 from infeed.formats.images.options import ImageOptions
 from infeed.formats.images.pictures import Picture
 
@@ -55,13 +54,15 @@ def _is_ordinary(data: bytes) -> bool:
 
 def deferred(renderer: "Renderer", picture: Picture, row: int) -> DeferredImage:
     """Draw an image's crop and flip, and leave it encoded if the GPU can decode and resize it."""
+    from infeed.formats.images.jpeg import Jpeg
+
     job, options = renderer.place(picture, row), renderer.options
     reduction = max(job[j.BOX_SIZE + axis] / job[j.RESIZED + axis] for axis in range(2))
     # Stripped of its EXIF data, it is not turned by the decoder as well.
     if (
         reduction <= _MOST_REDUCTION[options.interpolation]
         and isinstance(picture, Jpeg)
-        and picture.header.is_single_scan
+        and picture.is_single_scan
         and _is_ordinary(file := picture.stripped())
     ):
         return DeferredImage(file, job, options)

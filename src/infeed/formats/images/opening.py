@@ -8,8 +8,6 @@ from infeed.block.arrays import Array
 from infeed.block.capturing import as_array
 from infeed.errors import import_extra
 from infeed.formats.images.geometry import Box, Turn
-from infeed.formats.images.header import START
-from infeed.formats.images.jpeg import Jpeg
 from infeed.formats.images.pictures import OTHER, Decoded, Picture, PillowImage, PillowPicture
 
 _BYTES = (bytes, bytearray, memoryview)
@@ -24,7 +22,9 @@ def open_picture(data: Any) -> Picture:
         raise TypeError(f"an encoded image must be bytes, not a {type(data).__name__}{hint}")
     view = memoryview(data)
     view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(bytes(view))
-    if view[:2] == START:
+    if bytes(view[:2]) == b"\xff\xd8":
+        from infeed.formats.images.jpeg import Jpeg
+
         return Jpeg(view.toreadonly())
     data = data if isinstance(data, bytes) else bytes(view)
     if data.startswith(b"\x89PNG"):

@@ -1,6 +1,7 @@
 """Many images into one buffer. Small ones are rendered together, in one call without the GIL."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,14 @@ from infeed.block.values import column_of
 from infeed.formats.images import jobs as j
 from infeed.formats.images import kernels, placing
 from infeed.formats.images.geometry import Box, Size, settings_of
+from infeed.formats.images.jpeg import PlainJpegs
 from infeed.formats.images.opening import has_channels_first, is_in_mode
 from infeed.formats.images.options import INTERPOLATIONS, ImageOptions
 from infeed.formats.images.pictures import MAX_PIXELS, Picture, checked_size
 from infeed.formats.images.program import Program, program_of
 
+# Gets the items in a row and their dtype.
+Claim = Callable[[int, np.dtype[Any]], Array | None]
 # A run is rendered once it has this many decoded bytes, while they are still in the CPU's cache.
 _RUN_BYTES = 1 << 17
 
@@ -30,9 +34,13 @@ def draws_of(key: int | None, row_keys: Indices, count: int) -> Array:
 
 
 class Renderer:
-    """Renders one field of some rows, each of which has a row of `draws`."""
+    """Renders one field of some rows, each of which has a row of `draws`.
 
-    def __init__(self, options: ImageOptions, draws: Array) -> None:
+    `claim` may give memory in a batch for the results, which then begin at row `first` of it.
+    """
+
+    def __init__(self, options: ImageOptions, draws: Array, claim: Claim | None = None, first: int = 0) -> None:
+        self._claim, self._first = claim, first
         self.options, self.jobs = options, np.zeros((len(draws), j.COLUMNS), np.int64)
         self._draws, self._filter = draws, INTERPOLATIONS.index(options.interpolation)
         settings = *(options.size or (0, 0)), options.short_side or 0, options.flip, self._filter
@@ -45,6 +53,7 @@ class Renderer:
         self._only_moves = not (options.augment or options.normalize or options.channels_first)
         # The results: with a size, one array for the rows that are like the first; and one for each other.
         self._whole: Array | None = None
+        self._batch: Array | None = None
         self._apart: dict[int, Array] = {}
         # The run: its dtype and channels, its program, its rows, and the pixels that they read.
         self._kind: Any = None
@@ -87,6 +96,30 @@ class Renderer:
         radius = j.NEAREST if is_indexed else self._filter
         source = pixels.ctypes.data, shape[0], shape[1], top, left, reduction
         self.jobs[row, j.SOURCE : j.CHANNELS] = *source, radius, target
+        self._queue(pixels, row)
+
+    def adder(self, files: Ragged) -> Callable[[int], bool]:
+        """Return a quick `add` for the files that are plain JPEGs. For any other, or a faulty one, it is False.
+
+        It needs a size and a mode of "RGB" or "L".
+        """
+        jpegs, jobs, channels = PlainJpegs(files), self.jobs, len(self.options.mode)
+        self._begin((np.dtype(np.uint8), (channels,)))
+        jobs[:, : j.TRANSPOSED], jobs[:, j.FILTER] = jpegs.sizes, self._filter
+        placing.place(jobs, 0, len(jobs), self._draws, self._settings)
+        jobs[:, j.TARGET] = self._target + self._row_bytes * np.arange(len(jobs))
+        is_plain, decode = (jpegs.is_plain & (jobs[:, j.HEIGHT] > 0)).tolist(), jpegs.decoder(jobs, channels)
+
+        def add(row: int) -> bool:
+            if not is_plain[row] or (pixels := decode(row)) is None:
+                jobs[row, j.SOURCE] = 0
+                return False
+            self._queue(pixels, row)
+            return True
+
+        return add
+
+    def _queue(self, pixels: Array, row: int) -> None:
         self._sources.append(pixels)
         self._stop, self._nbytes = row + 1, self._nbytes + pixels.nbytes
         if self._nbytes >= _RUN_BYTES:
@@ -100,9 +133,16 @@ class Renderer:
         if size:
             shape = len(self.jobs), *self.options.shape(size, kind[1])
             if self._whole is None:
-                self._whole = HOST.empty(math.prod(shape), program.dtype).reshape(shape)
+                self._whole = self._memory(math.prod(shape[1:]), program.dtype).reshape(shape)
             if (self._whole.shape, self._whole.dtype) == (shape, program.dtype):
                 self._target, self._row_bytes = address_of(self._whole), self._whole[0].nbytes
+
+    def _memory(self, row_items: int, dtype: np.dtype[Any]) -> Array:
+        count = len(self.jobs)
+        self._batch = self._claim(row_items, dtype) if self._claim else None
+        if self._batch is None:
+            return HOST.empty(count * row_items, dtype)
+        return self._batch[self._first * row_items : (self._first + count) * row_items]
 
     def flush(self) -> None:
         if self._start < self._stop:
@@ -120,7 +160,11 @@ class Renderer:
         """Return the images of some rows that were added."""
         self.flush()
         if self._whole is not None and not self._apart:
-            whole = Dense(self._whole)
+            whole: Column = Dense(self._whole)
+            if self._batch is not None:
+                # Columns that lie in one array are joined and batched without a copy.
+                whole = Ragged.borrowing(self._whole, np.arange(len(self._whole)))
+                whole.flat = self._batch
             return whole.slice(0, len(rows)) if rows[-1] < len(rows) else whole.take(rows)
         images = [self.result(row) for row in rows.tolist()]
         # Such images go into a cache, which can then lend them without a copy.
@@ -148,16 +192,19 @@ class Renderer:
         if not 0 < areas.min() <= areas.max() <= MAX_PIXELS:
             return None
         try:
-            program = program_of(options, column.dtype, math.prod(channels))
+            self._begin((column.dtype, channels))
         except ValueError:
             return None
-        items = areas * math.prod(channels)
-        flat, starts = HOST.empty(int(items.sum()), program.dtype), starts_of(items)
+        items, program = areas * math.prod(channels), self._program
+        flat, starts = (
+            HOST.empty(int(items.sum()), program.dtype) if self._whole is None else self._whole,
+            starts_of(items),
+        )
         jobs[:, j.SOURCE], jobs[:, j.TARGET] = column.addresses, address_of(flat) + starts * flat.itemsize
         jobs[:, j.REDUCTION : j.TARGET] = 1, self._filter
         kernels.render(jobs, 0, len(jobs), self._steps, program.shared, program.code)
         if options.size:
-            return Dense(flat.reshape(len(jobs), *options.shape(options.size, channels)))
+            return self.column(np.arange(len(jobs)))
         sizes = np.broadcast_arrays(*options.shape((jobs[:, j.HEIGHT], jobs[:, j.WIDTH]), channels))
         return Ragged.within(flat, starts, np.stack(sizes, axis=1))
 

@@ -4,87 +4,170 @@ No well-kept binding with wheels exposes libjpeg-turbo's own cropping, and that 
 above the box's last row, one at a time.
 """
 
-import functools
-import struct
+import threading
+from typing import Any
 
 import numpy as np
 
 from infeed.block.arrays import Array, Indices
-from infeed.formats.images.geometry import Box, Size
-from infeed.formats.images.header import Header
+from infeed.block.jit import inline, kernel, memcpy, subroutine
+from infeed.formats.images import header as h
+from infeed.formats.images import jobs as j
+from infeed.formats.images.scan_kernels import RUN_BITS, cut, fill_tables
+from infeed.formats.images.steps import address, at
 
-# Defines all four DC tables as the kernel writes them: twelve codes of four bits.
-_DC_TABLES = b"\xff\xc4\x00\x76" + b"".join(
-    bytes([slot, 0, 0, 0, 12, *[0] * 12, *range(12)]) for slot in range(4)
+# Up to here, a picture is decoded whole sooner than it is cut.
+FEW_PIXELS = 1 << 14
+# Defines all four DC tables as `cut` writes them: twelve codes of four bits.
+_DC_TABLES = np.array(
+    [0xFF, 0xC4, 0, 0x76, *[byte for slot in range(4) for byte in (slot, 0, 0, 0, 12, *[0] * 12, *range(12))]],
+    np.uint8,
 )
 _MOST_BLOCKS = 10
 # libjpeg does not smooth the colour planes of a narrower picture.
 _NARROWEST = 5
 # What passing over a block costs, as a share of decoding it.
 _PASSING_COST = 0.25
-# Up to here, a picture is decoded whole sooner than it is cut.
-_FEW_PIXELS = 1 << 14
-# For each reduction, how many coefficients to keep, in zigzag order. Resizing then at least halves the picture,
-# and so removes nearly all that the others would show.
-_DETAIL = {1: 64, 2: 10, 4: 3, 8: 1}
+# Where a thread's tables keep the size of their definitions, and a bit for each slot that those fill.
+_KNOWN_BYTES, _FILLED = 8, 9
 
 
-@functools.lru_cache(8)
-def _tables(definitions: bytes) -> tuple[tuple[Array, Array, Indices], int]:
-    """Look-up tables from the DHT segments' contents, and a bit for each slot that is set."""
-    from infeed.formats.images import scan_kernels as kernels
+class _Tables(threading.local):
+    """This thread's look-up tables, and the definitions that they were made from. Most files share theirs."""
 
-    codes, runs = np.empty((8, 1 << 16), np.uint32), np.empty((8, 1 << kernels.RUN_BITS), np.uint16)
-    tables = codes, runs, np.zeros(8, np.int64)
-    return tables, kernels.fill_tables(np.frombuffer(definitions, np.uint8), *tables)
+    def __init__(self) -> None:
+        codes, runs = np.empty((8, 1 << 16), np.uint32), np.empty((8, 1 << RUN_BITS), np.uint16)
+        self.arrays = codes, runs, np.zeros(10, np.int64), np.empty(1 << 12, np.uint8)
 
 
-@functools.lru_cache(64)
-def _layout(components: bytes, selectors: bytes) -> tuple[Size, Indices, int] | None:
-    """An MCU's size in pixels, its blocks, and a bit for each slot of the tables that those need."""
-    if components[::3] != selectors[::2] or not 0 < len(components) == len(selectors) * 1.5 <= 12:
-        return None
-    # A lone component's blocks come one at a time, whatever its factors say.
-    factors = [(each & 15, each >> 4) for each in components[1::3]] if len(components) > 3 else [(1, 1)]
-    blocks = [
-        (component, slots >> 4, 4 + (slots & 3))
-        for component, ((down, across), slots) in enumerate(zip(factors, selectors[1::2], strict=True))
-        for _ in range(down * across)
-    ]
-    is_faulty = any(0 in each for each in factors) or any(slots & 0xCC for slots in selectors[1::2])
-    if is_faulty or len(blocks) > _MOST_BLOCKS:
-        return None
-    unit = 8 * max(down for down, _ in factors), 8 * max(across for _, across in factors)
-    return unit, np.array(blocks, np.int64), sum({1 << slot for block in blocks for slot in block[1:]})
+TABLES = _Tables()
 
 
-def cut(header: Header, scan: memoryview, box: Box, reduction: int) -> tuple[Array, Box] | None:
-    """A file with the blocks around `box`, and the box that it covers.
+@inline
+def _append(target: Array, size: int, source: Array, start: int, stop: int) -> int:
+    memcpy(address(at(target, size)), address(at(source, start)), stop - start)
+    return size + stop - start
 
-    None if that saves nothing, or if the data is not as expected.
+
+@subroutine
+def _append_tables(target: Array, data: Array, header: Indices) -> int:
+    """Begin a file with the tables, and return its size so far. Metadata and stray bytes are left out."""
+    size, place = _append(target, 0, data, 0, 2), 2
+    while place < header[h.DATA]:
+        marker, start, place = h.next_segment(data, place)
+        if h.is_table(marker):
+            size = _append(target, size, data, start, place)
+    return size
+
+
+@subroutine
+def _whole(data: Array, header: Indices) -> Array:
+    file = np.empty(header[h.DATA_END] + 2, np.uint8)
+    size = _append(file, _append_tables(file, data, header), data, header[h.RESTARTS], header[h.RESTARTS_END])
+    size = _append(file, size, data, header[h.FRAME], header[h.FRAME_END])
+    return file[: _append(file, size, data, header[h.SCAN], header[h.DATA_END] + 2)]
+
+
+@kernel
+def stripped(headers: Indices) -> Array:
+    """The first file, without metadata or stray bytes in its header."""
+    file: Array = _whole(h.file_of(headers[0]), headers[0])
+    return file
+
+
+@subroutine
+def _filled_slots(data: Array, header: Indices, tables: Any) -> int:
+    """Make the tables those of this file, and return a bit for each slot that it defines."""
+    (codes, runs, ends, known), size, place, is_known = tables, 0, 2, True
+    while place < header[h.DATA]:
+        marker, start, place = h.next_segment(data, place)
+        if marker == h.HUFFMAN:
+            if size + place - start > len(known):
+                ends[_KNOWN_BYTES] = ends[_FILLED] = 0
+                return 0
+            for index in range(start + 4, place):
+                is_known &= known[size] == data[index]
+                known[size], size = data[index], size + 1
+    if not is_known or size != ends[_KNOWN_BYTES]:
+        ends[_KNOWN_BYTES], ends[_FILLED] = size, fill_tables(known[:size], codes, runs, ends)
+    return int(ends[_FILLED])
+
+
+@subroutine
+def _layout(data: Array, header: Indices, blocks: Indices) -> tuple[int, int, int, int]:
+    """Fill in an MCU's blocks. Returns their number or 0, its size, and a bit for each table they use."""
+    channels, count, high, wide, needed = header[h.CHANNELS], 0, 8, 8, 0
+    if (
+        not header[h.IS_SINGLE_SCAN]
+        or channels > 4
+        or header[h.FRAME_END] - header[h.FRAME] != 10 + 3 * channels
+    ):
+        return 0, 0, 0, 0
+    for channel in range(channels):
+        component, selector = header[h.FRAME] + 10 + 3 * channel, header[h.SCAN] + 5 + 2 * channel
+        # A lone component's blocks come one at a time, whatever its factors say.
+        factors, slots = data[component + 1] + 0 if channels > 1 else 0x11, data[selector + 1] + 0
+        own = (factors & 15) * (factors >> 4)
+        if data[component] != data[selector] or slots & 0xCC or not 0 < own <= _MOST_BLOCKS - count:
+            return 0, 0, 0, 0
+        for block in range(count, count + own):
+            blocks[block, 0], blocks[block, 1], blocks[block, 2] = channel, slots >> 4, 4 + (slots & 3)
+        high, wide = max(high, 8 * (factors & 15)), max(wide, 8 * (factors >> 4))
+        count, needed = count + own, needed | 1 << (slots >> 4) | 16 << (slots & 3)
+    return count, high, wide, needed
+
+
+@subroutine
+def _part(data: Array, header: Indices, job: Indices, tables: Any) -> tuple[Array, int, int]:
+    """A file with the blocks around the needed pixels, and its height and width.
+
+    The job learns where it begins. The height is 0 if that saves nothing, or if the data is not as expected.
     """
-    height, width = header.size
-    if height * width <= _FEW_PIXELS or not header.is_single_scan:
-        return None
-    if not (layout := _layout(header.frame[10:], header.scan[5:-3])):
-        return None
-    (high, wide), blocks, needed = layout
+    height, width, reduction = header[h.ROWS], header[h.COLUMNS], job[j.REDUCTION]
+    blocks, head = np.empty((_MOST_BLOCKS, 3), np.int64), np.empty(header[h.DATA] + len(_DC_TABLES), np.uint8)
+    count, high, wide, needed = _layout(data, header, blocks)
+    if not count:
+        return head, 0, 0
     down, across = -(-height // high), -(-width // wide)
     # Smoothing a halved colour plane reads the sample beyond the box.
     above, beside = (high > 8) * reduction, (wide > 8) * reduction
-    top = max(box.top - above, 0) // high
-    left = max(min(box.left - beside, width - _NARROWEST * reduction), 0) // wide
-    bottom, right = min(-(-(box.bottom + above) // high), down), min(-(-(box.right + beside) // wide), across)
+    top = max(job[j.NEEDED_TOP] - above, 0) // high
+    left = max(min(job[j.NEEDED_LEFT] - beside, width - _NARROWEST * reduction), 0) // wide
+    bottom = min(-(-(job[j.NEEDED_BOTTOM] + above) // high), down)
+    right = min(-(-(job[j.NEEDED_RIGHT] + beside) // wide), across)
     if reduction == 1 and (bottom - top) * (right - left) + _PASSING_COST * bottom * across > down * across:
-        return None
-    tables, defined = _tables(header.huffman)
-    if needed & ~defined:
-        return None
-    from infeed.formats.images import scan_kernels as kernels
+        return head, 0, 0
+    if needed & ~_filled_slots(data, header, tables):
+        return head, 0, 0
+    rows, columns = min(bottom * high, height) - top * high, min(right * wide, width) - left * wide
+    frame = _append(head, _append_tables(head, data, header), _DC_TABLES, 0, len(_DC_TABLES))
+    size = _append(head, frame, data, header[h.FRAME], header[h.FRAME_END])
+    size = _append(head, size, data, header[h.SCAN], header[h.DATA])
+    head[frame + 5], head[frame + 6], head[frame + 7], head[frame + 8] = rows >> 8, rows, columns >> 8, columns
+    interval = h.word(data, header[h.RESTARTS] + 4) if header[h.RESTARTS_END] >= header[h.RESTARTS] + 6 else 0
+    # How many coefficients to keep, in zigzag order. Resizing at least halves a reduced picture, and so removes
+    # nearly all that the others would show.
+    detail = 64 if reduction == 1 else 10 if reduction == 2 else 3 if reduction == 4 else 1
+    scan, grid = data[header[h.DATA] : header[h.DATA_END]], (down, across, interval or down * across)
+    codes, runs, ends, _ = tables
+    file = cut(head[:size], scan, codes, runs, ends, blocks[:count], grid, (top, left, bottom, right), detail)
+    if len(file):
+        job[j.SOURCE_START], job[j.SOURCE_START + 1] = top * high, left * wide
+    return file, rows if len(file) else 0, columns
 
-    kept = Box(top * high, left * wide, min(bottom * high, height), min(right * wide, width))
-    frame = header.frame[:5], struct.pack(">HH", *kept.size), header.frame[9:]
-    head = np.frombuffer(b"".join([header.tables, _DC_TABLES, *frame, header.scan]), np.uint8)
-    grid, units = (down, across, header.interval or down * across), (top, left, bottom, right)
-    file = kernels.cut(head, np.frombuffer(scan, np.uint8), *tables, blocks, grid, units, _DETAIL[reduction])
-    return (file, kept) if len(file) else None
+
+@kernel
+def prepare(headers: Indices, jobs: Indices, row: int, channels: int, few_pixels: int, tables: Any) -> Any:
+    """Return a file with the pixels that a job needs, and an array for them, which becomes the job's source."""
+    header, job = headers[row], jobs[row]
+    file = data = h.file_of(header)
+    rows = columns = 0
+    job[j.REDUCTION] = reduction = 1 if header[h.IS_LOSSLESS] else job[j.MOST_REDUCTION]
+    if header[h.ROWS] * header[h.COLUMNS] > few_pixels:
+        file, rows, columns = _part(data, header, job, tables)
+    if not rows:
+        file, rows, columns = _whole(data, header), header[h.ROWS], header[h.COLUMNS]
+    rows, columns = -(-rows // reduction), -(-columns // reduction)
+    pixels = np.empty((rows, columns, channels), np.uint8)
+    job[j.SOURCE], job[j.SOURCE_SIZE], job[j.SOURCE_SIZE + 1] = address(at(pixels, 0)), rows, columns
+    return file, pixels

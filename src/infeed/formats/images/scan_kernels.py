@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba.core import types
 
 from infeed.block.arrays import Array, Indices
-from infeed.block.jit import inline, kernel, memcpy, native
+from infeed.block.jit import inline, memcpy, native, subroutine
 
 CODE_BITS, RUN_BITS = 10, 12
 # As numbers of coefficients, both end the loop over a block's 64.
@@ -123,7 +123,7 @@ def _fill_slot(definition: Array, slot: int, codes: Array, runs: Array, ends: In
     return True
 
 
-@kernel
+@subroutine
 def fill_tables(definitions: Array, codes: Array, runs: Array, ends: Indices) -> int:
     """Fill look-up tables from the DHT segments. Returns a bit for each slot filled, or 0 if one is bad."""
     place: Any = 0
@@ -139,7 +139,7 @@ def fill_tables(definitions: Array, codes: Array, runs: Array, ends: Indices) ->
     return int(defined)
 
 
-@kernel
+@subroutine
 def _unstuffed(scan: Array, starts: Indices) -> tuple[Array, int]:
     """The bits without markers, and the number of restart intervals. Their bounds go to `starts`."""
     plain, place, size, found = np.empty(len(scan) + _SLACK_BYTES, np.uint8), 0, 0, 1
@@ -190,7 +190,7 @@ def _appended(position: int, pending: int, value: int, count: int) -> tuple[int,
     return position + count, pending
 
 
-@kernel
+@subroutine
 def _file(head: Array, plain: Array, size: int) -> Array:
     """The header, `size` bytes with each 0xFF escaped, and the end marker. `plain` has a chunk to spare."""
     file, place, written = np.empty(len(head) + 2 * size + _CHUNK, np.uint8), 0, len(head)
@@ -206,7 +206,7 @@ def _file(head: Array, plain: Array, size: int) -> Array:
     return file[: written + 2]
 
 
-@kernel
+@subroutine
 def cut(
     head: Array,
     scan: Array,

@@ -11,6 +11,7 @@ import numba
 import numpy as np
 from numba.core import cgutils, types
 
+from infeed.block.compiler import pause_collector
 from infeed.block.jit import Kernel, native
 from infeed.block.kernel_cache import KernelCache
 
@@ -23,6 +24,7 @@ def step(function: Kernel) -> Kernel:
     wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     dispatcher = numba.njit(function, error_model="numpy", **wrappers)
     dispatcher._cache = KernelCache(dispatcher)
+    pause_collector(dispatcher)
     result: Kernel = dispatcher
     return result
 
@@ -76,6 +78,16 @@ def address(_: Any, pointer: Any) -> Any:
         return builder.ptrtoint(arguments[0], cgutils.intp_t)
 
     return types.int64(pointer), build
+
+
+@native
+def bytes_from(_: Any, start: Any) -> Any:
+    """An address as a pointer to bytes."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+
+    return types.CPointer(types.uint8)(types.int64), build
 
 
 @native

@@ -1,5 +1,6 @@
 """Fused one-to-one stages, as one function that can be sent to another process."""
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import perf_counter, thread_time
@@ -12,6 +13,15 @@ from infeed.plan.metrics import stamp
 # Takes a fault-free block. Returns the results for its first rows: all of them, unless time ran out.
 # The caller restores the positions, and locates the new faults.
 BlockFunction = Callable[[Block], Block]
+
+
+class _Task(threading.local):
+    """`start` numbers the first row of this thread's task in its stream. It must not affect any row."""
+
+    start = 0
+
+
+TASK = _Task()
 
 
 class Cost(NamedTuple):

@@ -10,7 +10,7 @@ from typing import Self
 
 from infeed.block.block import Block
 from infeed.errors import WorkerError
-from infeed.ops.map.chain import Chain, Outcome
+from infeed.ops.map.chain import TASK, Chain, Outcome
 from infeed.ops.map.draws import Seeded
 from infeed.ops.map.worker_check import agrees
 from infeed.plan import sizing
@@ -105,6 +105,7 @@ class ChainRunner:
         # Workers that are still starting say nothing about the rate.
         steady = not self._executor or self._all_up
         accounted, start = ACCOUNTED.seconds, perf_counter()
+        TASK.start = task.start
         outcome = self._outcome(executor, (whole, task.step))
         seconds = perf_counter() - start
         ACCOUNTED.seconds = accounted + seconds
