@@ -1,7 +1,7 @@
 """The crops, augmentations and layouts of `transform_image` and `decode_image`, against torchvision's."""
 
 import itertools
-from collections import Counter
+from collections import Counter, OrderedDict
 
 import ml_dtypes
 import numpy as np
@@ -341,6 +341,17 @@ def test_every_form_of_an_image_gives_the_same_rows(form):
 
     arrays = [np.array(photo(20 + i, 30, i)) for i in range(6)]
     assert rows(map(form, arrays)) == rows(arrays)
+
+
+@pytest.mark.parametrize("mapping", [dict, OrderedDict])
+def test_other_fields_keep_their_types(mapping):
+    rows = [mapping(image=F.to_image(PHOTO), ids=[1, 2], label=torch.tensor(3), count=4) for _ in range(3)]
+    rows[1]["more"] = "text"
+    found = Dataset.from_sequence(rows).transform_image("image", size=4)
+    kinds = found.map(
+        lambda row: " ".join(type(row[key]).__name__ for key in ("image", "ids", "label", "count"))
+    )
+    assert list(kinds) == ["ndarray list Tensor int"] * 3
 
 
 def test_rows_depend_only_on_the_seed_the_epoch_and_the_row():

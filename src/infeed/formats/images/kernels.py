@@ -6,13 +6,14 @@ import numpy as np
 
 from infeed.block.arrays import Array, Indices
 from infeed.block.hashing import GOLDEN, MIX_1, MIX_2, signed
-from infeed.block.jit import inline, kernel, memcpy, prefetch_row
+from infeed.block.jit import inline, kernel, memcpy, prefetch, prefetch_row
 from infeed.formats.images import jobs as j
 from infeed.formats.images.geometry import ATTEMPTS, PADDING_MODES
 from infeed.formats.images.resizing import span
 from infeed.formats.images.steps import Pointer, address, at, keep, run_step, step
 
 _CONSTANT, _EDGE, _REFLECT = map(PADDING_MODES.index, ("constant", "edge", "reflect"))
+_PREFETCHED_BYTES = 1 << 13
 _GOLDEN, _MIX_1, _MIX_2 = signed(GOLDEN), signed(MIX_1), signed(MIX_2)
 
 
@@ -165,6 +166,11 @@ def render(jobs: Indices, start: int, stop: int, steps: Array, shared: Indices, 
             continue
         for column in range(j.CHANNELS, j.COLUMNS):
             job[column] = shared[column - j.CHANNELS]
+        following = at(job, j.COLUMNS if row + 1 < stop else 0)
+        nbytes = following[j.SOURCE_SIZE] * following[j.SOURCE_SIZE + 1] * job[j.PIXEL_BYTES]
+        # Shuffled images lie anywhere, and a small one is done before the CPU would follow it.
+        for offset in range(0, nbytes + 63 if nbytes <= _PREFETCHED_BYTES else 0, 64):
+            prefetch(following[j.SOURCE] + offset)
         is_padded = is_resized = False
         for axis in range(2):
             spare = job[j.RESIZED + axis] - job[j.WINDOW_SIZE + axis]

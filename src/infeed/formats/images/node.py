@@ -190,12 +190,15 @@ class _EachImage:
         from infeed.formats.images.rendering import Renderer, draws_of
 
         if block.structure == MIXED:
-            return Block.join([self(block.slice(row, row + 1).uniform()) for row in range(len(block))])
+            rows = enumerate(block.rows())
+            return Block.join([self(Block.of_rows([row], block.origins[i : i + 1])) for i, row in rows])
         try:
             images, structure = _images(block.structure, self.path, self.options)
             if self.decoder != "cpu" and len(images) > 1:
                 raise ValueError(f"decoder={self.decoder!r} takes only one field")
         except ValueError as error:
+            if (with_dicts := block.with_dicts()) is not block:
+                return self(with_dicts)
             errors = [RowError(ValueError(*error.args), self.stage, internal=True) for _ in range(len(block))]
             return Block.of_rows(errors, block.origins)
         start, size = TASK.start, self.batches.rows or 1

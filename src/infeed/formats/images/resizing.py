@@ -17,6 +17,7 @@ from infeed.formats.images.vectors import address_as, narrowed, picked
 
 # How many rows ahead the source is prefetched. The CPU does not foresee the jump to a crop's next row.
 _AHEAD = 4
+_CHUNK = 64
 
 
 @inline
@@ -108,7 +109,7 @@ def resize(source: Pointer, target: Pointer, job: Pointer, limits: Pointer) -> N
     height, width, channels = job[j.WINDOW_SIZE], job[j.WINDOW_SIZE + 1], job[j.CHANNELS]
     row_taps, taps, stride = _tap_count(job, 0), _tap_count(job, 1), job[j.SOURCE_SIZE + 1] * channels
     integers = np.empty(height + width, np.int64)
-    floats = np.empty(height * row_taps + width * taps + stride + 1, np.float32)
+    floats = np.empty(height * row_taps + width * taps + stride + _CHUNK, np.float32)
     rows, columns, row_weights = at(integers, 0), at(integers, height), at(floats, 0)
     weights, line = at(floats, height * row_taps), at(floats, height * row_taps + width * taps)
     for axis in range(2):
@@ -119,11 +120,14 @@ def resize(source: Pointer, target: Pointer, job: Pointer, limits: Pointer) -> N
     length = (max(columns[0], columns[width - 1]) + taps - start) * channels
     for x in range(width):
         columns[x] = (columns[x] - start) * channels
+    # Whole chunks spare the loops their slow ends, wherever the source has that much more.
+    chunked, spare = length + -length % _CHUNK, (job[j.SOURCE_SIZE] - row_taps + 1) * stride - start * channels
     line[length] = 0
     for y in range(height):
         corner = at(source, rows[y] * stride + start * channels)
         for index in range(0, length, 64):
             prefetch(address(at(corner, (row_taps + _AHEAD) * stride + index)))
+        count = chunked if rows[y] * stride + chunked <= spare else length
         # Two rows at a time, which halves the passes over the line.
         for tap in range(0, row_taps, 2):
             other = min(tap + 1, row_taps - 1)
@@ -131,10 +135,10 @@ def resize(source: Pointer, target: Pointer, job: Pointer, limits: Pointer) -> N
             first = row_weights[tap * height + y]
             second = row_weights[other * height + y] if other > tap else np.float32(0)
             if tap == 0:
-                for index in range(length):
+                for index in range(count):
                     line[index] = first * np.float32(upper[index]) + second * np.float32(lower[index])
             elif first or second:
-                for index in range(length):
+                for index in range(count):
                     line[index] += first * np.float32(upper[index]) + second * np.float32(lower[index])
         output = at(target, y * width * channels)
         if job[j.PIXEL_BYTES] == 3 and width >= 4:

@@ -57,7 +57,7 @@ def _append_tables(target: Array, data: Array, header: Indices) -> int:
         marker, start, place = h.next_segment(data, place)
         if h.is_table(marker):
             size = _append(target, size, data, start, place)
-    return size
+    return int(size)
 
 
 @subroutine
