@@ -159,8 +159,8 @@ def test_nothing_scans_unasked_or_in_vain(tmp_path, scans):
     assert len(list(streamed.shuffle(2))) == 7 and streamed.cardinality() == infeed.UNKNOWN_CARDINALITY
     with pytest.raises(ValueError, match="which filter cannot give"):
         streamed.filter(bool).indexed()
-    with pytest.raises(ValueError, match="which batch cannot give: pass buffer_size"):
-        streamed.batch(2).shuffle()
+    with pytest.raises(ValueError, match="which take_while cannot give: pass buffer_size"):
+        streamed.take_while(bool).shuffle()
     with pytest.raises(ValueError, match="the same files in each epoch"):
         Dataset.list_files(tmp_path / "*.txt").take(1).interleave(TextLineDataset).shuffle()
     with pytest.raises(ValueError, match="uncompressed"):
