@@ -17,7 +17,10 @@ from infeed.formats.images.vectors import address_as, narrowed, picked
 
 # How many rows ahead the source is prefetched. The CPU does not foresee the jump to a crop's next row.
 _AHEAD = 4
-_CHUNK = 64
+# The twelve channels of four pixels, in a vector of sixteen.
+_LANES = (*range(12), 0, 0, 0, 0)
+# The line has this many floats to spare, to be aligned and to be read past its end.
+_SPARE = 15 + 5
 
 
 @inline
@@ -66,38 +69,60 @@ def _fill_taps(job: Pointer, axis: int, taps: int, firsts: Pointer, weights: Poi
 
 
 @native
-def _blend_four(_: Any, line: Any, firsts: Any, weights: Any, width: Any, taps: Any, target: Any) -> Any:
-    """Write four RGB pixels, each a weighted sum of float32 pixels. It reads one float past the last of those.
+def _blend_line(_: Any, line: Any, firsts: Any, weights: Any, width: Any, taps: Any, target: Any) -> Any:
+    """Write at least four RGB pixels, each a weighted sum of float32 pixels. It reads five floats past those.
 
     Numba does not put the channels of a pixel into one vector by itself.
     """
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        line, firsts, weights, width, taps, target = arguments
-        four, sixteen = (ir.VectorType(ir.FloatType(), count) for count in (4, 16))
-
-        def load(pointer: Any, index: Any) -> Any:
-            return builder.load(builder.bitcast(builder.gep(pointer, [index]), four.as_pointer()), align=4)
-
-        pixels = [builder.gep(line, [builder.load(builder.gep(firsts, [taps.type(i)]))]) for i in range(4)]
-        total = cgutils.alloca_once_value(builder, sixteen([0.5] * 16))
-        with cgutils.for_range(builder, taps) as loop:
-            a, b, c, d = (load(pixel, builder.mul(loop.index, taps.type(3))) for pixel in pixels)
-            values = picked(
-                builder, picked(builder, a, b, range(8)), picked(builder, c, d, range(8)), range(16)
-            )
-            factors = load(weights, builder.mul(loop.index, width))
-            product = builder.fmul(values, picked(builder, factors, factors, [lane // 4 for lane in range(16)]))
-            builder.store(builder.fadd(builder.load(total), product), total)
-        whole = builder.fptosi(builder.load(total), ir.VectorType(ir.IntType(32), 16))
-        lanes, rgb = narrowed(builder, whole, np.uint8), [lane for lane in range(16) if lane % 4 < 3]
-        words = builder.bitcast(picked(builder, lanes, lanes, rgb + [0] * 4), ir.VectorType(ir.IntType(32), 4))
-        for indices in ([0, 1], [2]):
-            part = picked(builder, words, words, indices)
-            builder.store(part, address_as(builder, target, part.type, 4 * indices[0]), align=1)
+        with builder.if_else(builder.icmp_signed("==", arguments[4], arguments[4].type(2))) as (two, other):
+            # The usual count is spelled out, so that its loop is unrolled.
+            with two:
+                _blend_groups(builder, *arguments[:4], arguments[4].type(2), arguments[5])
+            with other:
+                _blend_groups(builder, *arguments)
         return context.get_dummy_value()
 
     return types.void(line, firsts, weights, *[types.int64] * 3), build
+
+
+def _blend_groups(
+    builder: Any, line: Any, firsts: Any, weights: Any, width: Any, taps: Any, target: Any
+) -> None:
+    """Build the loop over groups of four pixels. The last group may overlap the one before."""
+    number, real, last = width.type, ir.FloatType(), builder.sub(width, width.type(4))
+    total = cgutils.alloca_once(builder, ir.VectorType(real, 16))
+
+    def load(pointer: Any, index: Any, count: int) -> Any:
+        kind = ir.VectorType(real, count).as_pointer()
+        return builder.load(builder.bitcast(builder.gep(pointer, [index]), kind), align=4)
+
+    def add(pixels: list[Any], factors: Any, first: Any, count: int) -> None:
+        """Add one tap or two, which one load for each pixel holds."""
+        a, b, c, d = (load(pixel, builder.mul(first, number(3)), 8) for pixel in pixels)
+        halves = picked(builder, a, b, range(16)), picked(builder, c, d, range(16))
+        for tap in range(count):
+            values = picked(builder, *halves, [lane // 3 * 8 + lane % 3 + 3 * tap for lane in _LANES])
+            own = load(factors, builder.mul(builder.add(first, number(tap)), width), 4)
+            product = builder.fmul(values, picked(builder, own, own, [lane // 3 for lane in _LANES]))
+            builder.store(builder.fadd(builder.load(total), product), total)
+
+    with cgutils.for_range_slice(builder, number(0), width, number(4)) as (group, _):
+        x = builder.select(builder.icmp_signed("<", group, last), group, last)
+        starts = [builder.load(builder.gep(firsts, [builder.add(x, number(i))])) for i in range(4)]
+        pixels, factors = [builder.gep(line, [start]) for start in starts], builder.gep(weights, [x])
+        builder.store(ir.VectorType(real, 16)([0.5] * 16), total)
+        with cgutils.for_range_slice(builder, number(0), builder.sub(taps, number(1)), number(2)) as (tap, _):
+            add(pixels, factors, tap, 2)
+        with builder.if_then(builder.trunc(taps, ir.IntType(1))):
+            add(pixels, factors, builder.sub(taps, number(1)), 1)
+        whole = builder.fptosi(builder.load(total), ir.VectorType(ir.IntType(32), 16))
+        words = builder.bitcast(narrowed(builder, whole, np.uint8), ir.VectorType(ir.IntType(32), 4))
+        place = builder.add(target, builder.mul(x, number(3)))
+        for indices in ([0, 1], [2]):
+            part = picked(builder, words, words, indices)
+            builder.store(part, address_as(builder, place, part.type, 4 * indices[0]), align=1)
 
 
 @step
@@ -109,7 +134,7 @@ def resize(source: Pointer, target: Pointer, job: Pointer, limits: Pointer) -> N
     height, width, channels = job[j.WINDOW_SIZE], job[j.WINDOW_SIZE + 1], job[j.CHANNELS]
     row_taps, taps, stride = _tap_count(job, 0), _tap_count(job, 1), job[j.SOURCE_SIZE + 1] * channels
     integers = np.empty(height + width, np.int64)
-    floats = np.empty(height * row_taps + width * taps + stride + _CHUNK, np.float32)
+    floats = np.empty(height * row_taps + width * taps + stride + _SPARE, np.float32)
     rows, columns, row_weights = at(integers, 0), at(integers, height), at(floats, 0)
     weights, line = at(floats, height * row_taps), at(floats, height * row_taps + width * taps)
     for axis in range(2):
@@ -120,14 +145,11 @@ def resize(source: Pointer, target: Pointer, job: Pointer, limits: Pointer) -> N
     length = (max(columns[0], columns[width - 1]) + taps - start) * channels
     for x in range(width):
         columns[x] = (columns[x] - start) * channels
-    # Whole chunks spare the loops their slow ends, wherever the source has that much more.
-    chunked, spare = length + -length % _CHUNK, (job[j.SOURCE_SIZE] - row_taps + 1) * stride - start * channels
-    line[length] = 0
+    line = at(line, (-address(line) & 63) >> 2)
     for y in range(height):
         corner = at(source, rows[y] * stride + start * channels)
         for index in range(0, length, 64):
             prefetch(address(at(corner, (row_taps + _AHEAD) * stride + index)))
-        count = chunked if rows[y] * stride + chunked <= spare else length
         # Two rows at a time, which halves the passes over the line.
         for tap in range(0, row_taps, 2):
             other = min(tap + 1, row_taps - 1)
@@ -135,23 +157,14 @@ def resize(source: Pointer, target: Pointer, job: Pointer, limits: Pointer) -> N
             first = row_weights[tap * height + y]
             second = row_weights[other * height + y] if other > tap else np.float32(0)
             if tap == 0:
-                for index in range(count):
+                for index in range(length):
                     line[index] = first * np.float32(upper[index]) + second * np.float32(lower[index])
             elif first or second:
-                for index in range(count):
+                for index in range(length):
                     line[index] += first * np.float32(upper[index]) + second * np.float32(lower[index])
         output = at(target, y * width * channels)
         if job[j.PIXEL_BYTES] == 3 and width >= 4:
-            for group in range(0, width, 4):
-                x = min(group, width - 4)
-                firsts, factors, place = at(columns, x), at(weights, x), address(output) + 3 * x
-                # The usual counts are spelled out, so that their loops are unrolled.
-                if taps == 2:
-                    _blend_four(line, firsts, factors, width, 2, place)
-                elif taps == 3:
-                    _blend_four(line, firsts, factors, width, 3, place)
-                else:
-                    _blend_four(line, firsts, factors, width, taps, place)
+            _blend_line(line, columns, weights, width, taps, address(output))
             continue
         least, most, half = limits[0], limits[1], np.float32(limits[2])
         for channel in range(channels):
