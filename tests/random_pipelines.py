@@ -139,6 +139,10 @@ def _length(each):
     return len(each["v"])
 
 
+def _summed(total, each):
+    return (total + each["id"]) % 7, {"id": each["id"] + total, "v": each["v"]}
+
+
 def _merged(left, right):
     return {"id": left["id"] + right["id"], "v": right["v"]}
 
@@ -442,6 +446,38 @@ class _Operators:
             **UNCOUNTED,
         )
 
+    def _in_window(self):
+        """A function that runs on many windows at once, or else one by one; and its meaning."""
+        if self._rng.random() < 0.5:
+            return "skip", lambda d: d.skip(1).map(_shifted), lambda rows: reference.map_(rows[1:], _shifted)
+        return "filter", lambda d: d.filter(_common), lambda rows: reference.filter_(rows, _common)
+
+    def window(self):
+        sizes, (text, function, meaning) = (self.b, self.a, self._rng.randint(1, 2)), self._in_window()
+        return self.p.then(
+            f"window{sizes}.flat_map({text})",
+            lambda stage, d: stage(stage(d.window, *sizes).flat_map, lambda each: function(Dataset.zip(each))),
+            lambda rows, _: reference.flat_map_windows(reference.windows(rows, *sizes), meaning),
+            **UNCOUNTED,
+        )
+
+    def group_by_window(self):
+        size, (text, function, meaning) = self.a, self._in_window()
+        return self.p.then(
+            f"group_by_window({text}, {size})",
+            lambda stage, d: stage(d.group_by_window, _length, lambda _, each: function(each), size),
+            lambda rows, _: reference.flat_map_windows(reference.windows_by_key(rows, _length, size), meaning),
+            **UNCOUNTED,
+        )
+
+    def scan(self):
+        return self.p.then(
+            "scan()",
+            lambda stage, d: stage(d.scan, 0, _summed),
+            lambda rows, _: reference.scan(rows, 0, _summed),
+            **STREAMED,
+        )
+
     def take(self):
         count = self.a * self.b
         return self.p.then(
@@ -498,7 +534,18 @@ class _Operators:
 # The set of rows that these give does not depend on the order of their input.
 _IN_ANY_ORDER = ["map", "picky", "ignore_errors", "filter", "shuffle", "repeat", "cache", "interleave"]
 _IN_ANY_ORDER += ["map", "repeat", "concatenate", "concatenate", "prepend", "sample", "bucket", "rebatch"]
-_IN_ORDER = ["stateful", "batches", "pack", "take", "take_while", "zip", "enumerate"]
+_IN_ORDER = [
+    "window",
+    "group_by_window",
+    "scan",
+    "stateful",
+    "batches",
+    "pack",
+    "take",
+    "take_while",
+    "zip",
+    "enumerate",
+]
 
 
 def _choices(p, unordered, seeds):

@@ -217,3 +217,43 @@ def unbatch(batches):
 def zip_(left, right, combine):
     pairs = zip(left, right, strict=False)
     return [a if failed(a) else b if failed(b) else _like(a, combine(a, b)) for a, b in pairs]
+
+
+def windows(rows, size, shift, stride):
+    """A failed row goes out once the windows that were full before it have, and takes no place in one."""
+    result, good, start = [], [], 0
+    for row in rows:
+        (result if failed(row) else good).append(row)
+        if len(good) > start + (size - 1) * stride:
+            result.append(good[start::stride])
+            start += shift
+    return result + [good[first::stride] for first in range(start, len(good), shift)]
+
+
+def windows_by_key(rows, key_of, size):
+    waiting, result = {}, []
+    for row in rows:
+        if failed(row):
+            result.append(row)
+            continue
+        waiting.setdefault(key_of(row), []).append(row)
+        if len(waiting[key_of(row)]) == size:
+            result.append(waiting.pop(key_of(row)))
+    return result + [waiting[key] for key in sorted(waiting)]
+
+
+def flat_map_windows(each_window, function):
+    """`function` gets a window's rows, whose keys differ from window to window."""
+
+    def read(window):
+        return function([Row(row, row.key + inner_key(window[0])) for row in window])
+
+    return [row for window in each_window for row in ([window] if failed(window) else read(window))]
+
+
+def scan(rows, state, function):
+    result = []
+    for row in rows:
+        state, output = (state, row) if failed(row) else function(state, row)
+        result.append(_like(row, output))
+    return result

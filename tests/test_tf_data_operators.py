@@ -221,3 +221,26 @@ def test_experimental_spellings():
 def test_mistakes(build, error, text):
     with pytest.raises(error, match=text):
         list(build(Dataset.range(5)))
+
+
+def test_a_field_may_be_none():
+    rows = [(0, None), (1, None), (2, None)]
+    sliced = Dataset.from_tensor_slices(([0, 1, 2], None))
+    assert sliced.element_spec == (TensorSpec((), int), TensorSpec((), object))
+    assert list(sliced) == list(sliced.batch(2).unbatch()) == rows
+    assert list(Dataset.range(3).map(lambda x: (x, None), batched=True)) == rows
+    batches = Dataset.range(3).batch(2).map(lambda x: (x, None))
+    for each in (batches, batches.rebatch(1), batches.rebatch(num_replicas=2)):
+        assert list(each.unbatch()) == rows
+    sometimes = Dataset.from_iterable([(None, [1]), ([2], [3])])
+    assert list(sometimes.unbatch()) == [(None, 1), (2, 3)]
+    with pytest.raises(ValueError, match="None throughout"):
+        list(Dataset.from_tensors((None, None)).unbatch())
+    with pytest.raises(ValueError, match="at least one array or list"):
+        Dataset.from_tensor_slices({"a": None})
+
+
+@pytest.mark.parametrize("signature", [None, TensorSpec([None], bytes)])
+def test_a_str_pads_bytes(signature):
+    rows = Dataset.from_generator(lambda: [[b"a"], [b"b", b"c"]], output_signature=signature)
+    assert lists(rows.padded_batch(2, padding_values="é")) == [[[b"a", "é".encode()], [b"b", b"c"]]]

@@ -1,7 +1,9 @@
 """`window`, `batch(shift=)`, `group_by_window`, and batches by index."""
 
+import collections
 import itertools
 import pickle
+import random
 
 import numpy as np
 import pytest
@@ -184,6 +186,37 @@ def test_overlapping_windows_share_no_objects_and_no_random_draws():
     assert second["tags"].tolist() == [{1}, {2}]
     draws = Dataset.range(9).window(3, 1).flat_map(lambda w: w).random_map(lambda _, rng: rng.random(), 0)
     assert len(set(draws)) == 24
+
+
+def test_values_keep_their_types_in_windows():
+    rows = Dataset.from_sequence([collections.UserDict(ids=[1, 2], n=3), collections.UserDict(ids=[4], n=5)])
+    shown = rows.window(2).flat_map(lambda w: Dataset.zip(w["ids"], w["n"]).map(lambda *pair: repr(pair)))
+    assert list(shown) == ["([1, 2], 3)", "([4], 5)"]
+    grouped = rows.group_by_window(lambda _: 0, lambda _, w: w.map(lambda row: type(row).__name__), 2)
+    assert list(grouped) == ["UserDict"] * 2
+    lists_ = Dataset.range(2).map(lambda x: [int(x)]).batch(2, shift=1, collate_fn=repr)
+    assert lists(lists_.batch(2)) == lists(lists_[:].batch(2)) == [["[[0], [1]]", "[[1]]"]]
+
+
+def test_draws_from_the_global_generators_are_the_same_in_bulk_and_one_by_one():
+    def noisy(window):
+        return window.map(lambda _: random.random()).map(lambda x: (x, random.random())).batch(2)
+
+    def looks(window):
+        next(iter(window))
+        return noisy(window)
+
+    first, second = (iter(Dataset.range(8).window(3, 1).flat_map(each)) for each in (noisy, looks))
+    draws = [np.hstack(list(map(np.hstack, each))) for each in (first, second)]
+    assert draws[0].tolist() == draws[1].tolist() and len(set(draws[0])) == 42
+
+
+def test_a_function_that_draws_is_called_for_each_window():
+    def build():
+        return Dataset.range(60).window(3).flat_map(lambda w: w.take(random.randint(1, 3)).batch(3))
+
+    assert set(map(len, build())) == {1, 2, 3}
+    assert_resumes_everywhere(build, every=5)
 
 
 def test_unseeded_shuffles_in_a_window_resume():

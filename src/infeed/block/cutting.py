@@ -12,17 +12,17 @@ from infeed.block.values import column_of
 
 
 def lengths(column: Column, field: str) -> Indices:
-    """The number of rows in each batch of a column."""
+    """The number of rows in each batch of a column; -1 for None, which stands for any number of Nones."""
     if isinstance(column, Dense) and column.array.ndim > 1:
         return np.full(len(column), column.array.shape[1])
     if isinstance(column, Ragged) and column.shapes.shape[1] and not column.is_bytes:
         return column.shapes[:, 0]
     values = column.rows()
     for row, value in enumerate(values):
-        if not isinstance(value, list | np.ndarray):
+        if not isinstance(value, list | np.ndarray | None):
             message = f"{field} is a single {type(value).__name__}, so it has no rows to split"
             raise BadRow(row, ValueError(message))
-    return np.array([len(value) for value in values], np.int64)
+    return np.array([-1 if value is None else len(value) for value in values], np.int64)
 
 
 def batch_lengths(block: Block) -> Indices:
@@ -32,12 +32,21 @@ def batch_lengths(block: Block) -> Indices:
     fields = block.structure.fields()
     if not fields:
         raise BadRow(0, ValueError("the element has no fields, so it has no rows to split"))
-    first, *others = map(lengths, block.columns, fields)
-    for field, other in zip(fields[1:], others, strict=True):
-        if not np.array_equal(first, other):
-            row = (first != other).argmax()
-            raise BadRow(row, ValueError(f"{fields[0]} has {first[row]} rows, but {field} has {other[row]}"))
-    return first
+    each = np.array(list(map(lengths, block.columns, fields)))
+    # The first field that is not None decides.
+    deciding = (each >= 0).argmax(axis=0)
+    sizes: Indices = each[deciding, np.arange(len(block))]
+    if (sizes < 0).any():
+        raise BadRow(
+            int(sizes.argmin()), ValueError("the element is None throughout, so it has no rows to split")
+        )
+    for field, own in zip(fields, each, strict=True):
+        if (differs := (own >= 0) & (own != sizes)).any():
+            row = int(differs.argmax())
+            raise BadRow(
+                row, ValueError(f"{fields[deciding[row]]} has {sizes[row]} rows, but {field} has {own[row]}")
+            )
+    return sizes
 
 
 def _row_bytes(column: Ragged) -> Indices:
@@ -49,7 +58,7 @@ def cut(column: Column, batches: Indices, starts: Indices, sizes: Indices) -> Co
     """Piece i is rows `starts[i]:starts[i] + sizes[i]` of batch `batches[i]`. Pieces must not overlap."""
     if isinstance(column, Objects):
         pieces = zip(column.array[batches], starts.tolist(), (starts + sizes).tolist(), strict=True)
-        return Objects([batch[start:stop] for batch, start, stop in pieces])
+        return Objects([np.full(b - a, None) if batch is None else batch[a:b] for batch, a, b in pieces])
     whole = (column.ragged() if isinstance(column, Dense) else column).take(batches)
     shapes = whole.shapes.copy()
     shapes[:, 0] = sizes
@@ -68,8 +77,8 @@ def unstack(column: Column, sizes: Indices) -> Column:
     parts = [
         Dense(batch)
         if isinstance(batch, np.ndarray) and batch.dtype != object
-        else column_of([capture_as_numpy(row) for row in batch])
-        for batch in column.array
-        if len(batch)
+        else column_of([capture_as_numpy(row) for row in ([None] * size if batch is None else batch)])
+        for batch, size in zip(column.array, sizes.tolist(), strict=True)
+        if size
     ]
     return join(parts)

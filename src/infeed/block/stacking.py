@@ -42,6 +42,8 @@ def padding_item(value: Any, dtype: Any, field: str, what: str = "padding value"
         return None if dtype is object else dtype()
     elif isinstance(value, dtype):
         return value
+    elif dtype is bytes and isinstance(value, str):
+        return value.encode()
     name = getattr(dtype, "__name__", dtype)
     raise TypeError(f"the {what} for {field} must be a scalar that {name} holds exactly, not {value!r}")
 

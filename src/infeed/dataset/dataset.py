@@ -213,7 +213,8 @@ class Dataset:
     def from_tensor_slices(tensors: Any, name: str | None = None) -> "Dataset":
         """The rows along axis 0 of arrays, memory maps or lists, which may be ragged, in tuples and dicts.
 
-        Arrays are not copied, so do not change them while the dataset is in use.
+        Arrays are not copied, so do not change them while the dataset is in use. A field that is None is None
+        in every row.
 
         >>> [(int(n), text) for n, text in Dataset.from_tensor_slices(([1, 2], ["a", "b"]))]
         [(1, 'a'), (2, 'b')]

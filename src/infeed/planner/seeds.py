@@ -13,6 +13,7 @@ from typing import Any, cast
 from infeed.block.hashing import hash_ints
 from infeed.ops.interleave.inner import Outer
 from infeed.ops.interleave.node import Interleave
+from infeed.ops.window.flat_map import FlatMapped
 from infeed.plan.node import Node
 from infeed.planner.traversal import rebuilt
 
@@ -43,7 +44,7 @@ def with_independent_seeds(plan: Node, outer: Outer | None) -> Node:
     def reseeded(node: Node) -> Node:
         first = len(done) - len(node.inputs)
         seen = done[-1] if len(node.inputs) == 1 else reduce(operator.or_, done[first:], Counter[Hashable]())
-        if isinstance(node, Interleave):
+        if isinstance(node, Interleave | FlatMapped):
             node, seen = node.replace(outer_seeds=maps), Counter()
         elif key := given_seed(node):
             if count := seen[key] + (outer.draw_number << 32 if outer and key in outside else 0):

@@ -25,6 +25,11 @@ def group_count(rows: int, size: int, drop_remainder: bool) -> int:
     return rows // size if drop_remainder else -(-rows // size)
 
 
+def numbered(collate: Stack, draw_number: int) -> Stack:
+    """Return `collate` with the number that keys its function's draws, if it has a function."""
+    return dataclasses.replace(collate, draw_number=draw_number) if isinstance(collate, ByFunction) else collate
+
+
 class Batch(GroupingNode):
     """Makes an element of every `size` rows, with `collate`."""
 
@@ -59,7 +64,8 @@ class Batch(GroupingNode):
         return self.collate.spec(of(self.input), self.size if self.drop_remainder else None)
 
     def index(self, context: Context) -> Fetch:
-        fetch_rows, make = self.input.index(context), partial(collated, context, self.numbered_collate)
+        fetch_rows = self.input.index(context._replace(numpy=self.takes_numpy))
+        make = partial(collated, context, self.numbered_collate)
 
         def fetch(numbers: Indices) -> Block:
             sizes = np.minimum(self.input.cardinality - (starts := numbers * self.size), self.size)
@@ -69,9 +75,7 @@ class Batch(GroupingNode):
 
     @property
     def numbered_collate(self) -> Stack:
-        if isinstance(self.collate, ByFunction):
-            return dataclasses.replace(self.collate, draw_number=self.draw_number)
-        return self.collate
+        return numbered(self.collate, self.draw_number)
 
     def stream(self, context: Context, state: State) -> Stream:
         with Scope() as scope:

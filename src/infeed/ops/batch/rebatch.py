@@ -131,9 +131,11 @@ class SplitBatches(Operator):
         if batches.structure == MIXED:
             raise BadRow(0, ValueError("the batches nest differently"))
         owners, pieces = np.divmod(np.arange(len(batches) * self.replicas), self.replicas)
+        each = np.array(list(map(cutting.lengths, batches.columns, batches.structure.fields())))
         columns = []
-        for column, field in zip(batches.columns, batches.structure.fields(), strict=True):
-            lengths = cutting.lengths(column, field)[owners]
+        for column, own in zip(batches.columns, each, strict=True):
+            # A field that is None is as long as the longest.
+            lengths = np.where(own < 0, each.max(axis=0, initial=0), own)[owners]
             step = -(-lengths // self.replicas)
             starts = np.minimum(pieces * step, lengths)
             columns.append(cutting.cut(column, owners, starts, np.minimum(step, lengths - starts)))

@@ -137,6 +137,8 @@ def _as_argument(tag: Any, column: Column, ragged: bool | None) -> Any:
 
 
 def _as_column(value: Any, field: str, count: int) -> tuple[Structure, Column]:
+    if value is None and field not in LEAF.fields():
+        return LEAF, Objects([None] * count)
     array = np.asarray(value) if hasattr(value, "to_numpy") else as_array(value)
     has_rows = isinstance(value, list) or (array is not None and array.ndim > 0)
     if not has_rows or len(value) != count:

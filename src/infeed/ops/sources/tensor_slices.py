@@ -79,14 +79,16 @@ def _over_range(kind: type[TensorSlices], columns: Sequence[Column], **fields: A
 
 def slices_of(tree: Any, name: str | None) -> TensorSlices:
     """The rows of `tree`, whose arrays are not copied."""
-    columns: list[Column] = []
-    structure = _sliced(tree, columns)
-    if not columns:
+    found: list[Column | None] = []
+    structure = _sliced(tree, found)
+    sizes = [len(column) for column in found if column is not None]
+    if not sizes:
         raise ValueError("from_tensor_slices needs at least one array or list")
+    columns = [Objects(np.full(sizes[0], None)) if each is None else each for each in found]
     lengths = dict(zip(structure.fields(), map(len, columns), strict=True))
     if len(set(lengths.values())) > 1:
-        found = ", ".join(f"{field} has {length}" for field, length in lengths.items())
-        raise ValueError(f"from_tensor_slices needs the same number of rows in every field, but {found}")
+        listed = ", ".join(f"{field} has {length}" for field, length in lengths.items())
+        raise ValueError(f"from_tensor_slices needs the same number of rows in every field, but {listed}")
     return _over_range(TensorSlices, columns, structure=structure, name=name)
 
 
@@ -106,7 +108,10 @@ def file_list(files: Sequence[File], name: str | None = None) -> TensorSlices:
     return _over_range(FileList, [paths], structure=LEAF, listed=tuple(files), name=name)
 
 
-def _sliced(tree: Any, columns: list[Column], top: bool = True) -> Structure:
+def _sliced(tree: Any, columns: list[Column | None], top: bool = True) -> Structure:
+    if tree is None:
+        columns.append(None)
+        return LEAF
     if hasattr(tree, "keys") and not isinstance(tree, dict):
         tree = dict(tree) if not hasattr(tree, "__array__") or hasattr(tree, "columns") else tree
     elif isinstance(tree, Sequence) and not isinstance(tree, list | tuple | range | str | bytes | bytearray):
@@ -193,7 +198,7 @@ def _column_spec(column: Column) -> TensorSpec:
     kinds = set(map(type, column.array))
     if column.text and len(kinds) == 1:
         return TensorSpec((), kinds.pop())
-    if len(column) == 1:
+    if len(column) == 1 or kinds == {type(None)}:
         return leaf_spec(column.array[0])
     raise SpecUnknown
 

@@ -1,7 +1,8 @@
 """Turning each window into a dataset with a user's function, and reading those one after another.
 
-The function is pure. So if it does not look at a window's rows, it would make the same plan of every window
-with that key, size and nesting. Where that plan has a `Recipe`, those windows need no call.
+The function is pure. So if it draws no random number and does not look at a window's rows, it would make the
+same plan of every window with that key, size and nesting. Where that plan has a `Recipe`, those windows need no
+call.
 
 The state is the windows' state, and the place in the next window's dataset: a number of rows under a recipe,
 and otherwise that dataset's state.
@@ -10,7 +11,7 @@ and otherwise that dataset's state.
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import field
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,7 +22,8 @@ from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec
 from infeed.block.stacking import BadRow
 from infeed.ops.interleave.inner import Inner, Input, Outer
-from infeed.ops.map.calling import IN_FUNCTIONS, call_each
+from infeed.ops.map.calling import IN_FUNCTIONS
+from infeed.ops.map.draws import Draws
 from infeed.ops.window.recipes import Recipe, recipe_of
 from infeed.ops.window.sliding import Window
 from infeed.ops.window.windows import Windows, WindowStream, Wrap
@@ -44,6 +46,7 @@ class FlatMapped(Operator):
     static: Spec | None
     # Unseeded operators in the function's datasets draw on this.
     seed: AutoSeed = field(default_factory=AutoSeed)
+    outer_seeds: frozenset[Any] = frozenset()
 
     def spec(self, of: SpecOf) -> Spec:
         raise SpecUnknown
@@ -59,7 +62,7 @@ class FlatMapped(Operator):
                 if isinstance(item, Block):
                     yield reading.at_ends(item, item.positions, np.ones(1, np.int64))
                     continue
-                for windows in item.alike():
+                for windows in item.alike() if item.keys is None else [item]:
                     yield from reading.rows(windows)
 
 
@@ -98,8 +101,10 @@ def flat_mapped_windows(plan: Node, function: Callable[..., Any], name: str | No
 
 class _Reading:
     def __init__(self, node: FlatMapped, context: Context, outer: State, inner: State) -> None:
-        self._node, self._context = node, context._replace(order_log=None)
-        self._inner = Inner(_itself, (), node.seed, (), node.label, {}, Outer(node.draw_number, frozenset()))
+        self._node, self._context = node, context._replace(order_log=None, numpy=False, group_rows=0)
+        self._inner = Inner(
+            node.function, (), node.seed, (), node.label, {}, Outer(node.draw_number, node.outer_seeds)
+        )
         # The state before the next window, and within it.
         self._before, self._state = fixed(outer), inner
         self._recipes: dict[tuple[Any, ...], Recipe | None] = {}
@@ -160,18 +165,22 @@ class _Reading:
         given, self._state = self._state or 0, None
         return self.at_ends(block, windows.positions, lengths).slice(given, len(block))
 
-    def _call(self, window: Windows) -> tuple[Any, Recipe | None]:
-        """Return the function's dataset or error for one window, and its recipe if it has one."""
-        node, reads = self._node, list[None]()
-        (row,) = window.datasets(node.wrap, node.static, reads, by_field=window.keys is None).rows()
-        arguments = (window.keys[0], row) if window.keys is not None else row if type(row) is tuple else (row,)
-        (result,) = call_each(node.function, [arguments], _itself, node.label)
-        plan = getattr(result, "plan", None)
-        return result, recipe_of(plan, reads) if isinstance(plan, Node) and not reads else None
+    def _call(self, window: Windows) -> tuple[Input, Recipe | None]:
+        """Return one window with the plan that the function makes of it, and the plan's recipe if any."""
+        node, context, reads = self._node, self._context, list[None]()
+        (value,) = window.datasets(node.wrap, node.static, reads, by_field=window.keys is None).rows()
+        row = Input.of(0, value if window.keys is None else (window.keys[0], value), window.origins[0])
+        (plan,) = self._inner.plans(context, [row])
+        row = row._replace(plan=plan)
+        if isinstance(plan, RowError) or reads or Draws.of(context, node.draw_number).used:
+            return row, None
+        if (recipe := recipe_of(plan, reads)) and any(each.user_function for each in plan.walk()):
+            # The planner numbers the functions, and their draws depend on that.
+            recipe = recipe_of(cast(Node, context.planner(plan, self._inner.outer)), reads)
+        return row, recipe
 
-    def _read(self, window: Windows, result: Any) -> Iterator[Block]:
-        result = self._call(window)[0] if result is None else result
-        row = Input(0, result if isinstance(result, RowError) else (result,), window.origins[0])
+    def _read(self, window: Windows, row: Input | None) -> Iterator[Block]:
+        row = row or self._call(window)[0]
         state, self._state = self._state, None
         state = [None, state, 0] if isinstance(state, int) else state
         with closing(self._inner.stream(self._context, row, state)) as blocks:
@@ -192,7 +201,3 @@ def _counted_positions(before: LazyState, outer: Positions, lengths: Indices) ->
 
 def _inner_positions(before: LazyState, inner: Positions, count: int) -> Positions:
     return Positions.of(lambda row: [before(), inner.after(row)], count)
-
-
-def _itself(value: Any) -> Any:
-    return value

@@ -12,7 +12,7 @@ import numpy as np
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.capturing import IMMUTABLE
-from infeed.block.hashing import hash_counters
+from infeed.block.hashing import hash_each
 from infeed.block.origins import KEY
 from infeed.block.stacking import BadRow
 from infeed.block.structure import Structure
@@ -47,8 +47,8 @@ class Recipe(NamedTuple):
         step, count = self.step, len(windows.sizes)
         if step is None or isinstance(step, int):
             rows = copies(field_of(windows.rows, step), windows.indices)
-            # Windows overlap, so each gives its rows other keys.
-            rows.origins[:, KEY] += hash_counters(0, windows.origins[:, KEY]).repeat(self.length)
+            # This is the pass key that a window's own dataset would have.
+            rows.origins[:, KEY] += hash_each(windows.origins[:, KEY]).repeat(self.length)
             return rows
         if isinstance(step, Structure):
             return side_by_side(step, [each.kept(context, windows, range(self.length)) for each in self.inputs])
@@ -60,7 +60,9 @@ class Recipe(NamedTuple):
             return step(context, source.kept(context, windows, range(sizes.sum())), np.tile(sizes, count))
         given = WindowRows(rows=source.rows(context, windows), stride=1, leaf=None, known=None, reads=[])
         with Scope() as scope:
-            rows = step.over(given).index(context._replace(scope=scope))(np.arange(count * self.length))
+            rows = step.over(given).index(context._replace(scope=scope, pass_key=0))(
+                np.arange(count * self.length)
+            )
         for index, row_error in rows.error_map().items():
             raise BadRow(index, row_error.error)
         return rows
@@ -93,12 +95,16 @@ def recipe_of(plan: Node, reads: list[None], depth: int = 0) -> Recipe | None:
     if isinstance(plan, Batch) and not isinstance(plan.collate, ByFunction):
         collate = _STACK if type(plan.collate) is Stack else plan.collate
         return Recipe(collate, length, inputs, min(plan.size, plan.input.cardinality))
-    if type(plan) is Map and plan.parallelism is None and _holds_only_scalars(plan.function):
+    if type(plan) is Map and all(map(_is_simple, plan.stages)):
         return Recipe(plan.detached(), length, inputs)
     return None
 
 
-def _holds_only_scalars(function: Any) -> bool:
+def _is_simple(stage: Node) -> bool:
+    """Whether it is a sequential map whose function holds nothing but scalars."""
+    if type(stage) is not Map or stage.parallelism is not None:
+        return False
+    function: Any = stage.function
     if not isinstance(function, FunctionType):
         return isinstance(function, np.ufunc)
     held = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), *vars(function).values()]

@@ -5,7 +5,7 @@ state before the rows that later windows need, how many good rows to pass over f
 rows since then have gone out.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
 
@@ -15,12 +15,12 @@ from infeed.block.arrays import Indices, starts_of
 from infeed.block.block import Block, rows_from
 from infeed.block.positions import LazyState, Positions, State
 from infeed.block.spec import DatasetSpec, Spec, map_spec
-from infeed.ops.batch.batch import group_count
+from infeed.ops.batch.batch import group_count, numbered
 from infeed.ops.batch.collate import Stack
 from infeed.ops.batch.in_place import collated, copies, fetched, spread
 from infeed.ops.map.calling import IN_FUNCTIONS
 from infeed.ops.window.windows import Windows, WindowStream, Wrap
-from infeed.plan.context import Context
+from infeed.plan.context import Context, Scope
 from infeed.plan.node import Fetch, Operator, Properties, SpecOf
 from infeed.plan.stream import Stream
 
@@ -60,23 +60,24 @@ class Sliding(Operator):
         source = self.input
         return Properties(self.count(source.cardinality, self.drop_remainder), indexable=source.indexable)
 
-    def rows_of(self, context: Context, windows: Windows) -> Block:
-        """Return a row for each window."""
+    def row_maker(self, context: Context) -> Callable[[Windows], Block]:
+        """Return a function that makes a row of each window."""
         raise NotImplementedError
 
     def windows(self, context: Context, state: State, drops: bool = False) -> WindowStream:
         return _Slide(self, context).stream(state, drops)
 
     def stream(self, context: Context, state: State) -> Stream:
-        with closing(self.windows(context, state)) as items:
+        with Scope() as scope, closing(self.windows(context, state)) as items:
+            rows_of = self.row_maker(context._replace(scope=scope))
             for item in items:
-                yield item if isinstance(item, Block) else self.rows_of(context, item).at(item.positions)
+                yield item if isinstance(item, Block) else rows_of(item).at(item.positions)
 
     def index(self, context: Context) -> Fetch:
-        fetch_rows = self.input.index(context)
+        fetch_rows, rows_of = self.input.index(context._replace(numpy=False)), self.row_maker(context)
 
         def make(rows: Block, sizes: Indices) -> Block:
-            return self.rows_of(context, Windows(rows, starts_of(sizes), sizes))
+            return rows_of(Windows(rows, starts_of(sizes), sizes))
 
         def fetch(numbers: Indices) -> Block:
             sizes = self.sizes(starts := numbers * self.shift, self.input.cardinality)
@@ -95,8 +96,8 @@ class Window(Sliding):
     def spec(self, of: SpecOf) -> Spec:
         return map_spec(DatasetSpec, of(self.input))
 
-    def rows_of(self, context: Context, windows: Windows) -> Block:
-        return Block.join(
+    def row_maker(self, context: Context) -> Callable[[Windows], Block]:
+        return lambda windows: Block.join(
             [each.datasets(self.wrap, self.static, [], by_field=True) for each in windows.alike()]
         )
 
@@ -119,8 +120,9 @@ class SlidingBatch(Sliding):
     def spec(self, of: SpecOf) -> Spec:
         return self.collate.spec(of(self.input), self.size if self.drop_remainder else None)
 
-    def rows_of(self, context: Context, windows: Windows) -> Block:
-        return collated(context, self.collate, copies(windows.rows, windows.indices), windows.sizes)
+    def row_maker(self, context: Context) -> Callable[[Windows], Block]:
+        collate = numbered(self.collate, self.draw_number)
+        return lambda windows: collated(context, collate, copies(windows.rows, windows.indices), windows.sizes)
 
 
 class _Slide:

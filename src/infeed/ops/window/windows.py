@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +10,10 @@ import numpy as np
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.columns import Objects
-from infeed.block.origins import BATCH, SUB, rekeyed
+from infeed.block.origins import BATCH, KEY, SUB
 from infeed.block.positions import NO_POSITIONS, Positions
 from infeed.block.spec import Spec
-from infeed.block.structure import LEAF, MIXED, flatten
+from infeed.block.structure import LEAF, MIXED, Structure, flatten
 from infeed.ops.batch.in_place import copies, spread
 from infeed.plan.context import Context
 from infeed.plan.node import Fetch, Node, Properties, Source, SpecOf, SpecUnknown
@@ -23,7 +24,10 @@ Wrap = Callable[[Callable[[], Node]], Any]
 
 def field_of(rows: Block, leaf: int | None) -> Block:
     """Return one leaf of the rows, or all of them for None."""
-    return rows if leaf is None else rows.with_values(LEAF, [rows.columns[leaf]])
+    if leaf is None:
+        return rows
+    tag = rows.structure.tags()[leaf]
+    return rows.with_values(LEAF if tag is None else Structure(None, (tag,)), [rows.columns[leaf]])
 
 
 class Windows(NamedTuple):
@@ -57,17 +61,17 @@ class Windows(NamedTuple):
 
     def alike(self) -> Iterator["Windows"]:
         """Yield the windows together if all their rows nest alike, and otherwise one by one."""
-        if self.rows.structure != MIXED:
-            yield self
+        if (rows := self.rows.with_dicts()).structure != MIXED:
+            yield self._replace(rows=rows)
             return
         for window in self.each():
-            rows = copies(self.rows, window.indices).uniform()
+            rows = copies(self.rows, window.indices).with_dicts()
             yield window._replace(rows=rows, starts=np.zeros(1, np.int64), stride=1)
 
     def datasets(self, wrap: Wrap, spec: Spec | None, reads: list[None], *, by_field: bool) -> Block:
         """Return a row for each window: one dataset, or with `by_field` a dataset in place of each leaf."""
         rows, specs = self.rows.at(NO_POSITIONS), {}
-        structure = rows.structure if by_field and rows.structure != MIXED else LEAF
+        structure = rows.structure.grafted(repeat(LEAF)) if by_field else LEAF
         if spec is not None and structure != LEAF:
             specs = dict(zip(flatten(spec)[0].paths(), flatten(spec)[1], strict=True))
         spans = [
@@ -111,7 +115,8 @@ class WindowRows(Source):
         def fetch(indices: Indices) -> Block:
             rows = copies(self.rows, indices * self.stride)
             # Windows overlap, and each has a pass key of its own.
-            return rows.with_origins(rekeyed(rows.origins, context.pass_key))
+            rows.origins[:, KEY] += context.pass_key
+            return rows
 
         return fetch
 
