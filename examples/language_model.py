@@ -5,24 +5,21 @@
     torchrun --standalone --nproc-per-node 2 examples/language_model.py run-ddp
 
 Lines of text files are tokenized, mixed, packed and distributed. A run that is stopped goes on from its last
-checkpoint, on as many processes as before. It needs the `torch` extra, and `tokenizers` 1.0 or later.
+checkpoint, on as many processes as before. It needs the `transformers` extra, for torch and `tokenizers`.
 """
 
 import argparse
 import os
-import re
 import sysconfig
 import tempfile
 import warnings
-from collections import Counter
-from itertools import pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoints
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
@@ -31,29 +28,14 @@ from infeed import AUTOTUNE, Dataset
 
 LENGTH, BATCH_SIZE, WIDTH = 64, 16, 48
 STEPS, SAVE_EVERY = 80, 20
-WORD = r" ?\w+| ?[^\w\s]+|\s+"
 
 
-def small_tokenizer(text, merge_count=120):
-    """Byte-level BPE. `tokenizers` has no trainer, so the merges are learned here, from the commonest words."""
-    # Byte-level vocabularies spell the bytes that are not printable as the characters from 256 on.
-    hidden = [*range(33), *range(127, 161), 173]
-    letters = [chr(256 + hidden.index(byte) if byte in hidden else byte) for byte in range(256)]
-    common = Counter(re.findall(WORD, text)).most_common(500)
-    words, merges = [([letters[byte] for byte in word.encode()], count) for word, count in common], []
-    for _ in range(merge_count):
-        pairs = Counter()
-        for pieces, count in words:
-            for pair in pairwise(pieces):
-                pairs[pair] += count
-        merges.append(best := max(pairs, key=pairs.get))
-        for pieces, _ in words:
-            for at in reversed(range(len(pieces) - 1)):
-                if tuple(pieces[at : at + 2]) == best:
-                    pieces[at : at + 2] = ["".join(best)]
-    tokens = dict.fromkeys([*letters, *map("".join, merges)])
-    tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, merges, byte_level=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(WORD))
+def small_tokenizer(text):
+    """Byte-level BPE: a token for each byte, and 120 merges."""
+    tokenizer, letters = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    trainer = trainers.BpeTrainer(vocab_size=len(letters) + 120, initial_alphabet=letters, show_progress=False)
+    tokenizer.train_from_iterator([text], trainer)
     return tokenizer
 
 
@@ -135,9 +117,9 @@ def main():
         dist.init_process_group("nccl" if device == "cuda" else "gloo")
 
     if name := arguments.tokenizer:
-        tokenizer = (Tokenizer.from_file if os.path.isfile(name) else Tokenizer.from_pretrained)(name).compile()
+        tokenizer = (Tokenizer.from_file if os.path.isfile(name) else Tokenizer.from_pretrained)(name)
     else:
-        tokenizer = small_tokenizer("\n".join(topics.values())).compile()
+        tokenizer = small_tokenizer("\n".join(topics.values()))
     torch.manual_seed(0)
     # The model is too small to share out, and the other cores are tokenizing.
     torch.set_num_threads(1)

@@ -89,7 +89,7 @@ def test_jax_stopped_on_two_processes_and_resumed_on_one(tmp_path):
 
 def test_the_language_model_resumes_exactly(tmp_path):
     pytest.importorskip("torch")
-    pytest.importorskip("tokenizers", "1.0")
+    pytest.importorskip("tokenizers")
     runs = [tmp_path / "whole"], [tmp_path / "resumed", "--stop-at=50"], [tmp_path / "resumed"]
     whole, stopped, resumed = map(scores, alone("language_model", *runs))
     # Guessing among the 376 tokens has a loss of 5.9.
@@ -101,7 +101,7 @@ def test_the_language_model_resumes_exactly(tmp_path):
 
 def test_the_language_model_reads_each_shard_once_in_a_pass(tmp_path):
     pytest.importorskip("torch")
-    pytest.importorskip("tokenizers", "1.0")
+    pytest.importorskip("tokenizers")
     for shard in range(4):
         (tmp_path / f"{shard}.txt").write_text("".join(f"{n}\n" for n in range(shard, 20_000, 4)))
     tokenizer = SimpleNamespace(encode_batch=lambda lines: [SimpleNamespace(ids=[int(line)]) for line in lines])
