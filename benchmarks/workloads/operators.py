@@ -39,6 +39,12 @@ def filtered_windows(data, folder):
     return each.flat_map(lambda window: window.filter(lambda x: x % 2 == 0)).batch(BATCH)
 
 
+def interleaved_windows(data, folder):
+    """Only a `flat_map` straight after `window` works in bulk. Here each window is an inner dataset."""
+    each = slices(data, folder, "series").take(ROWS // 20).window(WINDOW, shift=1, drop_remainder=True)
+    return each.interleave(lambda window: window.batch(WINDOW), 4).batch(BATCH)
+
+
 def group_by_window(data, folder):
     return slices(data, folder).group_by_window(
         lambda x: x % CLASSES, lambda _, rows: rows.batch(WINDOW), WINDOW
@@ -127,6 +133,7 @@ WORKLOADS = [
     _workload("windows", windows, 10, more={"infeed: batch(shift=)": shifted_batches}),
     _workload("window-function", window_rows),
     _workload("window-filter", filtered_windows),
+    _workload("window-interleave", interleaved_windows),
     _workload("group-by-window", group_by_window),
     _workload("scan", scan),
     _workload("reduce", reduce),
