@@ -1,5 +1,6 @@
 """Small helpers for index arrays."""
 
+import ctypes
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -9,11 +10,27 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Indices = NDArray[np.int64]
+# In CPython, the contents follow the object's header, whose size counts their closing zero.
+_BYTES_HEADER = bytes.__basicsize__ - 1
+_NEW_BYTES = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
 
 
 def address_of(array: Array) -> int:
     address: int = array.__array_interface__["data"][0]
     return address
+
+
+def addresses_of_bytes(values: Sequence[bytes]) -> Indices:
+    """Where the contents of `bytes` objects begin."""
+    return np.fromiter(map(id, values), np.int64, len(values)) + _BYTES_HEADER
+
+
+def blank_bytes(size: int) -> bytes:
+    """A new object, which the caller must fill before anyone else sees it."""
+    value: bytes = _NEW_BYTES(None, size)
+    return value
 
 
 def bytes_at(address: int, count: int) -> Array:

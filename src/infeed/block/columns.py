@@ -11,7 +11,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from infeed.block.arrays import Array, Indices, address_of, bytes_at, object_array, starts_of
+from infeed.block.arrays import (
+    Array,
+    Indices,
+    address_of,
+    addresses_of_bytes,
+    blank_bytes,
+    bytes_at,
+    object_array,
+    starts_of,
+)
 from infeed.block.copying import copy_of
 from infeed.block.memory import HOST, Memory
 
@@ -110,8 +119,7 @@ class Ragged:
     def of_bytes(cls, values: Sequence[bytes]) -> Self:
         lengths = np.fromiter(map(len, values), np.int64, len(values))
         if lengths.sum() >= LARGE_ROW_BYTES * len(values):
-            addresses = np.array([address_of(np.frombuffer(value, _BYTE)) for value in values], np.int64)
-            return cls(_BYTE, addresses, lengths[:, None], list(values), is_bytes=True)
+            return cls(_BYTE, addresses_of_bytes(values), lengths[:, None], list(values), is_bytes=True)
         return cls.packed(np.frombuffer(b"".join(values), _BYTE), lengths[:, None], is_bytes=True)
 
     def __len__(self) -> int:
@@ -167,10 +175,21 @@ class Ragged:
                 row[:] = data
                 yield row.view(self.dtype).reshape(shape)
 
+    def _large_bytes(self) -> list[bytes]:
+        """The rows, copied without the GIL."""
+        from infeed.block import kernels
+
+        sizes = np.ascontiguousarray(self.items)
+        values = list(map(blank_bytes, sizes.tolist()))
+        kernels.copy_each(np.ascontiguousarray(self.addresses), sizes, addresses_of_bytes(values))
+        return values
+
     def rows(self) -> Sequence[Any]:
         flat = self.flat
+        if self.is_bytes and is_large(self):
+            return self._large_bytes()
         if flat is None:
-            return list(self.each_copy()) if self.is_bytes and is_large(self) else self.copied().rows()
+            return self.copied().rows()
         starts = (self.addresses - address_of(flat)) // self.dtype.itemsize
         spans = zip(starts.tolist(), (starts + self.items).tolist(), strict=True)
         if self.is_bytes:

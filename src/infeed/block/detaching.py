@@ -34,9 +34,9 @@ def detached(column: Column) -> Column:
         return column.copied()
     if not isinstance(column, Ragged):
         return Objects([row.copy() for row in column.array])
-    if column.is_bytes and (alone := _in_own_buffers(column)):
-        return alone
-    return Objects(list(column.each_copy()), text=column.is_bytes)
+    if column.is_bytes:
+        return _in_own_buffers(column) or Objects(column.rows(), text=True)
+    return Objects(list(column.each_copy()))
 
 
 def _held_bytes(array: Array) -> int:

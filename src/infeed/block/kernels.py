@@ -22,6 +22,13 @@ def gather(sources: Indices, nbytes: Indices, target: int) -> None:
         target += nbytes[row]
 
 
+@kernel
+def copy_each(sources: Indices, nbytes: Indices, targets: Indices) -> None:
+    """Copy each row to its own address."""
+    for row in range(len(sources)):
+        memcpy(targets[row], sources[row], nbytes[row])
+
+
 @brief_kernel
 def measure(
     shapes: Indices, sizes: Indices, limits: Indices, multiple: int, batches: Indices, starts: Indices
