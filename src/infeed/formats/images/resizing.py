@@ -79,7 +79,7 @@ def _blend_line(_: Any, line: Any, firsts: Any, weights: Any, width: Any, taps: 
         with builder.if_else(builder.icmp_signed("==", arguments[4], arguments[4].type(2))) as (two, other):
             # The usual count is spelled out, so that its loop is unrolled.
             with two:
-                _blend_groups(builder, *arguments[:4], arguments[4].type(2), arguments[5])
+                _blend_groups(builder, *[*arguments[:4], arguments[4].type(2), arguments[5]])
             with other:
                 _blend_groups(builder, *arguments)
         return context.get_dummy_value()
