@@ -1,7 +1,7 @@
 """Decoding or transforming some fields of each row, each into one buffer for the block."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -185,6 +185,8 @@ class _EachImage:
     random_key: int | None
     stage: str
     batches: BatchMemory
+    # The last structure seen, and what `_images` made of it.
+    _last: list[Any] = field(default_factory=lambda: [(None,)])
 
     def __call__(self, block: Block) -> Block:
         from infeed.formats.images.rendering import Renderer, draws_of
@@ -193,7 +195,9 @@ class _EachImage:
             rows = enumerate(block.rows())
             return Block.join([self(Block.of_rows([row], block.origins[i : i + 1])) for i, row in rows])
         try:
-            images, structure = _images(block.structure, self.path, self.options)
+            if (last := self._last[0])[0] != block.structure:
+                self._last[0] = last = block.structure, *_images(block.structure, self.path, self.options)
+            _, images, structure = last
             if self.decoder != "cpu" and len(images) > 1:
                 raise ValueError(f"decoder={self.decoder!r} takes only one field")
         except ValueError as error:
