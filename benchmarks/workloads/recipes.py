@@ -1,5 +1,6 @@
 """The image recipes that people train with, against tf.data, DALI and torchvision."""
 
+import copyreg
 import itertools
 import math
 from dataclasses import replace
@@ -247,9 +248,15 @@ def _image_folder(folder):
     return torchvision().datasets.ImageFolder(folder, T.Compose(steps))
 
 
+def _blank_image_folder():
+    return object.__new__(torchvision().datasets.ImageFolder)
+
+
 def infeed_port(folder):
     import infeed
 
+    # DataLoader forks, but infeed's workers start afresh, and must import torchvision in the same way.
+    copyreg.pickle(torchvision().datasets.ImageFolder, lambda dataset: (_blank_image_folder, (), vars(dataset)))
     return infeed.Dataset.from_sequence(_image_folder(folder), infeed.AUTOTUNE).shuffle().batch(BATCH).__iter__
 
 
