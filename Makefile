@@ -2,10 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BENCH_VENV ?= .venv-bench
 DEMO_VENV ?= .venv-demo
+GPU_PYTHON ?= 3.12
+GPU_MACHINE ?= x86_64
 # Tests and benchmarks compare with it. Without --no-deps, it could replace the build of torch.
 TORCHVISION = torchvision==0.28.0
 
-.PHONY: demo test lint bench dali clean
+.PHONY: demo test lint bench gpu wheels dali clean
 
 demo: $(DEMO_VENV)/.ready
 	$(DEMO_VENV)/bin/infeed demo
@@ -22,6 +24,17 @@ lint: $(VENV)/.ready
 bench: $(BENCH_VENV)/.ready
 	$(BENCH_VENV)/bin/python -m benchmarks
 	$(BENCH_VENV)/bin/python -m benchmarks.report
+
+# The GPU tests, the GPU benchmarks and a curve over cores. It needs no network, and installs nothing.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(GPU_OPTIONS)
+
+# What `make gpu` needs beside torch, Numba and Pillow. Fetch it where there is a network, and copy .wheels.
+wheels:
+	$(PYTHON) -m pip download -q -d .wheels --only-binary=:all: --python-version $(GPU_PYTHON) \
+		$(foreach libc,2014 _2_28,--platform manylinux$(libc)_$(GPU_MACHINE)) \
+		cloudpickle hypothesis isal psutil pytest pytest-timeout simplejpeg
+	rm .wheels/numpy-*
 
 # A peer of the image benchmarks. Its builds that run without a GPU are conda-forge's.
 dali:

@@ -1,6 +1,9 @@
+import importlib.util
+
 import numpy as np
 import pytest
 import torch
+from helpers import run_script
 from pictures import encoded, photo
 
 import infeed
@@ -40,6 +43,21 @@ def test_multi_device_iterator():
     assert [(a.is_cuda, b.is_cuda, int(a[0]), int(b[0])) for a, b in rounds] == [
         (True, False, n, n + 5) for n in range(0, 100, 10)
     ]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="JAX has no CUDA plugin")
+def test_batches_arrive_on_a_gpu_of_jax():
+    script = """
+        import jax, numpy as np, infeed
+
+        device, rows = jax.devices()[0], np.arange(200, dtype=np.int32).repeat(1 << 16).reshape(200, -1)
+        loader = infeed.distribute(infeed.Dataset.from_tensor_slices(rows).batch(4), device)
+        batches = [step.batch for step in loader]
+        assert all(batch.devices() == {device} for batch in batches)
+        print(device.platform, np.array_equal(np.concatenate(batches), rows))
+    """
+    variables = {"JAX_PLATFORMS": "cuda", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    assert run_script(script, env=variables).split() == ["gpu", "True"]
 
 
 def test_graphs_are_captured_while_batches_are_on_their_way():

@@ -9,6 +9,9 @@ import numpy as np
 from benchmarks.workload import Workload
 from benchmarks.workloads.tokens import infeed_sides
 
+# "cpu" tries the GPU workloads without a GPU.
+DEVICE = os.environ.get("BENCHMARK_DEVICE", "cuda")
+
 
 def make(folder, rng, rows=60_000, shape=(28, 28)):
     np.save(folder / "images.npy", rng.integers(0, 256, (rows, *shape), np.uint8))
@@ -67,23 +70,23 @@ ARRAYS = Workload(
 )
 
 
-def _until_on_gpu(batches):
+def until_on_gpu(batches):
     import torch
 
     yield from batches
-    torch.cuda.synchronize()
+    torch.get_device_module(DEVICE).synchronize()
 
 
 def infeed_feed(folder):
     import infeed
 
-    loader = infeed.distribute(infeed_dataset(folder, 256), device="cuda", tail="ragged").batches()
-    return lambda: _until_on_gpu(loader)
+    loader = infeed.distribute(infeed_dataset(folder, 256), device=DEVICE, tail="ragged").batches()
+    return lambda: until_on_gpu(loader)
 
 
 def loader_feed(folder, workers):
     epoch = tensor_loader(folder, workers, 256, pin_memory=True)
-    return lambda: _until_on_gpu([field.cuda(non_blocking=True) for field in batch] for batch in epoch())
+    return lambda: until_on_gpu([field.to(DEVICE, non_blocking=True) for field in batch] for batch in epoch())
 
 
 def no_gpu():

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks.workload import Workload
+from benchmarks.workloads.arrays import DEVICE, no_gpu, until_on_gpu
 from benchmarks.workloads.tokens import infeed_records, tf_records, uneven_counts
 
 SIDE, SHUFFLE, FILES = 224, 256, 8
@@ -173,33 +174,22 @@ def dataloader_side(folder, batch, draft=False):
     return dataloader(folder, batch, draft).__iter__
 
 
-def _finished(batches):
-    import torch
-
-    yield from batches
-    torch.cuda.synchronize()
-
-
 def infeed_cuda_side(folder, decoder):
     import infeed
 
-    loader = infeed.distribute(infeed_dataset(folder, 256, decoder=decoder), "cuda", tail="ragged").batches()
+    loader = infeed.distribute(infeed_dataset(folder, 256, decoder=decoder), DEVICE, tail="ragged").batches()
     if decoder == "cpu":
-        return lambda: _finished(loader)
-    return lambda: _finished(each | {"image": infeed.image.on_device(each["image"], "cuda")} for each in loader)
+        return lambda: until_on_gpu(loader)
+    return lambda: until_on_gpu(
+        each | {"image": infeed.image.on_device(each["image"], DEVICE)} for each in loader
+    )
 
 
 def dataloader_cuda_side(folder):
     loader = dataloader(folder, 256, pin_memory=True)
-    return lambda: _finished({key: each[key].cuda(non_blocking=True) for key in each} for each in loader)
-
-
-def without_cuda():
-    import torch
-
-    if not torch.cuda.is_available():
-        return "torch sees no CUDA device"
-    return None if importlib.util.find_spec("torchcodec") else "torchcodec is not installed"
+    return lambda: until_on_gpu(
+        {key: each[key].to(DEVICE, non_blocking=True) for key in each} for each in loader
+    )
 
 
 def checksum(batch):
@@ -227,6 +217,7 @@ IMAGES = Workload(
     against=("tf.data", "DataLoader"),
     required=1.1,
 )
+_NVJPEG_SIDE = {"infeed: nvjpeg": partial(infeed_cuda_side, decoder="nvjpeg")}
 
 WORKLOADS = [
     IMAGES,
@@ -250,11 +241,11 @@ WORKLOADS = [
         make=partial(make, rows=16_384),
         sides={
             "infeed": partial(infeed_cuda_side, decoder="cpu"),
-            "infeed: nvjpeg": partial(infeed_cuda_side, decoder="nvjpeg"),
             "DataLoader: Pillow": dataloader_cuda_side,
-        },
+        }
+        | (_NVJPEG_SIDE if importlib.util.find_spec("torchcodec") else {}),
         against=("DataLoader",),
         required=2,
-        unavailable=without_cuda,
+        unavailable=no_gpu,
     ),
 ]

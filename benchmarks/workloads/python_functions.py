@@ -10,10 +10,10 @@ from benchmarks.workloads.arrays import data_loader
 LINES, LARGE_ROWS, TRIVIAL_ROWS = 60_000, 2000, 500_000
 
 
-def make_text(folder, rng):
+def make_text(folder, rng, rows=LINES):
     letters = np.array(list("abcdefghijklmnopqrstuvwxyz"))
     words = np.array(["".join(rng.choice(letters, size)) for size in rng.integers(2, 10, 5000)])
-    lines = [" ".join(rng.choice(words, size)) for size in rng.integers(40, 170, LINES)]
+    lines = [" ".join(rng.choice(words, size)) for size in rng.integers(40, 170, rows)]
     (folder / "text.txt").write_text("\n".join(lines))
 
 
