@@ -50,3 +50,8 @@ def local_devices(_folder):
 def unknown_shapes(_folder):
     loader = infeed.distribute(Dataset.range(1, 17).map(np.arange).padded_batch(8), by_row())
     return len(list(loader))
+
+
+def gathered(_folder):
+    loader = infeed.distribute(Dataset.range(13).map(lambda x: (x, str(x))).batch(8), by_row())
+    return [[column.tolist() for column in loader.gather(step.batch, step)] for step in loader]

@@ -25,7 +25,7 @@ def test_every_row_once_in_global_arrays(size, tmp_path):
 
 
 def test_two_processes(tmp_path):
-    others = ["to_twenty", "across_the_model_axis", "local_devices", "unknown_shapes"]
+    others = ["to_twenty", "across_the_model_axis", "local_devices", "unknown_shapes", "gathered"]
     first, second = results = launch("jax", 2, write_files(tmp_path), FILES + others)
     check_totals(results, "to_twenty", range(21))
     for scenario in FILES:
@@ -33,4 +33,6 @@ def test_two_processes(tmp_path):
     assert len(first["across_the_model_axis"]) == 3
     assert first["across_the_model_axis"] == second["across_the_model_axis"]
     assert sorted(first["local_devices"] + second["local_devices"]) == list(range(21))
+    batches = [[[*rows], [*map(str, rows)]] for rows in (range(8), range(8, 13))]
+    assert first["gathered"] == second["gathered"] == batches
     assert all("padded_shapes" in each["unknown_shapes"] for each in results)

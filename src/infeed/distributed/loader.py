@@ -7,9 +7,11 @@ from infeed.block.spec import unbatched_spec
 from infeed.dataset import checks
 from infeed.dataset.dataset import Dataset
 from infeed.distributed import cluster as clusters
+from infeed.distributed.gather import gather
 from infeed.distributed.loader_state import LoaderState
 from infeed.distributed.placement import Placement
 from infeed.distributed.progress import Start
+from infeed.distributed.step import Step
 from infeed.distributed.step_iterator import StepIterator
 from infeed.ops.sharding.full_steps import full_batches
 from infeed.plan.node import UNKNOWN_CARDINALITY
@@ -18,7 +20,7 @@ from infeed.planner.describe import before_and_after
 from infeed.planner.rules.sharding import run_on_every_row
 from infeed.runtime.metrics.stats import Stats
 
-_TAILS = ("pad", "drop", "ragged")
+_TAILS = ("pad", "drop", "ragged", "short")
 _TIMEOUT_SECONDS = 30.0
 
 
@@ -33,7 +35,7 @@ class Loader:
 
     def batches(self) -> "Loader":
         """The same loader, giving bare batches instead of `Step`s."""
-        if self._shared.tail == "pad":
+        if self._shared.tail in ("pad", "short"):
             raise ValueError(
                 "without a mask, padding would pass for real rows: use tail='drop' or tail='ragged'"
             )
@@ -59,6 +61,18 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next iteration go on from a saved position. Call it on every rank."""
         self._shared.load(state)
+
+    def gather(self, values: Any, step: Step | Sequence[Step]) -> Any:
+        """The real rows of `values` from all ranks, in order, for metrics. Call it on every rank.
+
+        `values` is a tensor, an array or a list with an item for each row of the step, or a tuple or dict of
+        those. JAX arrays come back as NumPy arrays. With `devices`, pass a list with each device's values.
+
+        >>> loader = distribute(Dataset.range(3).batch(2))
+        >>> [loader.gather(step.batch * 10, step).tolist() for step in loader]
+        [[0, 10], [20]]
+        """
+        return gather(values, step, self._shared.workers, self._shared.worker)
 
     def _length(self) -> int:
         shared = self._shared
@@ -120,7 +134,7 @@ def _loader(
     timeout: float,
 ) -> Loader:
     if tail not in _TAILS:
-        raise ValueError(f"tail must be 'pad', 'drop' or 'ragged', not {tail!r}")
+        raise ValueError(f"tail must be 'pad', 'drop', 'ragged' or 'short', not {tail!r}")
     if not isinstance(timeout, int | float) or not timeout > 0:
         raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}")
     if (num_workers is None) != (worker_index is None):
@@ -136,8 +150,9 @@ def _loader(
         workers, worker = given
     if worker >= workers:
         raise ValueError(f"worker_index must be below num_workers, {workers}, not {worker}")
-    if sharded and tail == "ragged":
+    if sharded and tail in ("ragged", "short"):
         raise ValueError("a JAX global array cannot be ragged: use tail='pad' or tail='drop'")
+    placement.empties = tail != "short"
     dataset = source(worker, workers) if by_function else source
     if not isinstance(dataset, Dataset):
         raise TypeError(f"expected a Dataset to distribute, not a {type(dataset).__name__}")
@@ -166,8 +181,9 @@ def distribute(
     The loader yields a `Step`, or a tuple of them with `devices`. A `jax.sharding.Sharding` as `device`
     gives global arrays. Workers come from `torch.distributed`, `jax.distributed` or torchrun's variables,
     unless `num_workers` and `worker_index` are given. `tail` says what a step that is not full becomes:
-    "pad" fills it with masked copies, "drop" leaves it out, and "ragged" leaves it short. A rank that has
-    died is reported once another has waited for it for `timeout` seconds.
+    "pad" fills it with masked copies, "drop" leaves it out, and "ragged" leaves it short or empty. "short"
+    is like "ragged", but a replica with no rows gets masked copies. A rank that has died is reported once
+    another has waited for it for `timeout` seconds.
 
     >>> loader = distribute(Dataset.range(5).batch(4), num_workers=2, worker_index=1)
     >>> [(step.batch.tolist(), step.mask.tolist(), step.count) for step in loader]

@@ -24,6 +24,8 @@ def _no_rows(leaf: Any) -> Any:
 
 
 def _piece(batch: Any, real: int, rows: int, padded: bool, masked: bool) -> Any:
+    # A replica with no rows has been given a copy of one.
+    rows = max(rows, 1)
     if not padded and not real:
         batch, rows = map_leaves(_no_rows, batch), 0
     return (batch, _mask(real, rows).copy()) if masked else batch
@@ -40,6 +42,8 @@ class Placement:
     def __init__(self, device: Any, several: Sequence[Any] | None) -> None:
         self._as_tuple = several is not None
         self.sharded: Any = None
+        # Whether, without padding, a replica with no rows gets an empty batch.
+        self.empties = True
         jax = sys.modules.get("jax")
         if several is not None:
             if isinstance(several, str) or not len(several):
@@ -59,6 +63,7 @@ class Placement:
         self.allocate = next((each.allocate for each in self.devices if each.allocate), None)
 
     def send(self, step: LocalStep, padded: bool, masked: bool) -> list[Any]:
+        padded = padded or not self.empties
         if self.replicas == 1 and not self.sharded:
             return [self.devices[0].send(_piece(step.batches[0], step.real[0], step.rows[0], padded, masked))]
         pieces = [
