@@ -12,7 +12,7 @@ import numpy as np
 from infeed.block.copying import copy_of
 from infeed.block.spec import Spec, common_spec
 from infeed.block.structure import flatten
-from infeed.dataset import checks, indexing
+from infeed.dataset import checks, dataloader, indexing
 from infeed.dataset.image_checks import check_decoder, checked_key, checked_options
 from infeed.execution.execution import element_spec
 from infeed.execution.iterator import DatasetIterator
@@ -294,6 +294,20 @@ class Dataset:
             **how,
             name=name,
         )
+
+    @staticmethod
+    def from_dataloader(loader: Any) -> "Dataset":
+        """The batches of a torch `DataLoader`, from its dataset, sampler, batch size, workers and `collate_fn`.
+
+        A random sampler gives other orders than torch's, seeded by its `generator` if it has one. A sampler
+        that cannot be translated is a `ValueError`. Under `distribute`, the batch size is the global one.
+
+        >>> from torch.utils.data import DataLoader
+        >>> [batch.tolist() for batch in Dataset.from_dataloader(DataLoader(range(3), batch_size=2))]
+        [[0, 1], [2]]
+        """
+        translated: Dataset = dataloader.from_dataloader(Dataset, loader)
+        return translated
 
     @staticmethod
     def list_files(
