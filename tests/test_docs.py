@@ -55,7 +55,8 @@ def test_a_pages_examples_run_in_order(page):
         if language in ("python", "py"):
             # The blank lines make a traceback point into the page.
             code = compile("\n" * text.count("\n", 0, block.start(2)) + source, str(page), "exec")
-            if language == "python":
+            # `test_frameworks.py` runs that page, in a process that has the frameworks.
+            if language == "python" and page.name != "frameworks.md":
                 with only_sleep_takes_time() if "time.sleep" in source else contextlib.nullcontext():
                     exec(code, names)
     names.clear()

@@ -1,6 +1,7 @@
 """tf.data's pipeline model for PyTorch, JAX and NumPy, without TensorFlow."""
 
 from infeed import experimental, image
+from infeed import integrations as integrations
 from infeed.block.spec import DatasetSpec, TensorSpec
 from infeed.dataset.archives import ArrayRecordDataset, TarDataset, TfdsDataset
 from infeed.dataset.dataset import Dataset

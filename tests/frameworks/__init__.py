@@ -1,0 +1,1 @@
+"""What `test_frameworks.py` runs in child processes, with the real frameworks."""

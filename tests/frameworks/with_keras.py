@@ -1,0 +1,130 @@
+import shutil
+
+import keras
+import numpy as np
+import pytest
+
+from frameworks import data
+from frameworks.data import BATCH, KINDS, NUMBERS, rank, ranks, rows
+from infeed import Dataset
+from infeed.integrations.keras import BackupAndRestore, adapt
+
+
+def make_model(weight=0.0, accumulate=None, **options):
+    """Each row's loss is the weight times the row, and the target 0 is ignored."""
+    start = keras.initializers.Constant(weight)
+    model = keras.Sequential(
+        [keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer=start)]
+    )
+    optimizer = keras.optimizers.SGD(1.0, gradient_accumulation_steps=accumulate)
+    model.compile(optimizer, lambda _, found: found[:, 0], **options)
+    return model
+
+
+def pairs(dataset):
+    return dataset.map(lambda x: (np.float32([x]), np.float32([0]))).batch(BATCH)
+
+
+class Watcher(keras.callbacks.Callback):
+    """Notes the weight after each step, which tells the batch, and keeps a copy of each backup."""
+
+    def __init__(self, backup):
+        self.backup, self.weights, self.copies = backup, [], {}
+
+    def keep(self, place):
+        copy = self.backup.with_name(f"{self.backup.name}-{place}-{len(self.weights)}")
+        self.copies[shutil.copytree(self.backup, copy)] = len(self.weights)
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.epoch = epoch
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.weights.append((self.epoch, self.model.get_weights()[0].item()))
+        if self.backup.exists():
+            self.keep("batch")
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.keep("epoch")
+
+
+def fit(dataset, backup, save_freq=1, model=None, **options):
+    batches, watcher = adapt(pairs(dataset), training=True if ranks() > 1 else None), Watcher(backup)
+    callbacks = [BackupAndRestore(batches, backup, save_freq), watcher]
+    (model or make_model()).fit(batches, epochs=3, callbacks=callbacks, verbose=0, **options)
+    return watcher
+
+
+def check_resumes(dataset, backup, places, model=make_model, save_freq=1, **options):
+    whole = fit(dataset(), backup, save_freq, model(), **options)
+    for place in places:
+        copy = backup.with_name(f"{backup.name}-{place}")
+        data.PARSED.clear()
+        resumed = fit(dataset(), copy, save_freq, model(), **options)
+        assert resumed.weights == whole.weights[whole.copies[copy] :], (copy.name, resumed.weights)
+    return whole
+
+
+def built_model():
+    """Keras would build it from the first batch, and that would look like a replay."""
+    model = make_model(accumulate=2)
+    model.test_on_batch(np.zeros((1, 1)), np.zeros((1, 1)))
+    return model
+
+
+def training(folder):
+    for kind in KINDS:
+        epochs, backup = data.expected_epochs(kind, folder), folder / f"{kind}-{rank()}"
+
+        def dataset(kind=kind):
+            return rows(kind, folder, True)
+
+        whole = check_resumes(dataset, backup, ["batch-4", "batch-10"], built_model)
+        data.assert_sought(kind, epochs, 2)
+        assert whole.weights[-1] == (2, pytest.approx(data.descent(epochs, 2)))
+        assert whole.params["steps"] == (4 if kind == "sized" else None)
+        whole = check_resumes(dataset, folder / f"epochs-{kind}-{rank()}", ["epoch-4"], save_freq="epoch")
+        means = [real.mean() for epoch in epochs for _, real in epoch]
+        assert [weight for _, weight in whole.weights] == pytest.approx(-np.cumsum(means))
+
+
+def evaluation(folder):
+    for kind in KINDS:
+        batches, model = adapt(pairs(rows(kind, folder)), training=False), make_model(1.0, metrics=["mae"])
+        assert model.evaluate(batches, verbose=0) == pytest.approx([7, 7])
+        assert model.predict(batches, verbose=0)[:, 0].tolist() == NUMBERS
+    if ranks() > 1:
+        with pytest.raises(ValueError, match="training=True"):
+            adapt(pairs(rows("sized", folder)))
+
+
+def other_settings(folder):
+    def endless():
+        return rows("stream", folder, True).repeat()
+
+    assert (
+        len(check_resumes(endless, folder / "endless", ["batch-3", "batch-4"], steps_per_epoch=3).weights) == 9
+    )
+    check_resumes(
+        lambda: rows("stream", folder, True),
+        folder / "several",
+        ["batch-3"],
+        lambda: make_model(steps_per_execution=2),
+    )
+    with pytest.raises(ValueError, match="must be endless"):
+        fit(rows("sized", folder), folder / "finite", steps_per_epoch=2)
+    with pytest.raises(ValueError, match="class_weight"):
+        make_model().fit(adapt(pairs(rows("sized", folder))), class_weight={0: 2.0})
+
+    # The second epoch of this stream is far longer than the first.
+    lengths, model = [4], make_model()
+    growing = adapt(pairs(Dataset.from_generator(lambda: [1.0] * lengths[-1])))
+    grow = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: lengths.append(20))
+    history = model.fit(
+        growing, epochs=2, callbacks=[grow], validation_data=adapt(pairs(rows("stream", folder)))
+    )
+    assert history.history["val_loss"] == pytest.approx([-7, -42])
+
+
+def everything(folder):
+    training(folder)
+    evaluation(folder)
