@@ -14,6 +14,7 @@ from collections import deque
 from types import SimpleNamespace
 from unittest import mock
 
+from infeed.plan import gate
 from infeed.runtime.resources import IteratorResources
 from infeed.runtime.threads import workers
 
@@ -104,6 +105,8 @@ def simulated_time():
     changes = [
         (IteratorResources, "spawn", spawn),
         (workers, "threading", threads),
+        # The gate's waits are real ones. No function here draws, so all may run as if they had the turn.
+        (gate, "_IN_TURN", SimpleNamespace(depth=1)),
     ] + [
         (module, name, reading)
         for module_name, module in list(sys.modules.items())

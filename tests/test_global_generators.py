@@ -1,7 +1,10 @@
 """Draws from `random`, `np.random` and torch repeat and resume, and leave the trainer's generators alone."""
 
+import queue
 import random
+import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +13,7 @@ import torch
 import infeed
 from infeed import AUTOTUNE, Dataset
 from infeed.extend.testing import block_sizes
+from infeed.ops.interleave import small
 from infeed.runtime import generators
 
 NAMES = [f"n{n:02}" for n in range(48)]
@@ -145,3 +149,73 @@ def test_stages_with_equal_seeds_are_independent_on_a_path_and_aligned_in_a_zip(
     assert all(a == b for a, b in both)
     inner = Dataset.range(1).flat_map(lambda _: Dataset.range(9).random_map(lambda _, rng: rng.random(), 0))
     assert all(a != b for a, b in inner.random_map(lambda x, rng: (x, rng.random()), 0))
+
+
+def test_a_pure_stage_beside_one_that_draws_moves_nothing_and_runs_once():
+    calls = []
+
+    def slow_jitter(row):
+        time.sleep(1e-3)
+        return jitter(row)
+
+    def pure(row):
+        calls.append(row)
+        time.sleep(1e-3)
+        return row
+
+    names, before = Dataset.from_tensor_slices(NAMES), generators.states()
+    with block_sizes(2):
+        list(Dataset.zip(names.map(slow_jitter).prefetch(4), names.map(pure).prefetch(4)))
+    assert generators.states() == before and calls == NAMES
+
+
+def test_a_predicate_that_remembers_loses_no_row_to_a_trainer_that_draws():
+    seen, inside, drawn = set(), threading.Event(), threading.Event()
+
+    def is_new(row):
+        if row == 3:
+            inside.set()
+            drawn.wait(30)
+        return row not in seen and not seen.add(row)
+
+    with block_sizes(1):
+        rows = iter(Dataset.range(9).filter(is_new).prefetch(8))
+        first = next(rows)
+        assert inside.wait(30)
+        random.random()
+        drawn.set()
+        assert [first, *rows] == list(range(9))
+
+
+def test_a_generator_may_read_an_iterator_that_has_threads():
+    names = iter(Dataset.from_tensor_slices(NAMES).map(jitter).prefetch(2))
+    assert [row[:3] for row in Dataset.from_generator(lambda: (row for row in names))] == NAMES
+
+
+def test_a_generator_may_wait_for_a_pipeline_on_another_thread():
+    rows, waiting = queue.Queue(), threading.Event()
+
+    def feed():
+        waiting.wait(30)
+        for row in [*Dataset.from_tensor_slices(NAMES).map(str.lower), None]:
+            rows.put(row)
+
+    (feeder := threading.Thread(target=feed)).start()
+    assert list(Dataset.from_generator(lambda: waiting.set() or iter(rows.get, None))) == NAMES
+    feeder.join()
+
+
+def test_small_inner_datasets_give_the_same_rows_in_bulk_as_in_streams():
+    def late(n):
+        return 1 // int(n != 40) if n < 70 else random.random()
+
+    def rows():
+        torch.manual_seed(0)
+        inner = lambda i: Dataset.range(i, i + 3).map(abs).map(late)  # noqa: E731
+        return list(Dataset.range(90).interleave(inner, 4).ignore_errors(log_warning=False))
+
+    before = (torch.manual_seed(0), generators.states())[1]
+    bulk = rows()
+    assert generators.states() == before and len(bulk) == 267
+    with mock.patch.object(small, "is_small", lambda _: False):
+        assert rows() == bulk

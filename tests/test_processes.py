@@ -19,7 +19,9 @@ from helpers import EVENT_SECONDS, eventually, lists, message, outcomes, restore
 
 import infeed
 from infeed import AUTOTUNE, Dataset, WorkerError
+from infeed.plan.retained import retained
 from infeed.runtime.executors import pool
+from infeed.runtime.tuning import TunedParallelism
 
 
 def in_processes(dataset, function, workers=2, **options):
@@ -341,7 +343,7 @@ def test_autotune_comes_back_from_processes_that_would_change_the_output(trouble
         return number, None
 
     dataset = Dataset.range(10**6).map(function, AUTOTUNE).with_options(infeed.Options(cpu_budget=2))
-    choice = dataset.plan.choice
+    choice = retained(dataset.plan.key, TunedParallelism)
     choice.processes = True
     with iter(dataset) as iterator:
         for expected, (number, _) in enumerate(iterator):

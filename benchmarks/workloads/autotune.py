@@ -35,13 +35,13 @@ def _side(function, rows, parallelism, executor):
     return build
 
 
-def _workload(name, function, rows, settings):
+def _workload(name, function, rows, settings, executor=None):
     by_hand = {f"by hand: {count} {kind}": _side(function, rows, count, kind) for count, kind in settings}
     return Workload(
         name=f"autotune-{name}",
         data="none",
         make=lambda folder, rng: None,
-        sides={"infeed": _side(function, rows, infeed.AUTOTUNE, None), **by_hand},
+        sides={"infeed": _side(function, rows, infeed.AUTOTUNE, executor), **by_hand},
         rows=len,
         checksum=lambda batch: batch.sum(),
         against=("by hand",),
@@ -50,9 +50,11 @@ def _workload(name, function, rows, settings):
     )
 
 
-_ON_CORES = [(CORES, "threads"), (CORES, "processes"), (2 * CORES, "processes")]
+_PROCESSES = [(CORES, "processes"), (2 * CORES, "processes")]
+_ON_CORES = [(CORES, "threads"), *_PROCESSES]
+# Where threads help, AUTOTUNE is told that they are safe, as the settings made by hand assume.
 WORKLOADS = [
     _workload("cpu", holds_the_gil, 3000 * CORES, _ON_CORES),
-    _workload("native", releases_the_gil, 3000 * CORES, _ON_CORES),
-    _workload("sleep", sleeps, 8000, [(count, "threads") for count in (128, 256, 512)]),
+    _workload("native", releases_the_gil, 3000 * CORES, _ON_CORES, "threads"),
+    _workload("sleep", sleeps, 8000, [(count, "threads") for count in (128, 256, 512)], "threads"),
 ]

@@ -1,12 +1,12 @@
 """Lets a pipeline's threads use the global random generators only while the training loop waits for data.
 
-The consumer holds the gate open while it waits. A thread may then take a turn, which is exclusive in the whole
-process, and the consumer does not go on until that turn has ended.
+The consumer holds the gate open while it waits. One thread at a time may then take a turn, and the consumer
+does not go on until that turn has ended.
 """
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from time import perf_counter
 from typing import Any
 
@@ -17,7 +17,8 @@ from infeed.plan.stream import Cancelled
 _TRIAL_SECONDS = 0.25
 # A function that waits for the training loop must not hang it.
 _TURN_SECONDS = 30.0
-_EXCLUSIVE = threading.RLock()
+# Iterators on different threads take turns too, but one may be waiting for the other's rows.
+_AMONG_ITERATORS, _OTHER_ITERATOR_SECONDS = threading.RLock(), 1.0
 
 
 class _InTurn(threading.local):
@@ -34,6 +35,7 @@ class Gate:
         self._changed = threading.Condition(threading.Lock())
         self.is_open, self.window, self._closed = True, 0, False
         self._turns = self._trials = 0
+        self._exclusive, self._consumer_has_turn = threading.RLock(), False
         self._trial_deadline = 0.0
         # An iterator inside a function that has the turn shares that function's generators.
         self.is_nested = _IN_TURN.depth > 0
@@ -43,13 +45,16 @@ class Gate:
     def __enter__(self) -> None:
         with self._changed:
             self.is_open, self.window = True, self.window + 1
+            self._consumer_has_turn = _IN_TURN.depth > 0
             self._changed.notify_all()
 
     def __exit__(self, *_: object) -> None:
         with self._changed:
-            if self._trials:
-                self._changed.wait_for(lambda: not self._trials, self._trial_deadline - perf_counter())
-            self.is_open = False
+            try:
+                if self._trials:
+                    self._changed.wait_for(lambda: not self._trials, self._trial_deadline - perf_counter())
+            finally:
+                self.is_open = False
             if self._turns:
                 self._changed.wait_for(lambda: not self._turns or self._closed, _TURN_SECONDS)
 
@@ -82,9 +87,12 @@ class Gate:
         with self._changed:
             self._wait_until_open()
             self._turns += 1
-            self._changed.wait_for(lambda: not self._trials, 20 * _TRIAL_SECONDS)
         try:
-            with _EXCLUSIVE:
+            with self._changed:
+                self._changed.wait_for(lambda: not self._trials, 20 * _TRIAL_SECONDS)
+            with self._exclusive, ExitStack() as stack:
+                if not self._consumer_has_turn and _AMONG_ITERATORS.acquire(timeout=_OTHER_ITERATOR_SECONDS):
+                    stack.callback(_AMONG_ITERATORS.release)
                 _IN_TURN.depth += 1
                 try:
                     yield

@@ -28,7 +28,7 @@ class Analysis(NamedTuple):
 
 def analyse(written: Node, version: int = STATE_VERSION, outer: Outer | None = None) -> Analysis:
     """Analyse a plan. `outer` is the interleave whose function returned it, if any."""
-    ids, callers = itertools.count(), itertools.count((outer.draw_number << 24) + 1 if outer else 1)
+    ids, callers = itertools.count(), itertools.count(outer.first_draw_number if outer else 1)
 
     def numbered(node: Node) -> Node:
         numbers = {} if node.is_pure_map else {"id": next(ids)}

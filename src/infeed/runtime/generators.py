@@ -1,14 +1,18 @@
 """The global random generators of `random`, NumPy and torch: reading, setting and seeding their states."""
 
+import os
 import pickle
 import random
 import secrets
 import sys
+import threading
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 import numpy as np
+import numpy.random
 
 from infeed.block.capturing import as_tensor
 from infeed.block.hashing import hash_ints
@@ -20,8 +24,16 @@ States = dict[str, Any]
 _LARGEST_MANUAL_SEED = 1 << 48
 
 
-def _numpy() -> Any:
-    return sys.modules.get("numpy.random") if hasattr(sys.modules.get("numpy.random"), "seed") else None
+class _Loans:
+    """The trainer's states, by borrower and oldest first, while the generators hold others."""
+
+    def __init__(self) -> None:
+        self.lock, self.saved = threading.RLock(), dict[object, States]()
+
+
+_LOANS = _Loans()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: vars(_LOANS).update(vars(_Loans())))
 
 
 def _torch() -> Any:
@@ -30,31 +42,47 @@ def _torch() -> Any:
 
 def states() -> States:
     """Return the state of each generator whose library is loaded, in a form that compares with `==`."""
-    found: States = {"random": random.getstate()}
-    if numpy := _numpy():
-        found["numpy"] = pickle.dumps(numpy.get_state(legacy=False), 5)
+    found: States = {"random": random.getstate(), "numpy": pickle.dumps(np.random.get_state(legacy=False), 5)}
     if torch := _torch():
         found["torch"] = torch.get_state().numpy().tobytes()
     return found
 
 
-def moved(before: States) -> set[str]:
-    """Return the names of the generators that have moved, or been loaded, since `before`."""
-    return {name for name, state in states().items() if state != before.get(name)}
+def trainer_states() -> States:
+    """As `states`, but never those of a thread that has borrowed the generators."""
+    with _LOANS.lock:
+        return next(iter(_LOANS.saved.values()), None) or states()
+
+
+@contextmanager
+def borrowed() -> Iterator[States]:
+    """Give the generators' states, and put them back at the end."""
+    with _LOANS.lock:
+        saved = _LOANS.saved[key := object()] = states()
+    try:
+        yield saved
+    finally:
+        with _LOANS.lock:
+            _LOANS.saved.pop(key, None)
+            restore(saved)
+
+
+def moved(before: States, after: States) -> set[str]:
+    """Return the names of the generators that have moved, or been loaded, in between."""
+    return {name for name, state in after.items() if state != before.get(name)}
 
 
 def restore(saved: States) -> None:
     random.setstate(saved["random"])
-    if "numpy" in saved:
-        _numpy().set_state(pickle.loads(saved["numpy"]))
+    np.random.set_state(pickle.loads(saved["numpy"]))
     if "torch" in saved:
         _torch().set_state(as_tensor(np.frombuffer(bytearray(saved["torch"]), np.uint8)))
 
 
 def seeder(name: str) -> Callable[[int], Any]:
     """Return what seeds a generator with an int64. It does nothing if the library is not loaded."""
-    if name == "numpy" and (numpy := _numpy()):
-        return lambda seed: numpy.seed([seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF])
+    if name == "numpy":
+        return lambda seed: np.random.seed([seed & 0xFFFFFFFF, seed >> 32 & 0xFFFFFFFF])
     if name == "torch" and (torch := _torch()):
         return cast(Callable[[int], Any], torch.manual_seed)
     return random.seed if name == "random" else int

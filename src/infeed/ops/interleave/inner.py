@@ -47,6 +47,11 @@ class Outer(NamedTuple):
     # The kinds and seeds of the random maps in the plans around it.
     seeds: frozenset[Any]
 
+    @property
+    def first_draw_number(self) -> int:
+        """That of the first function in each inner dataset."""
+        return (self.draw_number << 24) + 1
+
 
 class Input(NamedTuple):
     """An outer row: its function's arguments, or its error."""

@@ -163,23 +163,26 @@ class OpenInputs:
         """Open many inner datasets at once, for as long as they turn out to be small and quick to make."""
         start, rows = perf_counter(), [row for row, _ in islice(self._rows, self._bulk)]
         plans = inner.plans(self._context, rows)
-        quick, all_small = (
-            perf_counter() - start < _SLOW_CALL_SECONDS * len(plans),
-            all(map(small.is_small, plans)),
-        )
-        self._bulk = min(2 * self._bulk, _MOST_AT_ONCE) * (quick and all_small)
-        if not all_small:
-            self._local = None
-            for plan in plans:
-                row, before = self._rows.popleft()
-                self._opened.append(self._open_input(row._replace(plan=plan), before))
-            return
-        keys = np.array([row.origin for row in rows[: len(plans)]])[:, KEY]
-        for block in small.fetched(self._context, cast(list[Node], plans), keys):
+        sources, maps = zip(*map(small.without_maps, plans), strict=True)
+        blocks: list[Block | None] = []
+        # Maps are the work that a parallel interleave is there to share out.
+        if all(map(small.is_small, sources)) and not (self._ahead and any(maps)):
+            keys = np.array([row.origin for row in rows[: len(plans)]])[:, KEY]
+            blocks = small.fetched(self._context, cast(list[Node], sources), keys)
+            blocks = small.mapped(self._context, inner.outer.first_draw_number, blocks, maps)
+        quick = perf_counter() - start < _SLOW_CALL_SECONDS * len(plans)
+        self._bulk = min(2 * self._bulk, _MOST_AT_ONCE) * (quick and len(blocks) == len(plans))
+        for block in blocks:
             row, before = self._rows.popleft()
             self._opened.append(open_input := OpenInput(row.number, before, _ENDED, None))
             if block is not None:
                 open_input.add(block)
+        for plan in plans[len(blocks) :]:
+            row, before = self._rows.popleft()
+            self._opened.append(self._open_input(row._replace(plan=plan), before))
+        # Maps that fail, draw or take long would otherwise be begun here, in vain, for every dataset.
+        if not blocks:
+            self._local = None
 
     def open(self) -> OpenInput | None:
         """Return the next inner dataset, or None if the input has ended."""

@@ -1,8 +1,9 @@
-"""Small inner datasets that only pick numbers or rows in memory. They are fetched whole, with no stream."""
+"""Small inner datasets that only pick and map numbers or rows in memory. They need no stream."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import pairwise
+from time import perf_counter
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from infeed.block.positions import Positions, State
 from infeed.block.row_errors import RowError
 from infeed.block.structure import LEAF
 from infeed.ops.combine.repeat import Repeat
+from infeed.ops.map.draws import Draws
+from infeed.ops.map.map import Map
 from infeed.ops.select.counting import Skip, Take
 from infeed.ops.sources.range import Range
 from infeed.ops.sources.tensor_slices import TensorSlices
@@ -22,6 +25,52 @@ from infeed.plan.context import Context
 from infeed.plan.node import Node
 
 MOST_ROWS = 256
+_MOST_SECONDS = 0.05
+
+
+def without_maps(plan: Node | RowError) -> tuple[Node | RowError, list[Map]]:
+    """Return what lies under the plan's last sequential maps, and those in the order in which they run."""
+    maps: list[Map] = []
+    while type(plan) is Map and plan.parallelism is None and plan.executor is None:
+        maps.insert(0, plan)
+        plan = plan.input
+    return plan, maps
+
+
+def mapped(
+    context: Context, first_number: int, blocks: Sequence[Block | None], maps: Sequence[Sequence[Map]]
+) -> list[Block | None]:
+    """Return the first blocks after their maps: as many as are quick, light and free of errors and draws.
+
+    `first_number` is the `draw_number` of an inner dataset's first map.
+    """
+    if not (depth := max(map(len, maps))):
+        return list(blocks)
+    stages = [Draws.of(context, first_number + place) for place in range(depth)]
+    if any(draws.used or draws.suspects or not draws.rows for draws in stages):
+        return []
+    inside = context._replace(numpy=False, group_rows=0)
+    done, look = stages[0].watched(lambda: list(_each_mapped(inside, blocks, maps)))
+    for draws in stages:
+        draws.suspect(look)
+    return [] if look.moved else done
+
+
+def _each_mapped(
+    context: Context, blocks: Sequence[Block | None], maps: Sequence[Sequence[Map]]
+) -> Iterator[Block | None]:
+    room, deadline = context.block_bytes, perf_counter() + _MOST_SECONDS
+    for block, stages in zip(blocks, maps, strict=True):
+        if block is not None:
+            rows = block
+            for stage in stages:
+                block = stage.step(context)(block)
+                if len(block) < len(rows) or block.row_errors:
+                    return
+            block, room = block.at(rows.positions), room - block.nbytes
+        yield block
+        if room < 0 or perf_counter() > deadline:
+            return
 
 
 def is_small(plan: Node | RowError) -> bool:

@@ -9,7 +9,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from infeed.block.block import Block
 from infeed.block.capturing import capture
@@ -29,6 +29,18 @@ T = TypeVar("T")
 _TRIAL_ROWS = 64
 
 
+class Look(NamedTuple):
+    """The generators that have moved during a call, and the states of all.
+
+    `window` is the consumer's wait in which all that happened, or None if the trainer has run meanwhile.
+    """
+
+    moved: set[str]
+    before: States
+    after: States
+    window: int | None
+
+
 class Draws:
     """What one iterator has learnt of one stage's code, and the keys of its seeds."""
 
@@ -37,6 +49,8 @@ class Draws:
         # The generators that it draws from, and those that turned out to be moved by the trainer.
         self.used: set[str] = set()
         self.foreign: set[str] = set()
+        # Those that some other thread moves even while the consumer waits.
+        self.restless: set[str] = set()
         # Those that moved during a call that could not be made again. The next call finds out who did it.
         self.suspects: set[str] = set()
         self.rows = 0
@@ -54,29 +68,39 @@ class Draws:
             known.setdefault(where, Draws(keys, context.run.gate))
         return cast(Draws, known[where])
 
-    def watched(self, call: Callable[[], T]) -> tuple[T, set[str], States | None]:
-        """Make an unseeded call, and return its result and the generators that it may have moved.
-
-        The last value is their states from before, if only the pipeline's code has run since.
-        """
+    def watched(self, call: Callable[[], T]) -> tuple[T, Look]:
+        """Make an unseeded call, and return its result and what it may have done to the generators."""
         gate = self.gate
         with gate.trial() if not self.rows else contextlib.nullcontext():
-            window, before = gate.window if gate.is_open else None, generators.states()
-            if window is not None and gate.first_states[0] != window:
-                gate.first_states = window, before
-            result, moved = call(), generators.moved(before)
-        if gate.is_open and gate.window == window:
-            return result, moved, gate.first_states[1]
-        return result, moved - self.foreign, None
+            window, (first_window, before) = gate.window if gate.is_open else None, gate.first_states
+            if window != first_window:
+                before = generators.trainer_states()
+                if window is not None and gate.first_states[0] != window:
+                    gate.first_states = window, before
+            result, after = call(), generators.trainer_states()
+        moved = generators.moved(before, after) - self.restless
+        if not (gate.is_open and gate.window == window):
+            return result, Look(moved - self.foreign, before, after, None)
+        before = gate.first_states[1]
+        if moved:
+            # What cannot be undone, such as the loading of torch, must not be found again.
+            gate.first_states = window, after | before
+        return result, Look(moved, before, after, window)
 
-    def suspect(self, names: set[str], clean: States | None) -> None:
-        """Note what `watched` has found, and undo it if the call alone can have done it."""
-        self.suspects |= names
-        if names and clean:
-            window = self.gate.window
-            with self.gate.turn():
-                if window == self.gate.window:
-                    generators.restore(clean)
+    def suspect(self, look: Look) -> None:
+        """Note what `watched` has found, and undo it if the trainer cannot have done it."""
+        self.suspects |= look.moved
+        if look.moved and look.window is not None:
+            with self.gate.turn(), generators.borrowed() as saved:
+                if look.window == self.gate.window:
+                    saved |= look.before
+                else:
+                    self.undo(look, look.moved, saved)
+
+    def undo(self, look: Look, names: Iterable[str], saved: States) -> None:
+        """In a turn, take the pipeline's draws out of the trainer's states, unless it has drawn since."""
+        saved |= {n: look.before[n] for n in names if n in look.before and saved[n] == look.after[n]}
+        self.gate.first_states = self.gate.window, saved
 
     def judge(self, moved: set[str]) -> None:
         """Note which generators a call has moved in its turn. The other suspects were the trainer's."""
@@ -117,9 +141,10 @@ class Seeded:
             result = self._first_row(block.slice(0, 1))
         else:
             spare = self._spare(block)
-            result, moved, clean = draws.watched(partial(self.step, block))
-            draws.suspect(moved, clean)
-            if moved and spare is not None:
+            result, look = draws.watched(partial(self.step, block))
+            draws.suspect(look)
+            # If someone else drew, the first results stand: a predicate may remember what it has seen.
+            if look.moved and spare is not None and self._drew(spare.slice(0, len(result)), look):
                 result = self._in_turn(spare)
         draws.rows += len(result)
         return result
@@ -152,30 +177,37 @@ class Seeded:
 
     def _first_row(self, row: Block) -> Block:
         """Run it seeded, so that a function that always draws is never called twice for a row."""
-        with self.draws.gate.turn():
-            saved = generators.states()
-            try:
-                for name in saved:
-                    generators.seeder(name)(int(hash_counters(self.draws.keys[name], row.origins[:, KEY])[0]))
-                seeded, result = generators.states(), self.step(row)
-                self.draws.judge(generators.moved(seeded) & saved.keys())
-            finally:
-                generators.restore(saved)
+        with self.draws.gate.turn(), generators.borrowed() as saved:
+            for name in saved:
+                generators.seeder(name)(int(hash_counters(self.draws.keys[name], row.origins[:, KEY])[0]))
+            seeded, result = generators.states(), self.step(row)
+            self.draws.judge(generators.moved(seeded, generators.states()) & saved.keys())
         return result
 
+    def _drew(self, block: Block, look: Look) -> bool:
+        """Run the rows again from the states that they had, to tell their draws from anyone else's."""
+        draws, rest = self.draws, self._spare(block) or block
+        with draws.gate.turn(), generators.borrowed() as saved:
+            generators.restore(look.before)
+            start = generators.states()
+            while len(rest):
+                rest = rest.slice(len(self.step(rest)), len(rest))
+            end = generators.states()
+            draws.judge(generators.moved(start, end))
+            draws.undo(look, [name for name in look.moved if end[name] == look.after[name]], saved)
+        if look.window is not None:
+            draws.restless |= look.moved - draws.used
+        return bool(draws.used)
+
     def _in_turn(self, block: Block) -> Block:
-        with self.draws.gate.turn():
-            saved = generators.states()
-            try:
-                while True:
-                    spare, names = self._spare(block), set(self.draws.used)
-                    result = self._seeded(block, names)
-                    self.draws.judge(generators.moved(saved) & saved.keys())
-                    if spare is None or self.draws.used == names:
-                        return result
-                    block = spare
-            finally:
-                generators.restore(saved)
+        with self.draws.gate.turn(), generators.borrowed() as saved:
+            while True:
+                spare, names = self._spare(block), set(self.draws.used)
+                result = self._seeded(block, names)
+                self.draws.judge(generators.moved(saved, generators.states()) & saved.keys())
+                if spare is None or self.draws.used == names:
+                    return result
+                block = spare
 
 
 class OwnGenerators:
@@ -199,14 +231,13 @@ class OwnGenerators:
         if draws.used or draws.suspects or early:
             result = self._swapped(advance)
         else:
-            result, moved, clean = draws.watched(advance)
-            draws.suspect(moved, clean)
+            result, look = draws.watched(advance)
+            draws.suspect(look)
         draws.rows += 1
         return result
 
     def _swapped(self, advance: Callable[[], T]) -> T:
-        with self._draws.gate.turn():
-            saved = generators.states()
+        with self._draws.gate.turn(), generators.borrowed() as saved:
             generators.restore(saved | self._states)
             for name in saved.keys() - self._states.keys():
                 generators.seeder(name)(hash_ints(self._draws.keys[name], self._pass_key))
@@ -216,4 +247,3 @@ class OwnGenerators:
             finally:
                 self._states = generators.states()
                 self._draws.judge({name for name, state in before.items() if state != self._states[name]})
-                generators.restore(saved)

@@ -69,9 +69,8 @@ class MapNode(Operator):
         return self.parallelism == AUTOTUNE and self.executor is None and not self.releases_gil
 
     def choices(self) -> dict[str, Any]:
-        return (
-            {"unopened": unopened(self.user_function)} if self.is_serial or self.executor == "processes" else {}
-        )
+        guarded = self.is_serial or self.executor == "processes"
+        return {"unopened": unopened(self.user_function)} if guarded else {}
 
     def _guarded_step(self, context: Context, alone: bool) -> BlockFunction:
         step, function = self.step(context), self.user_function

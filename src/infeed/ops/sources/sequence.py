@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from infeed.block.block import Block
-from infeed.block.capturing import capture
 from infeed.block.columns import Dense
 from infeed.ops.map.calling import BEFORE_ROW, EachRow, call_each
 from infeed.ops.map.chain import BlockFunction
@@ -56,9 +55,6 @@ class _GetItems:
         if type(rows) is not list or len(rows) != len(indices):
             return None
         return replace(self.one_by_one, function=rows.pop).on([()] * len(rows), block)
-
-    def _take_all(self, rows: Any) -> list[Any] | None:
-        return list(map(self.one_by_one.take or capture, rows)) if isinstance(rows, list) else None
 
 
 def _unpacked(rows: Any) -> list[Any] | None:

@@ -8,6 +8,7 @@ import io
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -52,14 +53,21 @@ def unopened(function: Any) -> Unopened:
 
 
 class OneAtATime:
-    """Calls `step`, which calls `function`, under a lock that every stage with that function shares."""
+    """Calls `step`, which calls `function`, under the locks of that function and of the datasets that it holds.
+
+    So two `Subset`s of one dataset never use its file at once.
+    """
 
     def __init__(self, step: Callable[[Any], Any], function: Any, before: Unopened) -> None:
         self.step, self._before = step, before
-        self._lock = _LOCKS.setdefault(id(getattr(function, "__self__", function)), threading.RLock())
+        datasets = [each for each, _, _ in before if hasattr(type(each), "__getitem__")][:_MOST_ITEMS]
+        owners = sorted(set(map(id, [getattr(function, "__self__", function), *datasets])))
+        self._locks = [_LOCKS.setdefault(owner, threading.RLock()) for owner in owners]
 
     def __call__(self, argument: Any) -> Any:
-        with self._lock:
+        with ExitStack() as stack:
+            for lock in self._locks:
+                stack.enter_context(lock)
             return self.step(argument)
 
     def stand_ins(self, is_picklable: Callable[[Any], bool]) -> dict[int, Any]:
