@@ -90,8 +90,10 @@ def test_the_resume_table_has_every_source_and_operator():
         "as_numpy_iterator",
         "cardinality",
         "explain",
+        "get_single_element",
         "iterator",
         "options",
+        "reduce",
         "with_options",
     }
     methods = {name for name in dir(infeed.Dataset) if callable(getattr(infeed.Dataset, name))}

@@ -15,6 +15,7 @@ import infeed
 from infeed import AUTOTUNE, Dataset
 from infeed.devices.base import Device
 from infeed.plan.metrics import Metrics, apart
+from infeed.runtime.executors.handles import OneAtATime
 from infeed.runtime.metrics.stats import Stats
 from infeed.runtime.resources import IteratorResources
 
@@ -101,6 +102,8 @@ def test_names_the_slow_stage(clock, slow, way):
 @pytest.mark.parametrize("slow", ["files", "inner", "first"])
 def test_names_it_on_an_executor(clock, monkeypatch, slow):
     monkeypatch.setattr(IteratorResources, "executor", Here)
+    # Each real worker has a copy of the function, which no lock guards.
+    monkeypatch.setattr(OneAtATime, "__call__", lambda self, block: self.step(block))
     stats = finished(iter(pipeline(clock, slow, "processes")))
     assert (stats.bottleneck, by_name(stats)[slow].executor) == (slow, "processes"), stats
 
