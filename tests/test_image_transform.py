@@ -160,6 +160,15 @@ def test_random_crops_are_all_the_windows_of_torchvisions_padding(size, argument
     assert nearest(turned, [*windows, *windows[:, :, ::-1]])[1].max() <= (1 if short_side else 0)
 
 
+@pytest.mark.parametrize("pixels", [PIXELS, PIXELS[..., 0], PIXELS.astype(np.float32)], ids=range(3))
+@pytest.mark.parametrize("width", [7, 8, 13, 50])
+def test_wide_windows_are_padded_and_flipped(pixels, width):
+    options = {"size": (3, width), "crop": RandomCrop(6, fill=9), "flip": True}
+    padded = np.pad(pixels, [(6, 6), (6, 6), (0, 0)][: pixels.ndim], constant_values=9)
+    places = copies(coordinates(41, 50), 200, **options | {"crop": RandomCrop(6, fill=-5)}) + 5
+    assert np.array_equal(copies(pixels, 200, **options), padded[places[..., 0], places[..., 1]])
+
+
 def _operations(policy, image, level):
     """torchvision's result for each operation and sign."""
     for name, (magnitudes, is_signed) in policy._AUGMENTATION_SPACE.items():

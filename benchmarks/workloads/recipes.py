@@ -307,7 +307,7 @@ WORKLOADS: list[Workload] = [
         RECIPE,
         name="cifar",
         data="cifar",
-        make=partial(arrays.make, rows=200 * CIFAR_BATCH, shape=(32, 32, 3)),
+        make=partial(arrays.make, rows=400 * CIFAR_BATCH, shape=(32, 32, 3)),
         sides={
             "infeed": infeed_cifar,
             "tf.data: each image": partial(tf_cifar, batches_first=False),

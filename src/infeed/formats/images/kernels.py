@@ -1,16 +1,20 @@
 """The loop that makes each image, from its decoded pixels to its place in the batch, and its last steps."""
 
 import math
+from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba.core import types
 
 from infeed.block.arrays import Array, Indices
 from infeed.block.hashing import GOLDEN, MIX_1, MIX_2, signed
-from infeed.block.jit import inline, kernel, memcpy, prefetch, prefetch_row
+from infeed.block.jit import inline, kernel, memcpy, native, prefetch, prefetch_row
 from infeed.formats.images import jobs as j
 from infeed.formats.images.geometry import ATTEMPTS, PADDING_MODES
 from infeed.formats.images.resizing import span
 from infeed.formats.images.steps import Pointer, address, at, keep, run_step, step
+from infeed.formats.images.vectors import address_as, picked
 
 _CONSTANT, _EDGE, _REFLECT = map(PADDING_MODES.index, ("constant", "edge", "reflect"))
 _PREFETCHED_BYTES = 1 << 13
@@ -33,6 +37,35 @@ def _fill_offsets(job: Pointer, axis: int, is_reversed: int, stride: int, offset
         offsets[count - 1 - index if is_reversed else index] = offset
 
 
+@native
+def _copy_eight(_: Any, target: Any, source: Any, is_reversed: Any) -> Any:
+    """Copy eight RGB pixels, perhaps in reverse order."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.VectorType(ir.IntType(8), 24)
+        pixels = builder.load(address_as(builder, arguments[1], kind), align=1)
+        mirrored = picked(builder, pixels, pixels, [21 - byte + 2 * (byte % 3) for byte in range(24)])
+        pixels = builder.select(arguments[2], mirrored, pixels)
+        builder.store(pixels, address_as(builder, arguments[0], kind), align=1)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.boolean), build
+
+
+@inline
+def _copy_each(output: int, line: int, columns: Pointer, start: int, stop: int, size: int, fill: int) -> None:
+    """Copy pixels of `size` bytes one by one. A negative line or column stands for the fill."""
+    for x in range(start, stop):
+        pixel = fill if line | columns[x] < 0 else line + columns[x]
+        # The usual sizes are spelled out, so that they are not calls.
+        if size == 3:
+            memcpy(output + 3 * x, pixel, 3)
+        elif size == 1:
+            memcpy(output + x, pixel, 1)
+        else:
+            memcpy(output + size * x, pixel, size)
+
+
 @step
 def pick(source: Pointer, target: Pointer, job: Pointer, fill: Pointer) -> None:
     """Fill the target with the source's nearest pixels, padded and turned. It takes any type as bytes."""
@@ -43,33 +76,27 @@ def pick(source: Pointer, target: Pointer, job: Pointer, fill: Pointer) -> None:
         stride = size if axis else size * job[j.SOURCE_SIZE + 1]
         _fill_offsets(job, axis, job[j.UPSIDE_DOWN + side], stride, at(offsets, side * height))
     rows, columns = at(offsets, 0), at(offsets, height)
-    # The longest run of neighbours, which is most of an unflipped row, is one copy.
-    run, run_end, begun = 0, 0, 0
+    # The longest run of neighbours, which is most of a row that is not resized, is copied in larger pieces.
+    run, run_end, begun, is_reversed = 0, 0, 0, job[j.MIRRORED] != 0 and size == 3
     for x in range(1, width):
-        if columns[x] != columns[x - 1] + size or columns[x - 1] < 0:
+        if columns[x] - columns[x - 1] != (-size if is_reversed else size) or columns[x] | columns[x - 1] < 0:
             begun = x
-        elif x + 1 - begun > run_end - run:
+        elif x + 1 - begun > max(run_end - run, 7):
             run, run_end = begun, x + 1
-    leftmost = min(columns[0], columns[width - 1])
+    leftmost, is_large = min(columns[0], columns[width - 1]), height * width * size > _PREFETCHED_BYTES
     for y in range(height):
-        line, output, x = address(source) + rows[y], address(target) + y * width * size, 0
-        prefetch_row(address(source) + rows[min(y + 4, height - 1)] + leftmost, width * size)
-        while x < width:
-            if x == run < run_end and rows[y] >= 0:
-                memcpy(output + x * size, line + columns[x], (run_end - run) * size)
-                x = run_end
-                continue
-            stop, row = run if x < run else width, rows[y]
-            for each in range(x, stop):
-                pixel = address(fill) if row | columns[each] < 0 else line + columns[each]
-                # The usual sizes are spelled out, so that they are not calls.
-                if size == 3:
-                    memcpy(output + 3 * each, pixel, 3)
-                elif size == 1:
-                    memcpy(output + each, pixel, 1)
-                else:
-                    memcpy(output + size * each, pixel, size)
-            x = stop
+        line, output = address(source) + rows[y] if rows[y] >= 0 else -1, address(target) + y * width * size
+        if is_large:
+            prefetch_row(address(source) + rows[min(y + 4, height - 1)] + leftmost, width * size)
+        start, stop = (run, run_end) if line >= 0 else (0, 0)
+        if size == 3:
+            for group in range(start, stop, 8):
+                x = min(group, stop - 8)
+                _copy_eight(output + 3 * x, line + columns[x + 7 * is_reversed], is_reversed)
+        elif stop:
+            memcpy(output + start * size, line + columns[start], (stop - start) * size)
+        _copy_each(output, line, columns, 0, start, size, address(fill))
+        _copy_each(output, line, columns, stop, width, size, address(fill))
     keep(offsets)
 
 
