@@ -12,9 +12,8 @@ import infeed
 from infeed import CenterCrop, DataLossError, Dataset, RandomResizedCrop, TensorSpec
 from infeed.block import kernels
 from infeed.extend.testing import LENGTH, Case, Contract
-from infeed.formats.images import nvjpeg
+from infeed.formats.images import node, nvjpeg
 from infeed.image import decode, on_device
-from infeed.ops.map import calling
 
 FILES = [encoded(photo(20 + i, 30 - i, i), ("JPEG", "JPEG", "PNG")[i % 3], i % 9) for i in range(LENGTH)]
 RANDOM = {"size": (6, 5), "crop": RandomResizedCrop(), "flip": True}
@@ -128,7 +127,7 @@ def test_images_are_written_straight_into_their_batches(rows, monkeypatch):
     decoded = Dataset.from_tensor_slices(files).decode_image(size=120)
     transformed = Dataset.from_tensor_slices(expected).transform_image(size=120)
     monkeypatch.setattr(kernels, "pad", None)
-    monkeypatch.setattr(calling, "_PATIENCE", 1e9)
+    monkeypatch.setattr(node, "_PATIENCE", 1e9)
     with block_sizes(rows):
         for dataset in (decoded, transformed):
             batches = list(dataset.batch(8))
@@ -145,6 +144,18 @@ def test_batches_stay_right_around_bad_images_and_when_read_by_index():
         pairs = Dataset.zip(Dataset.range(16), Dataset.from_tensor_slices(good).transform_image(size=120))
         for numbers, images in list(pairs.shuffle(seed=0).batch(8)):
             assert np.array_equal(images, good[numbers])
+
+
+def test_a_lack_of_memory_never_gives_an_unfinished_image(monkeypatch):
+    def render(*arguments):
+        monkeypatch.undo()
+        raise MemoryError
+
+    rows = Dataset.from_tensor_slices([encoded(photo(150, 150))] * 4).decode_image(size=4)
+    monkeypatch.setattr(node.DecodeImage, "first_task_rows", lambda *_: 4)
+    monkeypatch.setattr("infeed.formats.images.kernels.render", render)
+    with pytest.raises(MemoryError):
+        next(iter(rows))
 
 
 def test_rows_with_different_fields():

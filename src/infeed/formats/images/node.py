@@ -1,8 +1,9 @@
 """Decoding or transforming some fields of each row, each into one buffer for the block."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
+from time import perf_counter, thread_time
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -20,10 +21,10 @@ from infeed.formats.images.nvjpeg import deferred
 from infeed.formats.images.opening import has_channels_first, open_picture, open_pixels
 from infeed.formats.images.options import ImageOptions
 from infeed.formats.images.pictures import Picture
-from infeed.ops.map.calling import call_each
 from infeed.ops.map.chain import TASK, BlockFunction
 from infeed.ops.map.node import MapNode
 from infeed.ops.map.random_map import row_stream_key
+from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf, SpecUnknown
 from infeed.plan.retained import AutoSeed
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 
 # The keys that lead from an element to a leaf.
 Path = tuple[Any, ...]
+# A task gives up its other rows after this many times the time that a block should take.
+_PATIENCE = 8
 # Only where they differ from these do arguments go into a state, since the first release had none of them.
 _LATER_DEFAULTS = {"short_side": None, "augment": (), "normalize": None, "dtype": None, "channels_first": False}
 
@@ -176,6 +179,25 @@ def _values(column: Column) -> Sequence[Any]:
     return [np.asarray(SimpleNamespace(__array_interface__=each, column=column)) for each in layouts]
 
 
+def _call_each(function: Callable[..., Any], arguments: Iterable[tuple[Any, ...]], stage: str) -> list[Any]:
+    """A result or a `RowError` for as many rows as time allows, and at least one.
+
+    Only CPU time counts. Waiting for the GIL or a core would make tasks shorter, and so hold the GIL more.
+    """
+    results, seconds = [], _PATIENCE * sizing.BLOCK_SECONDS
+    deadline, cpu_deadline = perf_counter() + seconds, thread_time() + seconds
+    for each in arguments:
+        try:
+            results.append(function(*each))
+        except Exception as error:
+            results.append(
+                RowError(error, stage, internal=type(error) in (DataLossError, ValueError, TypeError))
+            )
+        if perf_counter() > deadline and thread_time() > cpu_deadline:
+            break
+    return results
+
+
 @dataclass(frozen=True)
 class _EachImage:
     path: Path
@@ -267,12 +289,8 @@ class _EachImage:
             add_jpeg, function, values = first.adder(files), mostly_jpegs, []
         else:
             values = list(map(_values, given))
-        results = call_each(
-            function, zip(range(len(block)), *values, strict=True), lambda each: each, self.stage
-        )
+        results = _call_each(function, zip(range(len(block)), *values, strict=True), self.stage)
         failed = {row: result for row, result in enumerate(results) if isinstance(result, RowError)}
-        for row_error in failed.values():
-            row_error.internal = type(row_error.error) in (DataLossError, ValueError, TypeError)
         done = block.slice(0, len(results))
         if len(failed) == len(results):
             return Block.of_rows(results, done.origins)

@@ -145,10 +145,12 @@ class Renderer:
         return self._batch[self._first * row_items : (self._first + count) * row_items]
 
     def flush(self) -> None:
+        if self._start < 0:
+            raise MemoryError("there was not enough memory to resize or augment an image")
         if self._start < self._stop:
-            kernels.render(
-                self.jobs, self._start, self._stop, self._steps, self._program.shared, self._program.code
-            )
+            # If this fails, a whole run is unfinished, and not only the row that ended it.
+            start, self._start, program = self._start, -1, self._program
+            kernels.render(self.jobs, start, self._stop, self._steps, program.shared, program.code)
             self._start, self._sources, self._nbytes = self._stop, [], 0
 
     def result(self, row: int) -> Array:
