@@ -190,3 +190,17 @@ def test_rows_left_over_for_the_next_batch_do_not_keep_earlier_blocks(distribute
     with block_sizes(1 << 14, read_bytes=20_000):
         held = traced(lambda: [tracemalloc.get_traced_memory()[0] for _ in steps])
     assert max(held[10:]) < held[5] + 2_000_000
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("value", [0, 7])
+@pytest.mark.parametrize("longest", [3, 1000, 4096, 5000])
+def test_full_and_short_rows_are_padded_in_any_mixture(side, value, longest):
+    """Padding is filled for several rows at once, but not around rows that need none."""
+    rng = np.random.default_rng(longest)
+    sizes = np.where(rng.random(90) < 0.5, longest, rng.integers(0, longest, 90))
+    rows = [rng.integers(10, 99, size) for size in sizes]
+    batches = Dataset.from_tensor_slices(rows).padded_batch(41, [longest], value, padding_side=side)
+    gaps = [(longest - len(row), 0)[:: 1 if side == "left" else -1] for row in rows]
+    expected = [np.pad(row, gap, constant_values=value) for row, gap in zip(rows, gaps, strict=True)]
+    assert np.array_equal(np.concatenate(list(batches)), expected)

@@ -9,6 +9,8 @@ from infeed.block.hashing import GOLDEN, MIX_1, MIX_2
 from infeed.block.jit import brief_kernel, inline, kernel, memcpy, memset, prefetch_row
 
 _ROWS_AHEAD = 6
+# Filling this much at once and copying rows over it is twice as fast as filling each row's gap.
+_STRIPE_BYTES = 1 << 15
 _GOLDEN, _MIX_1, _MIX_2 = np.uint64(GOLDEN), np.uint64(MIX_1), np.uint64(MIX_2)
 
 
@@ -101,7 +103,9 @@ def pad(
         slot = itemsize
         for axis in range(rank):
             slot *= padded[batch, axis + 1]
-        for row in range(max(first, start), min(first + padded[batch, 0], stop)):
+        end, filled = min(first + padded[batch, 0], stop), 0
+        stripe = _STRIPE_BYTES // max(slot, 1)
+        for row in range(max(first, start), end):
             target = targets[batch] + (row - first) * slot
             # The trailing axes that need no padding, and one more, are contiguous on both sides.
             run, stride, outer = itemsize, itemsize, rank
@@ -112,11 +116,13 @@ def pad(
             gap = stride - run
             if row + _ROWS_AHEAD < stop:
                 prefetch_row(sources[row + _ROWS_AHEAD], run)
+            if row >= filled and (outer or gap):
+                filled, unfilled = min(row + max(stripe, 1), end), 0 if outer or stripe else run
+                nbytes = (filled - row) * slot - unfilled
+                fill_with(target if left else target + unfilled, nbytes, value, uniform)
             if outer == 0:
                 memcpy(target + gap * left, sources[row], run)
-                fill_with(target if left else target + run, gap, value, uniform)
                 continue
-            fill_with(target, slot, value, uniform)
             runs = np.int64(run > 0)
             for axis in range(outer):
                 runs *= shapes[row, axis]

@@ -22,7 +22,7 @@ _IDLE_BYTES = 192 << 20
 _IDLE_BUFFERS = 6
 _BETWEEN_EPOCHS_BYTES = 128 << 20
 # A buffer that has suited none of this many requests is of a size that has gone out of use.
-_IDLE_REQUESTS = 100
+_IDLE_REQUESTS = 300
 
 
 class Memory:
