@@ -7,6 +7,7 @@ import pytest
 from frameworks.jobs import QUIET
 from helpers import run_script
 from isolation import can_isolate, run_isolated
+from ranks import launch
 
 FRAMEWORKS = "lightning", "accelerate", "transformers", "keras"
 JOBS = {
@@ -42,6 +43,15 @@ def failures(tmp_path_factory):
 @pytest.mark.parametrize(("backend", "job"), [(name, job) for name, jobs in JOBS.items() for job in jobs])
 def test_job(failures, backend, job):
     assert not failures(backend)[job], failures(backend)[job]
+
+
+def test_keras_on_two_jax_ranks(tmp_path, monkeypatch):
+    if not find_spec("keras"):
+        pytest.skip("needs the keras extra")
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    scenario = "frameworks.with_keras:on_jax_ranks"
+    assert launch("jax", 2, tmp_path, [scenario]) == [{scenario: "passed"}] * 2
 
 
 def test_no_framework_is_imported_before_its_adapter():

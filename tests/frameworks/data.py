@@ -31,7 +31,7 @@ def rows(kind, folder, shuffled=False):
     if kind == "sized":
         dataset = Dataset.from_tensor_slices(NUMBERS)
         return (dataset.shuffle(seed=1) if shuffled else dataset).map(parse)
-    files = folder / f"files-{rank()}"
+    files = folder / f"files-{os.getpid()}"
     files.mkdir(exist_ok=True)
     for name, part in ("a", NUMBERS[:7]), ("b", NUMBERS[7:]):
         (files / f"{name}.txt").write_text("".join(f"{number:02}\n" for number in part))

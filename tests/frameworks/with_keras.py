@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 
+import infeed
 from frameworks import data
 from frameworks.data import BATCH, KINDS, NUMBERS, rank, ranks, rows
 from infeed import Dataset
@@ -128,3 +129,17 @@ def other_settings(folder):
 def everything(folder):
     training(folder)
     evaluation(folder)
+
+
+def on_jax_ranks(folder):
+    """For `ranks.launch`. Each process has two devices."""
+    keras.distribution.set_distribution(keras.distribution.DataParallel())
+    for kind in KINDS:
+        dataset, model = rows(kind, folder, True), make_model()
+        model.fit(adapt(pairs(dataset), training=True), verbose=0)
+        loader = infeed.distribute(rows(kind, folder, True).batch(BATCH))
+        epoch = [(None, loader.gather(step.batch, step)) for step in loader]
+        assert model.get_weights()[0].item() == pytest.approx(data.descent([epoch]))
+        found = make_model(1.0).evaluate(adapt(pairs(rows(kind, folder).take(12)), training=False), verbose=0)
+        assert found == pytest.approx(6.5)
+    return "passed"

@@ -6,6 +6,7 @@ import pytest
 import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy
 
+import infeed
 from frameworks import data
 from frameworks.data import BATCH, KINDS, NUMBERS, ranks, rows
 from infeed.integrations.lightning import DataModule
@@ -69,7 +70,7 @@ def make_trainer(**options):
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
     defaults = {"strategy": "ddp" if ranks() > 1 else "auto", "max_epochs": 3}
-    return pl.Trainer(accelerator="cpu", devices=ranks(), **quiet, **defaults | options)
+    return pl.Trainer(accelerator="cpu", devices=ranks(), **quiet | defaults | options)
 
 
 def fit(kind, folder, checkpoint=None, validate=True, **options):
@@ -115,6 +116,18 @@ def other_settings(folder):
         assert late.trained == whole.trained[10:]
         whole = check_resumes(kind, folder, limit_train_batches=2, reload_dataloaders_every_n_epochs=1)
         assert [batch for *_, batch in whole.trained] == data.own_batches(epoch[:2] for epoch in epochs)
+        saver = pl.callbacks.ModelCheckpoint(folder / kind, every_n_train_steps=1, save_top_k=-1)
+        bar = pl.callbacks.TQDMProgressBar()
+        whole = fit(kind, folder, callbacks=[saver, bar], enable_checkpointing=True, enable_progress_bar=True)
+        assert bar.train_progress_bar.total == (4 if kind == "sized" else None)
+        # Resumed twice, first from an epoch's last step.
+        saver = pl.callbacks.ModelCheckpoint(folder / f"{kind}-again", every_n_train_steps=1, save_top_k=-1)
+        fit(kind, folder, folder / kind / "epoch=0-step=4.ckpt", callbacks=[saver], enable_checkpointing=True)
+        for name, done in ("epoch=1-step=6", 6), ("epoch=1-step=8", 8):
+            again = fit(kind, folder, folder / f"{kind}-again" / f"{name}.ckpt")
+            assert again.trained == whole.trained[done:], (kind, name, again.trained)
+    step = next(iter(infeed.distribute(rows("sized", folder).batch(BATCH), "cpu")))
+    assert pl.utilities.move_data_to_device(step, torch.device("meta")).batch.is_meta
     with pytest.raises(ValueError, match="no test dataset"):
         make_trainer().test(Model(), DataModule())
 
@@ -127,6 +140,8 @@ def evaluation(folder):
         steps = itertools.zip_longest(*by_rank, fillvalue=[])
         assert [row for step in steps for batch in step for row in batch] == NUMBERS
     if ranks() > 1:
+        with pytest.raises(ValueError, match="not its loaders"):
+            make_trainer().test(Model(), DataModule(test=rows("sized", folder).batch(BATCH)).test_dataloader())
         with pytest.raises(ValueError, match="each of the 2 ranks needs one"):
             make_trainer().test(Model(), DataModule(test=rows("sized", folder).take(1).batch(BATCH)))
 

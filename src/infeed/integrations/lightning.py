@@ -33,8 +33,7 @@ class DataModule(pl.LightningDataModule):
         self._position, self._is_loaded = start_of(0), False
 
     def train_dataloader(self) -> Any:
-        batches = _Training(self._dataset("train"), *self._placement(), training=True)
-        trainer = self.trainer
+        batches = _Training(self._dataset("train"), trainer := self.trainer, training=True)
         if trainer:
             batches.load_state_dict(self._position if self._is_loaded else start_of(trainer.current_epoch))
             # First, so that the position has moved before a checkpoint callback saves it.
@@ -68,25 +67,12 @@ class DataModule(pl.LightningDataModule):
             raise ValueError(f"the DataModule was given no {stage} dataset")
         return dataset
 
-    def _placement(self) -> tuple[Any, int, int]:
-        """The device, the number of workers, and this one. Ranks that share a model are one worker."""
-        if not self.trainer:
-            return "cpu", 1, 0
-        share = self.trainer.distributed_sampler_kwargs or {"num_replicas": 1, "rank": 0}
-        strategy = self.trainer.strategy
-        if share["num_replicas"] > 1 and "reduce" not in vars(strategy):
-            strategy.reduce = partial(_reduce, strategy.reduce)
-        return strategy.root_device, share["num_replicas"], share["rank"]
-
     def _evaluation(self, datasets: Any) -> Any:
         if isinstance(datasets, Mapping):
             return {name: self._evaluation(each) for name, each in datasets.items()}
         if isinstance(datasets, list | tuple):
             return [self._evaluation(each) for each in datasets]
-        batches = _Evaluation(datasets, *self._placement(), training=False)
-        sharded = DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
-        batches.needs_every_rank = bool(self.trainer and isinstance(self.trainer.strategy, sharded))
-        return batches
+        return _Evaluation(datasets, self.trainer, training=False)
 
 
 def _reduce(reduce: Any, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
@@ -96,7 +82,25 @@ def _reduce(reduce: Any, tensor: Any, group: Any = None, reduce_op: Any = "mean"
     return reduce(tensor, group=group, reduce_op=reduce_op)
 
 
-class _Training(Epochs):
+class _Batches(Epochs):
+    """This rank's share, on its device. Ranks that share a model are one worker."""
+
+    def __init__(self, dataset: Dataset, trainer: Any, training: bool) -> None:
+        self._strategy = strategy = trainer and trainer.strategy
+        share = (trainer and trainer.distributed_sampler_kwargs) or {"num_replicas": 1, "rank": 0}
+        device = strategy.root_device if strategy else "cpu"
+        super().__init__(dataset, device, share["num_replicas"], share["rank"], training)
+        if self.workers > 1 and "reduce" not in vars(strategy):
+            strategy.reduce = partial(_reduce, strategy.reduce)
+
+    def items(self) -> Iterator[Item]:
+        dist = torch.distributed
+        if not self._strategy and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            raise ValueError("every rank would get every row: give the Trainer the DataModule, not its loaders")
+        return super().items()
+
+
+class _Training(_Batches):
     """`waiting` holds the items that Lightning has read and not yet trained on."""
 
     def __iter__(self) -> Iterator[Any]:
@@ -108,15 +112,14 @@ class _Training(Epochs):
         return item.step.batch
 
 
-class _Evaluation(Epochs):
+class _Evaluation(_Batches):
     """A rank skips a step in which it has no rows, since Lightning would count a filler row."""
 
-    needs_every_rank = False
-
     def __iter__(self) -> Iterator[Any]:
+        is_sharded = isinstance(self._strategy, (DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy))
         for number, item in enumerate(self.items()):
             # DDP's ranks exchange buffers in their first step, and a sharded model's in every step.
-            if item.step.count < self.workers and (number == 0 or self.needs_every_rank):
+            if item.step.count < self.workers and (number == 0 or is_sharded):
                 raise ValueError(
                     f"batch {number} has {item.step.count} rows, but each of the {self.workers} ranks needs "
                     "one: choose another batch size, or fewer ranks"
@@ -132,12 +135,13 @@ class _Follower(pl.Callback):
 
     def on_train_start(self, trainer: Any, _module: Any) -> None:
         loop = trainer.fit_loop.epoch_loop
-        # After a checkpoint at an epoch's last step, Lightning begins the next epoch. For a loader with no
-        # length it forgets to clear its count of batches, and would end that epoch before its first step.
+        # After a checkpoint at an epoch's last step, Lightning begins the next epoch. But it does not count
+        # that epoch as started, which misleads a later resume, and without a length it ends it at once.
         if loop.restarted_on_train_batch_end and trainer.is_last_batch:
             loop.batch_progress.increment_completed()
             loop.batch_progress.reset_on_run()
             loop.reset_restart_stage()
+            trainer.fit_loop.reset_restart_stage()
 
     def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
         batches = trainer.train_dataloader
