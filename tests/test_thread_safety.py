@@ -116,3 +116,12 @@ def test_a_global_that_cannot_be_sent_is_never_silently_stale(tmp_path, monkeypa
     assert set(texts.map(lambda text: time.sleep(0.002) or module.clean(text), AUTOTUNE)) == {"cat"}
     with pytest.warns(RuntimeWarning, match=r"stop_words\.STOP"):
         list(texts.map(module.clean, 1, executor="processes"))
+
+
+@pytest.mark.parametrize("calls", [None, AUTOTUNE])
+def test_two_subsets_of_one_dataset_take_turns(calls, tmp_path):
+    (tmp_path / "a.txt").write_text("".join(f"{n:05}\n" for n in range(200)))
+    lines = Lines(tmp_path / "a.txt")
+    halves = [torch.utils.data.Subset(lines, range(start, start + 30)) for start in (0, 100)]
+    pairs = Dataset.zip(*(Dataset.from_sequence(half, calls).prefetch(30) for half in halves))
+    assert [(int(a), int(b)) for a, b in pairs] == [(n, n + 100) for n in range(30)]

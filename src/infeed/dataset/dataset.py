@@ -275,7 +275,9 @@ class Dataset:
     ) -> "Dataset":
         """The items of anything with `__len__` and `__getitem__`, such as a torch or Hugging Face dataset.
 
-        Only wanted items are read, through `__getitems__` where it exists, and in parallel as in `map`.
+        Only wanted items are read, through `__getitems__` where it exists. pandas objects are read by position.
+        The length must not change. `num_parallel_calls` counts worker processes, each of which makes one call
+        at a time, unless `executor` is "threads".
 
         >>> list(Dataset.from_sequence(["a", "b", "c"]).skip(1))
         ['b', 'c']
@@ -428,11 +430,14 @@ class Dataset:
     ) -> "Dataset":
         """Apply a function to each row. A tuple is unpacked into its arguments.
 
-        The function is taken to be pure: it may run early, out of order, or not at all for an unwanted row.
+        The function is taken to be pure: it may run early, out of order, again, or not at all for an unwanted
+        row. It gets lists, tensors and mappings as they were made. Its draws from `random`, `np.random` and
+        torch are seeded for each row.
+
         `stateful=True` calls it on every row, in order. With `batched=True` it takes and returns columns
         (arrays, or lists for text and for rows whose size may vary), and must treat each row on its own.
-        `executor` is "threads", "processes" or "ray"; None means threads, except that `AUTOTUNE` moves a
-        function that holds the GIL to processes.
+        `executor` is "threads", "processes" or "ray". With None, a number of parallel calls means threads, and
+        `AUTOTUNE` makes one call at a time in each process, in as many processes as help.
 
         As in tf.data, `synchronous=True` refuses parallel calls, and `use_unbounded_threadpool=True` runs
         them on threads.
@@ -890,10 +895,12 @@ class Dataset:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         output_signature: Spec | None = None,
     ) -> "Dataset":
-        """Stack `batch_size` rows, field by field. Text and objects become object arrays.
+        """Stack `batch_size` rows by field. Numbers and tensors become arrays, and text object arrays.
 
-        `collate_fn` gets a list of rows instead; when distributed, one replica's rows. Large batches are
-        copied on several threads and in order, whatever `num_parallel_calls` and `deterministic` say.
+        A list of numbers is one field, and a list of tensors has a field for each. `collate_fn` gets a list of
+        the rows as they were made instead; when distributed, one replica's rows. Its result is not converted.
+        Large batches are copied on several threads and in order, whatever `num_parallel_calls` and
+        `deterministic` say.
 
         With `shift`, a batch begins every `shift` rows, so that the batches are sliding windows.
 

@@ -76,7 +76,7 @@ class MapNode(Operator):
         step, function = self.step(context), self.user_function
         if function is None:
             return step
-        if self.is_serial or self.unopened:
+        if self.is_serial or (self.unopened and not context.nested):
             step = OneAtATime(step, function, self.unopened)
         return Seeded(step, Draws.of(context, self.draw_number), alone)
 

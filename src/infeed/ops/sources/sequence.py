@@ -9,6 +9,7 @@ from infeed.ops.map.calling import BEFORE_ROW, EachRow, call_each
 from infeed.ops.map.chain import BlockFunction
 from infeed.ops.map.map import Map
 from infeed.plan.context import Context
+from infeed.runtime.executors.handles import unopened
 
 
 class SequenceSource(Map):
@@ -24,6 +25,10 @@ class SequenceSource(Map):
     @property
     def is_serial(self) -> bool:
         return self.parallelism is not None and self.executor is None
+
+    def choices(self) -> dict[str, Any]:
+        # Even a sequential stage runs ahead on a thread, while the loop may read another over the same object.
+        return {"unopened": unopened(self.function)} if self.executor is None else super().choices()
 
     def step(self, context: Context) -> BlockFunction:
         if (length := len(self.function)) != self.length:
