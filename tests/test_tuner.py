@@ -60,3 +60,16 @@ def test_one_that_waits_gets_threads_while_they_help_and_the_next_epoch_keeps_th
 
 def test_one_that_waits_gets_as_many_processes_as_memory_allows(tuned):
     assert tuned(lambda workers, _: 50 * workers, 1e-5, 2) == [(1, False), (2, True), (8, True), (20, True)]
+
+
+@pytest.mark.parametrize(("cold_tasks", "switches"), [(25, []), (60, [True, False])])
+def test_large_results_that_are_slow_only_at_first_end_up_here(monkeypatch, cold_tasks, switches):
+    now, seen = [0.0], []
+    monkeypatch.setattr(tuning, "perf_counter", lambda: now[0])
+    tuner = Tuner(TunedParallelism(), 2, 1 << 30, True)
+    for task in range(5000):
+        seconds = 0.005 if task < cold_tasks else 1e-4
+        now[0] += seconds
+        if tuner.record(1, 1 << 20, seconds, seconds):
+            seen.append(tuner.choice.processes)
+    assert seen == switches

@@ -14,6 +14,8 @@ _WINDOWS_BETWEEN_TRIES = 40
 _WINDOWS_ON_TRIAL = 10
 # Above this many bytes for each second of the function's time, the copies cost more than processes gain.
 _MOST_BYTES_PER_SECOND = 1e9
+# Large results are slow to make while their memory is new, so this many windows in a row must agree.
+_WINDOWS_FOR_LARGE_RESULTS = 4
 
 
 @dataclass
@@ -48,7 +50,7 @@ class Tuner:
         choice.workers = choice.workers or (1 if serial else cores)
         self._before_growth: tuple[int, float] | None = None
         # While processes are on trial: the rate of the thread that they replaced.
-        self._rate_before_switch = 0.0
+        self._rate_before_switch, self._slow_windows = 0.0, 0
         self.restart()
 
     def restart(self) -> None:
@@ -86,10 +88,14 @@ class Tuner:
         grown_from, self._before_growth = self._before_growth, None
         choice.pause -= 1
         may_grow = choice.pause <= 0 and choice.workers < most
-        if self._rate_before_switch and choice.processes:
+        copying = window.nbytes / (_MOST_BYTES_PER_SECOND * window.wall or 1.0)
+        if choice.processes and self.may_switch and copying > 2:
+            choice.processes, choice.workers, self.may_switch = False, 1, False
+        elif self._rate_before_switch and choice.processes:
             self._evaluate_processes(rate)
         elif self._serial and not choice.processes:
-            cheap_to_copy = window.nbytes < _MOST_BYTES_PER_SECOND * window.wall
+            self._slow_windows = (self._slow_windows + 1) * (copying < 1)
+            cheap_to_copy = copying < 0.05 or self._slow_windows >= _WINDOWS_FOR_LARGE_RESULTS
             if self.may_switch and busy > 0.7 and cheap_to_copy and (self._cores > 1 or cores_used < 0.4):
                 choice.processes, choice.workers = True, max(self._cores, 2)
                 choice.pause, self._rate_before_switch = _WINDOWS_BETWEEN_TRIES, rate

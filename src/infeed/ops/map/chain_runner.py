@@ -192,7 +192,7 @@ class ChainRunner:
         if self._may_switch and not self._choice.processes and self._holds_up_the_loop():
             self._choice.processes = True
             if self._tuner:
-                self._choice.workers = self._run.cpu_budget
+                self._choice.workers, self._tuner.may_switch = self._run.cpu_budget, False
             self._choice.workers = min(self._choice.workers, _MOST_PROCESSES_PER_CORE * self._run.cpu_budget)
             self._apply_choice()
         elif self._tuner and steady and self._tuner.record(rows, nbytes, wall, cpu):
