@@ -97,6 +97,13 @@ def test_errors_name_the_file(root):
     assert found[1:3] == [FileNotFoundError, DataLossError] and len(found) == len(NAMES)
 
 
+def test_empty_and_large_files_are_read_whole(root):
+    for name, size in zip(NAMES, [0, 700_000, 3_000_000, 0, 1 << 20, 700_000, 1, 0], strict=True):
+        (root / name).write_bytes(np.random.default_rng(size).bytes(size))
+    rows = ImageFolderDataset(root)
+    assert [row["image"] for row in rows] == [(root / path).read_bytes() for path, _ in rows.samples]
+
+
 def test_missing_classes_and_images(root):
     with pytest.raises(FileNotFoundError, match="a folder for each class"):
         ImageFolderDataset(root / "a")

@@ -158,6 +158,20 @@ def test_a_lack_of_memory_never_gives_an_unfinished_image(monkeypatch):
         next(iter(rows))
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"short_side": 9}, {"crop": CenterCrop(0.5)}, {"mode": "L", "size": 9}]
+)
+def test_plain_and_unusual_files_share_a_block(options):
+    files = [
+        *FILES,
+        encoded(photo(200, 150)),
+        encoded(photo().convert("CMYK")),
+        encoded(photo().convert("L")),
+    ] * 3
+    rows = Dataset.from_tensor_slices(files).decode_image(**options)
+    assert plain(list(rows)) == plain([decode(file, **options) for file in files])
+
+
 def test_rows_with_different_fields():
     rows = [{"jpg": FILES[0]}, {"png": FILES[2]}, {"jpg": FILES[1], "txt": b"a"}, {"jpg": None}] * 4
     expected = [

@@ -283,7 +283,7 @@ class _EachImage:
                 one(row, *_values(given[0].slice(row, row + 1)))
 
         given, options = [block.columns[leaf] for leaf in renderers], first.options
-        is_usual = self.decodes and self.decoder == "cpu" and options.size and options.mode in ("RGB", "L")
+        is_usual = self.decodes and self.decoder == "cpu" and options.mode in ("RGB", "L")
         function: Callable[..., Any] = several if others else one
         if is_usual and not others and (files := _files(given[0])):
             add_jpeg, function, values = first.adder(files), mostly_jpegs, []

@@ -12,7 +12,7 @@ from infeed.block.memory import HOST
 from infeed.block.values import column_of
 from infeed.formats.images import jobs as j
 from infeed.formats.images import kernels, placing
-from infeed.formats.images.geometry import Box, Size, settings_of
+from infeed.formats.images.geometry import Box, settings_of
 from infeed.formats.images.jpeg import PlainJpegs
 from infeed.formats.images.opening import has_channels_first, is_in_mode
 from infeed.formats.images.options import INTERPOLATIONS, ImageOptions
@@ -75,6 +75,11 @@ class Renderer:
             )
         return values
 
+    def _fitting(self) -> Array:
+        """Mark the placed jobs that `place` would not refuse."""
+        areas = self.jobs[:, j.HEIGHT] * self.jobs[:, j.WIDTH].astype(float)
+        return np.asarray((areas > 0) & (areas <= MAX_PIXELS))
+
     def add(self, picture: Picture, row: int) -> None:
         """Decode a picture. Rows must ascend, and a result is complete only after `flush`."""
         job, options = self.place(picture, row), self.options
@@ -83,15 +88,10 @@ class Renderer:
         shape = pixels.shape
         if self._kind != (kind := (pixels.dtype, shape[2:])):
             self._begin(kind)
-        if self._target:
-            target = self._target + row * self._row_bytes
-        elif self._only_moves and pixels.flags.writeable and _is_whole(job, picture.size):
-            self._apart[row] = pixels
+        if not (
+            target := self._target + row * self._row_bytes if self._target else self._own_target(pixels, row)
+        ):
             return
-        else:
-            size = job[j.HEIGHT], job[j.WIDTH]
-            self._apart[row] = np.empty(options.shape(size, shape[2:]), self._program.dtype)
-            target = address_of(self._apart[row])
         is_indexed = picture.has_palette and options.mode == "unchanged"
         radius = j.NEAREST if is_indexed else self._filter
         source = pixels.ctypes.data, shape[0], shape[1], top, left, reduction
@@ -101,23 +101,35 @@ class Renderer:
     def adder(self, files: Ragged) -> Callable[[int], bool]:
         """Return a quick `add` for the files that are plain JPEGs. For any other, or a faulty one, it is False.
 
-        It needs a size and a mode of "RGB" or "L".
+        It needs a mode of "RGB" or "L".
         """
         jpegs, jobs, channels = PlainJpegs(files), self.jobs, len(self.options.mode)
         self._begin((np.dtype(np.uint8), (channels,)))
         jobs[:, : j.TRANSPOSED], jobs[:, j.FILTER] = jpegs.sizes, self._filter
         placing.place(jobs, 0, len(jobs), self._draws, self._settings)
         jobs[:, j.TARGET] = self._target + self._row_bytes * np.arange(len(jobs))
-        is_plain, decode = (jpegs.is_plain & (jobs[:, j.HEIGHT] > 0)).tolist(), jpegs.decoder(jobs, channels)
+        is_plain, decode = (jpegs.is_plain & self._fitting()).tolist(), jpegs.decoder(jobs, channels)
 
         def add(row: int) -> bool:
             if not is_plain[row] or (pixels := decode(row)) is None:
                 jobs[row, j.SOURCE] = 0
                 return False
+            if not self._target:
+                jobs[row, j.TARGET] = self._own_target(pixels, row)
             self._queue(pixels, row)
             return True
 
         return add
+
+    def _own_target(self, pixels: Array, row: int) -> int:
+        """Give a row an array of its own, and return its address, or 0 if the pixels are the result."""
+        job = self.jobs[row].tolist()
+        if self._only_moves and pixels.flags.writeable and _is_whole(job):
+            self._apart[row], self.jobs[row, j.SOURCE] = pixels, 0
+            return 0
+        shape = self.options.shape((job[j.HEIGHT], job[j.WIDTH]), pixels.shape[2:])
+        self._apart[row] = np.empty(shape, self._program.dtype)
+        return address_of(self._apart[row])
 
     def _queue(self, pixels: Array, row: int) -> None:
         self._sources.append(pixels)
@@ -190,14 +202,13 @@ class Renderer:
             return None
         jobs[:, : j.TRANSPOSED] = jobs[:, j.SOURCE_SIZE : j.SOURCE_START] = shapes[:, :2]
         placing.place(jobs, 0, len(jobs), self._draws, self._settings)
-        areas = jobs[:, j.HEIGHT] * jobs[:, j.WIDTH]
-        if not 0 < areas.min() <= areas.max() <= MAX_PIXELS:
+        if not self._fitting().all():
             return None
         try:
             self._begin((column.dtype, channels))
         except ValueError:
             return None
-        items, program = areas * math.prod(channels), self._program
+        items, program = jobs[:, j.HEIGHT] * jobs[:, j.WIDTH] * math.prod(channels), self._program
         flat, starts = (
             HOST.empty(int(items.sum()), program.dtype) if self._whole is None else self._whole,
             starts_of(items),
@@ -211,7 +222,8 @@ class Renderer:
         return Ragged.within(flat, starts, np.stack(sizes, axis=1))
 
 
-def _is_whole(job: list[int], size: Size) -> bool:
+def _is_whole(job: list[int]) -> bool:
     """Whether a job only copies its picture."""
-    same = all(tuple(job[column : column + 2]) == size for column in (j.BOX_SIZE, j.RESIZED, j.WINDOW_SIZE))
-    return same and not any(job[j.TRANSPOSED : j.HEIGHT]) and not any(job[j.WINDOW_START : j.WINDOW_SIZE])
+    size = job[: j.TRANSPOSED]
+    is_turned = any(job[j.TRANSPOSED : j.HEIGHT])
+    return not is_turned and job[j.BOX_START : j.SOURCE] == [0, 0, *size, *size, 0, 0, *size]
