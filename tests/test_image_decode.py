@@ -280,8 +280,14 @@ def test_a_cut_image_is_an_error_whatever_pillow_is_told(kind, monkeypatch):
         KINDS["jpeg restarts"].replace(b"\xff\xd2", b"\xff\xd5"),
         KINDS["jpeg progressive"][:1500] + b"\xff\xd9",
         KINDS["png"][:5000] + b"?" + KINDS["png"][5001:],
+        # A harmless quirk must not hide what follows it.
+        patched(JPEG[:3000] + b"\xff\xd9", b"\xff\xda", 11, bytes(3)),
+        patched(patched(JPEG, b"\xff\xc4", 21, b"\x6d"), b"\xff\xda", 11, bytes(3)),
+        patched(KINDS["jpeg progressive"], b"\xff\xda", 13, b"\x02").replace(
+            b"\xff\xda\x00\x08", b"\xff\xda\x00\x09"
+        ),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_damage_is_an_error(data):
     with pytest.raises(DataLossError):
@@ -317,6 +323,11 @@ def test_altered_bytes_give_pixels_or_a_clear_error(kind):
 def test_harmless_quirks_are_read(data):
     assert gap(decode(data), upright(JPEG)).max() == 0
     assert gap(decode(data, crop=CenterCrop(0.5)), upright(JPEG).crop((30, 50, 90, 150))).max() == 0
+
+
+def test_an_odd_order_of_progressive_scans_is_read():
+    data = patched(KINDS["jpeg progressive"], b"\xff\xda", 13, b"\x02")
+    assert gap(decode(data), upright(data)).max() == 0
 
 
 @pytest.mark.parametrize("kind", ["BMP", "GIF", "TIFF", "PPM", "TGA", "JPEG2000", "ICO", "QOI", "AVIF"])

@@ -33,8 +33,8 @@ _FAULTS = {
     h.NO_SIZE: "its header has no size",
     h.NO_END: "it has no end marker",
 }
-# libjpeg reports only its first complaint, and fills in whatever it could not decode.
-_DAMAGE = ("Corrupt JPEG data", "Premature end")
+# libjpeg reports a fatal error or else its first warning, and fills in whatever it could not decode.
+_HARMLESS = ("Invalid SOS parameters", "Inconsistent progression")
 _UNREAD = re.compile(r"(\d+) extraneous bytes before marker 0x(?!d[0-7])(..)")
 # Headers that the binding refuses, though libjpeg reads them for Pillow.
 _RARE_HEADER = re.compile("subsampling|JFIF revision|Adobe color transform")
@@ -69,7 +69,7 @@ class PlainJpegs:
 
         def decode(row: int) -> Array | None:
             file, pixels = scan.prepare(self._headers, jobs, row, channels, scan.FEW_PIXELS, tables)
-            return None if _decode(file, pixels, reductions.item(row), strict=True) else pixels
+            return None if _decode(file, pixels, reductions.item(row)) else pixels
 
         return decode
 
@@ -103,15 +103,14 @@ class Jpeg:
         jobs[0, j.NEEDED_TOP : j.DRAWS_USED] = *box, reduction
         file, pixels = scan.prepare(self._headers, jobs, 0, channels, scan.FEW_PIXELS, scan.TABLES.arrays)
         top, left, reduction = jobs[0, j.SOURCE_START : j.FILTER].tolist()
-        if complaint := _decode(file, pixels, reduction, strict=True):
+        if complaint := _decode(file, pixels, reduction):
             if _RARE_HEADER.search(complaint):
                 return PillowPicture("JPEG", bytes(self._data)).pixels(box, reduction, mode)
             if unread := _UNREAD.search(complaint):
                 if unread[2] == _END_MARKER or int(unread[1]) <= _SPARE_BYTES:
                     complaint = ""
-            elif not complaint.startswith(_DAMAGE):
-                # Either fatal, or a harmless quirk of the scan's header.
-                complaint = _decode(file, pixels, reduction, strict=False)
+            elif complaint.startswith(_HARMLESS):
+                complaint = ""
         if complaint:
             raise damaged("JPEG", complaint)
         if channels == 4:
@@ -124,7 +123,7 @@ def _library() -> Any:
     return import_extra("simplejpeg", "images")
 
 
-def _decode(file: Array, pixels: Array, reduction: int, *, strict: bool) -> str:
+def _decode(file: Array, pixels: Array, reduction: int) -> str:
     """Fill `pixels`, and return the decoder's complaint, if it has one."""
     rows, columns, channels = pixels.shape
     try:
@@ -136,7 +135,7 @@ def _decode(file: Array, pixels: Array, reduction: int, *, strict: bool) -> str:
             # Asked for its full size, a tiny image would also fit a smaller scale.
             min_factor=2 if reduction > 1 else 16,
             buffer=pixels,
-            strict=strict,
+            strict=True,
         )
     except ValueError as error:
         return str(error)

@@ -61,11 +61,21 @@ def _append_tables(target: Array, data: Array, header: Indices) -> int:
 
 
 @subroutine
+def _append_scan_header(target: Array, size: int, data: Array, header: Indices) -> int:
+    """Some cameras write a wrong range of coefficients. libjpeg's warning about it would hide any damage."""
+    size = _append(target, size, data, header[h.SCAN], header[h.DATA])
+    if header[h.IS_SINGLE_SCAN]:
+        target[size - 3], target[size - 2], target[size - 1] = 0, 63, 0
+    return int(size)
+
+
+@subroutine
 def _whole(data: Array, header: Indices) -> Array:
     file = np.empty(header[h.DATA_END] + 2, np.uint8)
     size = _append(file, _append_tables(file, data, header), data, header[h.RESTARTS], header[h.RESTARTS_END])
     size = _append(file, size, data, header[h.FRAME], header[h.FRAME_END])
-    return file[: _append(file, size, data, header[h.SCAN], header[h.DATA_END] + 2)]
+    size = _append_scan_header(file, size, data, header)
+    return file[: _append(file, size, data, header[h.DATA], header[h.DATA_END] + 2)]
 
 
 @kernel
@@ -142,7 +152,7 @@ def _part(data: Array, header: Indices, job: Indices, tables: Any) -> tuple[Arra
     rows, columns = min(bottom * high, height) - top * high, min(right * wide, width) - left * wide
     frame = _append(head, _append_tables(head, data, header), _DC_TABLES, 0, len(_DC_TABLES))
     size = _append(head, frame, data, header[h.FRAME], header[h.FRAME_END])
-    size = _append(head, size, data, header[h.SCAN], header[h.DATA])
+    size = _append_scan_header(head, size, data, header)
     head[frame + 5], head[frame + 6], head[frame + 7], head[frame + 8] = rows >> 8, rows, columns >> 8, columns
     interval = h.word(data, header[h.RESTARTS] + 4) if header[h.RESTARTS_END] >= header[h.RESTARTS] + 6 else 0
     # How many coefficients to keep, in zigzag order. Resizing at least halves a reduced picture, and so removes
