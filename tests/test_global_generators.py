@@ -219,3 +219,13 @@ def test_small_inner_datasets_give_the_same_rows_in_bulk_as_in_streams():
     assert generators.states() == before and len(bulk) == 267
     with mock.patch.object(small, "is_small", lambda _: False):
         assert rows() == bulk
+
+
+def test_every_kind_of_numpy_draw_shows_and_is_undone():
+    np.random.seed(0)
+    # The second normal number is the spare of the first.
+    for draw in [np.random.rand, np.random.randn, np.random.randn, np.random.rand]:
+        with generators.borrowed() as before:
+            value = draw()
+            assert generators.moved(before, generators.states()) == {"numpy"}
+        assert draw() == value

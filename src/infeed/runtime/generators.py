@@ -1,5 +1,6 @@
 """The global random generators of `random`, NumPy and torch: reading, setting and seeding their states."""
 
+import ctypes
 import os
 import pickle
 import random
@@ -22,6 +23,9 @@ NAMES = ("random", "numpy", "torch")
 States = dict[str, Any]
 # torch's own seed is 64 random bits, so one below this came from `manual_seed`.
 _LARGEST_MANUAL_SEED = 1 << 48
+# NumPy's struct holds 624 words and a position. With any other layout, no kept state would ever match.
+_MT19937_BYTES = 4 * 625
+_LAST_NUMPY_STATE: dict[bytes, bytes] = {}
 
 
 class _Loans:
@@ -40,9 +44,25 @@ def _torch() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
 
 
+def _numpy_state() -> bytes:
+    """`get_state` takes 40 µs, so its answer is kept for as long as the generator's memory stays the same."""
+    bits = cast(Any, np.random).get_bit_generator()
+    memory = (
+        ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES) if type(bits) is np.random.MT19937 else b""
+    )
+    if (found := _LAST_NUMPY_STATE.get(memory)) is None:
+        found = pickle.dumps(state := np.random.get_state(legacy=False), 5)
+        _LAST_NUMPY_STATE.clear()
+        # A spare normal number lies elsewhere, and can be used up without a change to this memory.
+        if memory and not state["has_gauss"]:
+            inner = state["state"]
+            _LAST_NUMPY_STATE[inner["key"].tobytes() + np.intc(inner["pos"]).tobytes()] = found
+    return found
+
+
 def states() -> States:
     """Return the state of each generator whose library is loaded, in a form that compares with `==`."""
-    found: States = {"random": random.getstate(), "numpy": pickle.dumps(np.random.get_state(legacy=False), 5)}
+    found: States = {"random": random.getstate(), "numpy": _numpy_state()}
     if torch := _torch():
         found["torch"] = torch.get_state().numpy().tobytes()
     return found
