@@ -33,6 +33,12 @@ def _options():
         "--seconds", type=float, default=2.0, help="time each side of a workload at least this long"
     )
     parser.add_argument("--only", default="", help="run only the sides whose name contains this; saves nothing")
+    parser.add_argument(
+        "--sizes", nargs="+", choices=("tiny", "x10", "1MB"), help="sweep only these sizes; saves nothing"
+    )
+    parser.add_argument(
+        "--settle", type=float, default=0.5, help="seconds for each side of the sweep's close calls"
+    )
     parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir(), "infeed-benchmarks"))
     parser.add_argument("--save", type=Path, default=results.PATH, help="the JSON file to merge results into")
     options = parser.parse_args()
@@ -59,14 +65,15 @@ def _run(options):
             print(f"\n{name}\n{table(measured)}", flush=True)
             yield "measurements", {name: measured}
     if cases := sweep.chosen_cases(options.names):
-        sweep.show(swept := sweep.compare(cases, options.data, options.seed, options.only))
+        swept = sweep.compare(cases, options.data, options.seed, options.only, options.sizes, options.settle)
+        sweep.show(swept)
         yield "sweep", swept
 
 
 def main() -> None:
     options = _options()
     for section, entries in _run(options):
-        if not options.only:
+        if not (options.only or options.sizes):
             results.merge(options.save, section, entries)
 
 

@@ -41,6 +41,9 @@ CASES = (
     | _cases("shuffle shuffle-full take skip repeat shard enumerate prefetch", "order")
     | _cases("flat_map interleave interleave-unordered zip concatenate sample_from_datasets", "joins")
     | _cases("cache cache-file", "joins", fewer=5, fills_cache=True)
+    | _cases("window group_by_window ragged_batch batch_by_size split choose_from_datasets", "groups")
+    | _cases("scan rejection_resample FixedLengthRecordDataset", "others")
+    | _cases("unique counter random", "others", sizes=("tiny", "x10"))
 )
 PARTS = list(dict.fromkeys(case.part for case in CASES.values()))
 # Each inner dataset of `flat_map` and `interleave` has a batch of rows.

@@ -1,6 +1,7 @@
 """Runs the sweep's libraries in turn, and compares them."""
 
 import importlib.util
+import json
 from typing import NamedTuple
 
 from benchmarks.runner import library, run_module
@@ -15,6 +16,8 @@ _LIBRARIES = {
     "SPDL": ("with_spdl", "spdl"),
 }
 INTERFACES = ("infeed", "infeed: MultiDeviceIterator", "infeed: distribute")
+# Each side is first timed this long. That cannot settle ratios in this range.
+_FIRST_SECONDS, _CLOSE = 0.1, (0.5, 1.3)
 
 
 def chosen_cases(names):
@@ -23,22 +26,34 @@ def chosen_cases(names):
     ]
 
 
-def compare(names, root, seed, only=""):
-    """For each case and size, the rate of each side."""
+def _rates(sizes, root, seed, only, seconds):
     runs = [
-        run_module("sweep.timing", module, root, seed, *names)
+        run_module("sweep.timing", module, json.dumps(sizes), root, seed, seconds)
         for name, (module, package) in _LIBRARIES.items()
         if only in name and importlib.util.find_spec(package)
     ]
-    results = {name: {"sizes": {}} for name in names}
-    for name in names:
-        for size in ("check", *CASES[name].sizes):
+    results = {name: {"sizes": {}} for name in sizes}
+    for name in sizes:
+        for size in sizes[name]:
             sides = {side: result for run in runs for side, result in run.get(name, {}).get(size, {}).items()}
             delivered = {side: result["rows"] for side, result in sides.items() if result["rows"] is not None}
             if len(set(delivered.values())) > 1:
                 raise RuntimeError(f"{name}, {size}: the sides delivered different rows: {delivered}")
             if size != "check":
                 results[name]["sizes"][size] = {side: round(sides[side]["rate"]) for side in sides}
+    return results
+
+
+def compare(names, root, seed, only="", sizes=None, settle_seconds=0.0):
+    """For each case and size, the rate of each side. Close calls are timed again, for `settle_seconds`."""
+    chosen = {name: ["check", *(s for s in CASES[name].sizes if not sizes or s in sizes)] for name in names}
+    results, close = _rates(chosen, root, seed, only, _FIRST_SECONDS), {}
+    for line in ranked(results):
+        if line.peer and _CLOSE[0] < min(line.ratios) < _CLOSE[1]:
+            close.setdefault(line.case, []).append(line.size)
+    if close and settle_seconds:
+        for name, entry in _rates(close, root, seed, only, settle_seconds).items():
+            results[name]["sizes"] |= entry["sizes"]
     return results
 
 

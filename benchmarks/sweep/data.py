@@ -62,6 +62,10 @@ class Data:
         return np.tile(self.pool, (self.rows // len(self.pool), 1))
 
     @cached_property
+    def numbers(self):
+        return np.random.default_rng(self.seed).integers(0, self.rows, self.rows)
+
+    @cached_property
     def ragged_pool(self):
         return list(map(self._shortened, self.pool))
 
@@ -130,6 +134,9 @@ class Data:
     def _write_text(self, path, count):
         path.write_text("".join(f"{text}\n" for text in self.texts[:count]))
 
+    def _write_fixed(self, path, count):
+        path.write_bytes(self.array[:count].tobytes())
+
     def _write_csv(self, path, count):
         path.write_text("id,text\n" + "".join(f"{n},x{text}\n" for n, text in enumerate(self.texts[:count])))
 
@@ -162,6 +169,14 @@ def plus_one(row):
 
 def noisy(row, rng):
     return row + rng.integers(10, dtype=np.int32)
+
+
+def running_sum(total, row):
+    return total + row[0] % 2, row
+
+
+def parity(row):
+    return row[0] % 2
 
 
 def is_even(row):

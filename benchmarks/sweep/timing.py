@@ -11,13 +11,15 @@ from time import perf_counter
 
 from benchmarks.sweep.cases import CASES
 
-BOX_SECONDS, _LEAST_BATCHES = 0.1, 8
+_LEAST_BATCHES = 8
 
 
 def _length(batch):
     if isinstance(batch, dict):
         return _length(next(iter(batch.values()))) if "__key__" not in batch else len(batch["__key__"])
-    return _length(batch[0]) if isinstance(batch, tuple) else len(batch)
+    if isinstance(batch, tuple):
+        return _length(batch[0])
+    return len(batch) if hasattr(batch, "__len__") else batch.shape[0]
 
 
 def timed_epoch(epoch, seconds, least_batches=_LEAST_BATCHES):
@@ -32,26 +34,28 @@ def timed_epoch(epoch, seconds, least_batches=_LEAST_BATCHES):
     return rows / (perf_counter() - start), rows
 
 
-def measure(epoch, case):
-    _, rows = timed_epoch(epoch, float("inf") if case.fills_cache else BOX_SECONDS / 4, least_batches=1)
-    rates, deadline = [], perf_counter() + BOX_SECONDS
+def measure(epoch, case, seconds):
+    _, rows = timed_epoch(epoch, float("inf") if case.fills_cache else seconds / 4, least_batches=1)
+    rates, deadline = [], perf_counter() + seconds
     while perf_counter() < deadline:
-        rate, counted = timed_epoch(epoch, BOX_SECONDS)
+        rate, counted = timed_epoch(epoch, seconds)
         rates.append(rate)
         rows = counted or rows
     return {"rate": statistics.median(rates), "rows": rows}
 
 
-def sweep(module, names, root, seed):
+def sweep(module, sizes, root, seed, seconds):
+    """`sizes` has the sizes to run, by case."""
     library, results = importlib.import_module(f"benchmarks.sweep.{module}"), {}
     gc.freeze()
     shared = {}
-    for name in names:
+    for name in sizes:
         case = CASES[name]
-        for size in ("check", *case.sizes):
+        for size in sizes[name]:
             data = shared.setdefault(case.shape(size), case.data(size, root, seed))
             for side, epoch in library.sides(name, data):
-                result = {"rows": sum(map(_length, epoch()))} if size == "check" else measure(epoch, case)
+                is_timed = size != "check"
+                result = measure(epoch, case, seconds) if is_timed else {"rows": sum(map(_length, epoch()))}
                 results.setdefault(name, {}).setdefault(size, {})[side] = result
         gc.collect()
     return results
@@ -59,4 +63,5 @@ def sweep(module, names, root, seed):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as tempfile.tempdir:
-        print(json.dumps(sweep(sys.argv[1], sys.argv[4:], Path(sys.argv[2]), int(sys.argv[3]))))
+        module, sizes, root, seed, seconds = sys.argv[1:]
+        print(json.dumps(sweep(module, json.loads(sizes), Path(root), int(seed), float(seconds))))

@@ -7,7 +7,7 @@ import numpy as np
 
 import infeed
 from benchmarks.sweep.cases import CYCLE
-from benchmarks.sweep.data import IMAGE_SIDE, is_even, is_positive, noisy, plus_one
+from benchmarks.sweep.data import IMAGE_SIDE, is_even, is_positive, noisy, parity, plus_one, running_sum
 from infeed import AUTOTUNE, Dataset
 
 slices = Dataset.from_tensor_slices
@@ -73,8 +73,23 @@ ROWS = {
     "sample_from_datasets": lambda d: Dataset.sample_from_datasets([_rows(d), _rows(d)], seed=0),
     "cache": lambda d: _rows(d).map(plus_one).cache(),
     "cache-file": lambda d: _rows(d).map(plus_one).cache(f"{tempfile.mkdtemp()}/cache"),
+    "choose_from_datasets": lambda d: Dataset.choose_from_datasets([_rows(d)] * 2, slices(d.numbers % 2)),
+    "scan": lambda d: _rows(d).scan(np.int32(0), running_sum),
+    # Each side drops other rows, so all take the same number.
+    "rejection_resample": lambda d: (
+        _rows(d).repeat().rejection_resample(parity, [0.4, 0.6], seed=0).take(d.rows // 2)
+    ),
+    "unique": lambda d: slices(d.numbers).unique(),
+    "counter": lambda d: Dataset.counter().take(d.rows),
+    "random": lambda d: Dataset.random(0).take(d.rows),
+    "split": lambda d: _rows(d).split([0.75, 0.25])[0],
+    "FixedLengthRecordDataset": lambda d: infeed.FixedLengthRecordDataset(d.paths("fixed"), 4 * d.width),
 }
 BATCHES = {
+    "window": lambda d: _rows(d).window(d.batch).flat_map(lambda rows: rows.batch(d.batch)),
+    "group_by_window": lambda d: _rows(d).group_by_window(parity, lambda _, rows: rows.batch(d.batch), d.batch),
+    "ragged_batch": lambda d: slices(d.ragged).ragged_batch(d.batch),
+    "batch_by_size": lambda d: slices(d.ragged).batch_by_size(d.batch * d.width, len, seed=0),
     "batch-collate": lambda d: _rows(d).batch(d.batch, collate_fn=np.stack),
     "padded_batch": lambda d: slices(d.ragged).padded_batch(d.batch),
     "bucket_by_sequence_length": lambda d: slices(d.ragged).bucket_by_sequence_length(

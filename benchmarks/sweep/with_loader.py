@@ -76,6 +76,7 @@ CASES = {
     "batch-collate": lambda d: (d.array, {"collate_fn": np.stack}),
     "padded_batch": lambda d: (d.ragged, {"collate_fn": _padded}),
     "shuffle-full": lambda d: (d.array, _STACK | {"shuffle": True}),
+    "split": lambda d: (data.random_split(d.array, [0.75, 0.25])[0], _STACK),
     "concatenate": lambda d: (data.ConcatDataset([d.array, d.array]), _STACK),
 }
 _ONE_PROCESS = {"from_generator", "from_iterable", "map-stateful"}

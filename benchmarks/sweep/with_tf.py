@@ -2,10 +2,11 @@
 
 import tempfile
 
+import numpy as np
 import tensorflow as tf
 
 from benchmarks.sweep.cases import CYCLE
-from benchmarks.sweep.data import IMAGE_SIDE, is_even, is_positive, plus_one
+from benchmarks.sweep.data import IMAGE_SIDE, is_even, is_positive, parity, plus_one, running_sum
 
 AUTOTUNE, Dataset, slices = tf.data.AUTOTUNE, tf.data.Dataset, tf.data.Dataset.from_tensor_slices
 READ_BUFFER = 1 << 20
@@ -55,6 +56,10 @@ def _images(d):
     return slices(d.jpegs).map(decoded, AUTOTUNE)
 
 
+def _key(row):
+    return tf.cast(parity(row), tf.int64)
+
+
 def _noisy(row):
     return row + tf.random.uniform((), 0, 10, tf.int32)
 
@@ -94,8 +99,23 @@ ROWS = {
     "sample_from_datasets": lambda d: Dataset.sample_from_datasets([_rows(d), _rows(d)], seed=0),
     "cache": lambda d: _rows(d).map(plus_one).cache(),
     "cache-file": lambda d: _rows(d).map(plus_one).cache(f"{tempfile.mkdtemp()}/cache"),
+    "choose_from_datasets": lambda d: Dataset.choose_from_datasets([_rows(d)] * 2, slices(d.numbers % 2)),
+    "scan": lambda d: _rows(d).scan(np.int32(0), running_sum),
+    # Each side drops other rows, so all take the same number.
+    "rejection_resample": lambda d: (
+        _rows(d).repeat().rejection_resample(parity, [0.4, 0.6], seed=0).take(d.rows // 2)
+    ),
+    "unique": lambda d: slices(d.numbers).unique(),
+    "counter": lambda d: Dataset.counter().take(d.rows),
+    "random": lambda d: Dataset.random(0).take(d.rows),
+    "FixedLengthRecordDataset": lambda d: tf.data.FixedLengthRecordDataset(
+        d.paths("fixed"), 4 * d.width, buffer_size=READ_BUFFER
+    ),
 }
 BATCHES = {
+    "window": lambda d: _rows(d).window(d.batch).flat_map(lambda rows: rows.batch(d.batch)),
+    "group_by_window": lambda d: _rows(d).group_by_window(_key, lambda _, rows: rows.batch(d.batch), d.batch),
+    "ragged_batch": lambda d: _ragged(d).ragged_batch(d.batch),
     "TfdsDataset": lambda d: _parsed(_records(d), d),
     "map-batched": lambda d: _rows(d).batch(d.batch).map(plus_one),
     "parse_example": lambda d: _parsed(slices(d.examples), d),
