@@ -43,12 +43,14 @@ class Capture:
     unknown class is not copied, and is noted in `objects`, if that is a list.
     """
 
-    __slots__ = ("numpy", "objects", "room")
+    __slots__ = ("numpy", "objects", "room", "unshared")
 
     def __init__(
         self, numpy: bool, room: Callable[[Array], Array] | None = new_like, objects: list[Any] | None = None
     ) -> None:
         self.numpy, self.room, self.objects = numpy, room, objects
+        # The ids of the next value's arrays that need no copy.
+        self.unshared: Container[int] = ()
 
     def take(self, value: Any) -> Any:
         kind, take = type(value), self.take
@@ -123,7 +125,7 @@ class Capture:
             return array.astype(object)
         if not array.dtype.isnative:
             return array.astype(array.dtype.newbyteorder("="), order="C")
-        if self.room is None:
+        if self.room is None or id(array) in self.unshared:
             return array
         if array.dtype.hasobject or array.nbytes < LARGE_ROW_BYTES:
             return array.copy()

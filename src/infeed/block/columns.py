@@ -22,7 +22,7 @@ from infeed.block.arrays import (
     starts_of,
 )
 from infeed.block.copying import copy_of
-from infeed.block.memory import HOST, Memory
+from infeed.block.memory import HOST, MALLOC_REUSES_BYTES, Memory
 
 # From this size on, a Python step for a row costs less than one more copy of it.
 LARGE_ROW_BYTES = 1 << 15
@@ -164,12 +164,14 @@ class Ragged:
         """The same rows, to be copied by whoever wants to write to them."""
         return Ragged(self.dtype, self.addresses, self.shapes, self.owners, is_bytes=self.is_bytes)
 
-    def each_copy(self) -> Iterator[Any]:
-        """The rows, each copied when it is asked for."""
+    def each_copy(self, pooled: bool = True) -> Iterator[Any]:
+        """The rows, each copied when it is asked for. A row that is soon dropped is quicker not `pooled`."""
         for address, shape in zip(self.addresses.tolist(), self.shapes.tolist(), strict=True):
             data = bytes_at(address, math.prod(shape) * self.dtype.itemsize)
             if self.is_bytes:
                 yield data.tobytes()
+            elif not pooled and len(data) < MALLOC_REUSES_BYTES:
+                yield data.view(self.dtype).reshape(shape).copy()
             else:
                 row = HOST.empty(len(data))
                 row[:] = data
@@ -277,7 +279,7 @@ def is_large(column: Column) -> bool:
 def each_row(column: Column) -> Iterable[Any]:
     """As `rows`, for one pass. A large borrowed row is copied late, so that it is still in the cache."""
     if isinstance(column, Ragged) and column.flat is None and is_large(column):
-        return column.each_copy()
+        return column.each_copy(pooled=False)
     return column.rows()
 
 

@@ -108,7 +108,8 @@ class _Pool:
 
 # glibc hands freed memory back to the system, to be faulted in again, until it has seen a large block freed.
 # That would make every index array several times as dear.
-np.empty(1 << 21, np.uint8)
+MALLOC_REUSES_BYTES = 1 << 21
+np.empty(MALLOC_REUSES_BYTES, np.uint8)
 
 _POOL = _Pool()
 HOST = Memory()

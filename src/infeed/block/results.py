@@ -12,6 +12,7 @@ from infeed.block.block import Block
 from infeed.block.capturing import IMMUTABLE, Capture, is_small_array, new_like, with_own_objects
 from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Objects, Ragged
 from infeed.block.memory import HOST
+from infeed.block.ownership import unshared_arrays
 from infeed.block.row_errors import RowError
 from infeed.block.structure import LEAF
 
@@ -65,6 +66,8 @@ class Results:
         self._capture = Capture(False, objects=self._objects)
         self._take, self._stage, self._from_list = take or self._capture.take, stage, from_list
         self._captures, self._given = take is None, given
+        # Whether to look for arrays that need no copy. It stops at the first value that has none.
+        self._adopts = self._captures
         self.rows: list[Any] = []
         # While all the values are small arrays like this one, only their bytes are kept: that is far quicker.
         self._like: Array | None = None
@@ -87,6 +90,7 @@ class Results:
         if self._captures and rows <= room.rows and rows * LARGE_ROW_BYTES <= room.nbytes:
             buffers, take = _BatchBuffers(rows, room.nbytes), self._take
             self._capture.room, self._take = buffers.room, partial(buffers.take_row, take)
+            self._adopts = False
 
     def extend(self, values: Iterator[Any], deadline: float) -> bool:
         """Take values until the deadline, and say whether they ended first. Their exception passes through."""
@@ -98,6 +102,11 @@ class Results:
         append, take, from_list, now = self.rows.append, self._take, self._from_list, perf_counter
         ready, objects = IMMUTABLE if self._captures else (), self._objects
         for value in values:
+            if self._adopts:
+                held = [value]
+                del value
+                self._capture.unshared = unshared = unshared_arrays(held)
+                value, self._adopts = held.pop(), bool(unshared)
             try:
                 if type(value) is list and from_list:
                     value = from_list(value)

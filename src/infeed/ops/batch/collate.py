@@ -12,7 +12,7 @@ import numpy as np
 
 from infeed.block.arrays import Indices, starts_of
 from infeed.block.block import Block
-from infeed.block.columns import Column, Dense, Objects, Ragged
+from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Objects, Ragged, is_cheap_to_share
 from infeed.block.origins import BATCH, SUB
 from infeed.block.results import BatchCapacity
 from infeed.block.spec import Shape, Signature, Spec, TensorSpec, batched_spec, shape_of
@@ -231,6 +231,28 @@ def _per_leaf(structure: Structure, given: Any, argument: str) -> list[Any]:
     ]
 
 
+class _BorrowedGroup:
+    """Large rows that are copied only as their function is called, so that they are still in the cache."""
+
+    def __init__(self, rows: Block) -> None:
+        self.rows = rows
+
+    def __deepcopy__(self, _: object) -> "_BorrowedGroup":
+        return self
+
+
+def _groups(rows: Block, sizes: Indices) -> list[Any]:
+    if rows.nbytes >= LARGE_ROW_BYTES * len(rows) and all(map(is_cheap_to_share, rows.columns)):
+        spans = pairwise([0, *sizes.cumsum().tolist()])
+        return [_BorrowedGroup(rows.slice(*span)) for span in spans]
+    values = iter(rows.each_row())
+    return [list(islice(values, size)) for size in sizes.tolist()]
+
+
+def _call_on_group(function: Callable[[list[Any]], Any], group: Any) -> Any:
+    return function(list(group.rows.shared().each_row()) if type(group) is _BorrowedGroup else group)
+
+
 @dataclass(frozen=True, eq=False)
 class ByFunction(Stack):
     function: Callable[[list[Any]], Any]
@@ -247,13 +269,12 @@ class ByFunction(Stack):
 
     def __call__(self, context: Context, rows: Block, sizes: Indices) -> Block:
         assert context.scope is not None
-        values, origins = iter(rows.each_row()), batch_origins(rows, sizes)
-        groups = Block(OBJECT_LEAF, [Objects([list(islice(values, size)) for size in sizes.tolist()])], origins)
+        groups = Block(OBJECT_LEAF, [Objects(_groups(rows, sizes))], batch_origins(rows, sizes))
         runner = context.scope.hold(self, partial(self._runner, context))
         return Block.join([task.block for task in in_turn(runner, (Task(each) for each in [groups]))])
 
     def _runner(self, context: Context) -> ChainRunner:
         stage = context.metrics.name
-        step = EachRow(self.function, self.signature, stage, BatchCapacity())
+        step = EachRow(partial(_call_on_group, self.function), self.signature, stage, BatchCapacity())
         seeded = Seeded(step, Draws.of(context, self.draw_number), not context.nested)
         return ChainRunner(context, Chain([seeded], [stage]))

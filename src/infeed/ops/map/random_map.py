@@ -41,11 +41,11 @@ def row_generators(key: int, block: Block) -> Iterator[np.random.Generator]:
 
     seeds: Any = RowSeeds()
     bits = np.random.Philox(seeds)
-    generator, state = np.random.Generator(bits), bits.state
-    seeds.key = state["state"]["key"]
-    words = seeds.key.view(np.int64)
-    words[0] = key
-    for words[1] in block.origins[:, KEY].tolist():
+    generator = np.random.Generator(bits)
+    seeds.key = words = [key % 2**64, 0]
+    # NumPy reads a state's items one by one, which is several times as fast from lists.
+    state: Any = {**bits.state, "state": {"counter": [0] * 4, "key": words}, "buffer": [0] * 4}
+    for words[1] in block.origins[:, KEY].view(np.uint64).tolist():
         bits.state, seeds.spawned = state, 0
         yield generator
 

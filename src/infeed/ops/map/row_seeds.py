@@ -8,10 +8,10 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 
 class RowSeeds(ISpawnableSeedSequence):
     def __init__(self) -> None:
-        self.key, self.spawned = np.zeros(2, np.uint64), 0
+        self.key, self.spawned = [0, 0], 0
 
     def _sequence(self) -> np.random.SeedSequence:
-        return np.random.SeedSequence(self.key.tolist(), n_children_spawned=self.spawned)
+        return np.random.SeedSequence(self.key, n_children_spawned=self.spawned)
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
         return self._sequence().generate_state(n_words, dtype)
