@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
-from time import perf_counter, thread_time
+from time import perf_counter
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -34,8 +34,8 @@ if TYPE_CHECKING:
 
 # The keys that lead from an element to a leaf.
 Path = tuple[Any, ...]
-# A task is late after this many times the time that a block should take, and then gets as much CPU time.
-_PATIENCE = 5
+# A task gives up its other rows after this many times the time that a block should take.
+_PATIENCE = 20
 # Only where they differ from these do arguments go into a state, since the first release had none of them.
 _LATER_DEFAULTS = {"short_side": None, "augment": (), "normalize": None, "dtype": None, "channels_first": False}
 
@@ -182,10 +182,10 @@ def _values(column: Column) -> Sequence[Any]:
 def _call_each(function: Callable[..., Any], arguments: Iterable[tuple[Any, ...]], stage: str) -> list[Any]:
     """A result or a `RowError` for as many rows as time allows, and at least one.
 
-    Waiting for the GIL or a core never ends a task: shorter ones would hold the GIL more.
+    Unlike `call_each`, it leaves tasks to be sized by CPU time. On a busy host they would otherwise shrink, and
+    so hold the GIL more.
     """
-    results, seconds = [], _PATIENCE * sizing.BLOCK_SECONDS
-    deadline, cpu_deadline = perf_counter() + seconds, 0.0
+    results, deadline = [], perf_counter() + _PATIENCE * sizing.BLOCK_SECONDS
     for each in arguments:
         try:
             results.append(function(*each))
@@ -193,10 +193,7 @@ def _call_each(function: Callable[..., Any], arguments: Iterable[tuple[Any, ...]
             results.append(
                 RowError(error, stage, internal=type(error) in (DataLossError, ValueError, TypeError))
             )
-        # Asking for the CPU time invites the scheduler to switch, so only a late task does.
-        if perf_counter() > deadline and thread_time() > (
-            cpu_deadline := cpu_deadline or thread_time() + seconds
-        ):
+        if perf_counter() > deadline:
             break
     return results
 
