@@ -1,7 +1,8 @@
 """A function gets what the one before it returned, until a built-in operator batches it."""
 
+import io
 from collections import OrderedDict, UserDict, deque
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -209,3 +210,14 @@ def test_a_sequence_whose_length_has_changed_is_refused():
     pool.append("c")
     with pytest.raises(ValueError, match=r"length was 2 .* is now 3"):
         list(dataset)
+
+
+@pytest.mark.parametrize("mapping", [UserDict, MappingProxyType])
+def test_rows_that_are_mappings_can_be_decoded_and_encoded(mapping):
+    file = io.BytesIO()
+    pytest.importorskip("PIL.Image").new("RGB", (9, 9), "red").save(file, "PNG")
+    rows = Dataset.range(3).map(lambda n: mapping({"image": file.getvalue(), "label": n}))
+    (batch,) = rows.decode_image("image").batch(3)
+    assert (batch["image"] == [255, 0, 0]).all() and batch["label"].tolist() == [0, 1, 2]
+    parsed = rows.map(infeed.encode_example).parse_example({"label": infeed.FixedLenFeature((), "int64")})
+    assert [row["label"] for row in parsed] == [0, 1, 2]
