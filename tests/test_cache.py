@@ -322,6 +322,13 @@ def test_speed_settings_and_a_version_keep_the_cache(tmp_path):
         assert lists(rows.cache(tmp_path / "b", version=version)) == expected
 
 
+def test_hints_do_not_change_the_file_of_a_version(tmp_path):
+    one = Dataset.range(2)
+    for first in (one.concatenate(one), one.concatenate(one, name="two"), one.concatenate(one).prefetch(1)):
+        assert lists(first.concatenate(one).cache(tmp_path / "a", version="1")) == [0, 1] * 3
+    assert len(files_in(tmp_path)) == 1
+
+
 def test_an_earlier_epoch_does_not_change_the_files_name(tmp_path, texts):
     lines = infeed.TextLineDataset(texts)
     assert list(lines.cache(tmp_path / "cache" / "rows")) == list(lines.cache(tmp_path / "cache" / "rows"))

@@ -6,7 +6,8 @@ from functools import partial
 
 import pytest
 import ranks
-from released.pipelines import CACHED, CALLS, CASES, HERE, Case, cached
+from helpers import lists
+from released.pipelines import CACHED, CALLS, CASES, HERE, HINTED_CONCATENATES, Case, cached
 from released.reading import assert_starts_alike, assert_states_go_on, copy_lines, on_ranks, recordings
 
 ALONE = [name for name, case in CASES.items() if any("ranks" not in reader for reader in case.readers)]
@@ -67,3 +68,11 @@ def test_states_go_on_without_their_cache_file(name_of_cache, tmp_path):
     case = Case(lambda: cached(name_of_cache, next(folders)))
     for reader, runs in recorded("caches", name_of_cache):
         assert_states_go_on(case, reader, runs)
+
+
+@pytest.mark.parametrize("name", ["equal seeds", *(f"concatenate {name}" for name in HINTED_CONCATENATES)])
+def test_states_do_not_read_a_file_that_has_other_draws(name, tmp_path):
+    rows = lists(cached(name, tmp_path))
+    for reader, runs in recorded("caches", name):
+        assert_states_go_on(Case(partial(cached, name, tmp_path)), reader, runs)
+    assert lists(cached(name, tmp_path)) == rows

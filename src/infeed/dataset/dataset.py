@@ -1172,13 +1172,13 @@ class Dataset:
             return self._then(Cache, name=name)
         if is_url(path):
             raise ValueError("a cache needs a local path, or a mounted one, not a URL")
-        from infeed.dataset.fingerprint import fingerprint
+        from infeed.dataset.fingerprint import fingerprints
 
         # The file outlives this process, so unseeded operators must give the same rows in the next.
         self.pipeline.adopt(self.pipeline.fixed_seeds()[: -len(NAMES)])
         path = os.path.expanduser(path)
         prefix = os.path.abspath(os.path.join(path, "cache") if path.endswith(os.sep) else path)
-        return self._then(Cache, location=(prefix, fingerprint(self.plan, version)), filename=path, name=name)
+        return self._then(Cache, location=(prefix, fingerprints(self.plan, version)), filename=path, name=name)
 
     def parse_example(
         self,

@@ -26,7 +26,7 @@ from infeed.execution.pipeline import Pipeline
 from infeed.formats.images.folder import ImageFiles
 from infeed.ops.encoding import bytes_of
 from infeed.ops.sources.tensor_slices import TensorSlices
-from infeed.plan.node import File, Node
+from infeed.plan.node import STATE_VERSION, File, Node
 from infeed.plan.retained import AutoSeed
 from infeed.planner.analysis import analyse
 from infeed.planner.describe import signature
@@ -51,14 +51,21 @@ _LOADS = frozenset({"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"})
 _HASHED_BYTES = 1 << 24
 
 
-def fingerprint(plan: Node, version: str | None) -> str:
-    """With a `version`, that stands for the functions and the data in memory."""
+def fingerprints(plan: Node, version: str | None) -> tuple[str, str]:
+    """Return the digests of the rows that the plan gives by today's rules, and by those of state format 1.
+
+    A `version` stands for the functions and the data in memory.
+    """
     if version is not None:
-        # Files that are stored under this digest go by the rules of format 1.
-        named = analyse(plan, 1).plan
-        return _Digests().of([version, signature(named), [node.files for node in named.walk()]]).hex()
+        new, old = analyse(plan).plan, analyse(plan, 1).plan
+        files = [node.files for node in new.walk() if not node.is_passthrough]
+        return (
+            _Digests().of([STATE_VERSION, version, signature(new), files]).hex(),
+            _Digests().of([version, signature(old), [node.files for node in old.walk()]]).hex(),
+        )
     try:
-        return _Digests().of(plan).hex()
+        digest = _Digests().of(plan).hex()
+        return f"{STATE_VERSION}:{digest}", digest
     except RecursionError:
         raise ValueError(
             "what the pipeline's functions hold nests too deeply to compare: pass version="

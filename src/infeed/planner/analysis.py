@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from infeed.ops.cache.node import Cache
 from infeed.ops.combine.concatenate import Concatenate
 from infeed.ops.interleave.inner import Outer
 from infeed.ops.select.counting import Skip
@@ -36,7 +37,7 @@ def analyse(written: Node, version: int = STATE_VERSION, outer: Outer | None = N
             numbers["draw_number"] = next(callers)
         return node.replace(**numbers) if numbers else node
 
-    plan = rebuilt(written, numbered, _flattened if version > 1 else _flattened_in_format_1)
+    plan = rebuilt(written, numbered, _flattened if version > 1 else _in_format_1)
     if version == 1:
         return Analysis(plan, version)
     if len(nodes := plan.walk()) > MAX_DEPTH // 3:
@@ -64,7 +65,9 @@ def _flattened(node: Node, nested: bool = False) -> Node:
     return node.over(*inputs)
 
 
-def _flattened_in_format_1(node: Node) -> Node:
+def _in_format_1(node: Node) -> Node:
+    if isinstance(node, Cache):
+        return node.replace(in_format_1=True)
     later: list[Node] = []
     first = node
     while isinstance(first, Concatenate) and first.name == node.name:

@@ -10,7 +10,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from infeed.block.block import Block
@@ -26,20 +26,24 @@ _LOGGER = logging.getLogger("infeed")
 
 
 class DiskStore:
-    """Keeps caches in files. `fingerprint` stands for the plan, its functions and its data."""
+    """Keeps caches in files. A fingerprint stands for the plan, its functions and its data.
 
-    def __init__(self, prefix: str, fingerprint: str) -> None:
-        self._prefix, self._fingerprint = prefix, fingerprint
+    It reads the file of the first of the `fingerprints` that has one, and writes only the very first's.
+    """
+
+    def __init__(self, prefix: str, fingerprints: Sequence[str]) -> None:
+        self._prefix, self._fingerprints = prefix, fingerprints
         self._latest: CacheFile | None = None
         # Once the disk has been full, no later pass fills it again.
         self.has_room = True
 
-    def _path(self, variant: Variant) -> str:
-        digest = hashlib.sha256(json.dumps([VERSION, self._fingerprint, variant]).encode()).hexdigest()
-        return f"{self._prefix}.{digest[:_DIGEST_LENGTH]}{_SUFFIX}"
+    def _paths(self, variant: Variant) -> list[str]:
+        digests = [hashlib.sha256(json.dumps([VERSION, each, variant]).encode()) for each in self._fingerprints]
+        return [f"{self._prefix}.{digest.hexdigest()[:_DIGEST_LENGTH]}{_SUFFIX}" for digest in digests]
 
     def find(self, variant: Variant) -> Contents | None:
-        path, latest = self._path(variant), self._latest
+        paths, latest = self._paths(variant), self._latest
+        path = next(filter(os.path.exists, paths), paths[0])
         try:
             if latest is None or (latest.path, latest.identity) != (path, identity(os.stat(path))):
                 self._latest = latest = CacheFile(path)
@@ -49,7 +53,7 @@ class DiskStore:
 
     def writer(self, variant: Variant) -> Writer:
         pattern = f"{glob.escape(self._prefix)}.{'[0-9a-f]' * _DIGEST_LENGTH}{_SUFFIX}"
-        path = self._path(variant)
+        path = self._paths(variant)[0]
         remove_abandoned(pattern)
         if self.has_room and (others := set(glob.glob(pattern)) - {path}):
             _LOGGER.warning(

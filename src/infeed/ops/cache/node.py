@@ -8,7 +8,7 @@ such a pass does not line up with a complete cache.
 
 from contextlib import ExitStack, closing
 from dataclasses import field
-from functools import cache, partial
+from functools import cache
 from typing import Any, ClassVar
 
 from infeed.block.arrays import Indices
@@ -31,8 +31,10 @@ class Cache(Operator):
     depth_weight = 2
 
     filename: str | None = None
-    # The file's name up to its digest, and a digest of the plan, its functions and its data.
-    location: tuple[str, str] | None = None
+    # The file's name up to its digest, and the fingerprints of `DiskStore`: today's, then that of format 1.
+    location: tuple[str, tuple[str, str]] | None = None
+    # Set by the analysis: the input follows the rules of state format 1, whose rows must be kept apart.
+    in_format_1: ClassVar[bool] = False
     key: Key = field(default_factory=Key)
     # The seeds of the input's unseeded operators, and their values when a cache on disk was made.
     seeds: tuple[AutoSeed, ...] = ()
@@ -61,11 +63,13 @@ class Cache(Operator):
 
     @property
     def store(self) -> Store:
+        stores: dict[bool, Store] = retained(self.key, dict)
         if self.location is None:
-            return retained(self.key, MemoryStore)
+            return stores.setdefault(self.in_format_1, MemoryStore())
         from infeed.ops.cache.disk import DiskStore
 
-        return retained(self.key, partial(DiskStore, *self.location))
+        prefix, fingerprints = self.location
+        return stores.setdefault(self.in_format_1, DiskStore(prefix, fingerprints[self.in_format_1 :]))
 
     def _variant(self, context: Context) -> Variant:
         seeds = tuple(map(context.seed, self.seeds))
