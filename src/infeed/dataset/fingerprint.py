@@ -24,6 +24,7 @@ from infeed.block.capturing import as_array
 from infeed.block.columns import Dense, Objects, Ragged
 from infeed.execution.pipeline import Pipeline
 from infeed.formats.images.folder import ImageFiles
+from infeed.ops.cache.store import Fingerprints
 from infeed.ops.encoding import bytes_of
 from infeed.ops.sources.tensor_slices import TensorSlices
 from infeed.plan.node import STATE_VERSION, File, Node
@@ -51,21 +52,17 @@ _LOADS = frozenset({"LOAD_GLOBAL", "LOAD_DEREF", "LOAD_NAME"})
 _HASHED_BYTES = 1 << 24
 
 
-def fingerprints(plan: Node, version: str | None) -> tuple[str, str]:
-    """Return the digests of the rows that the plan gives by today's rules, and by those of state format 1.
-
-    A `version` stands for the functions and the data in memory.
-    """
+def fingerprints(plan: Node, version: str | None) -> Fingerprints:
+    """Return the digests that name a cache. A `version` stands for the functions and the data in memory."""
     if version is not None:
         new, old = analyse(plan).plan, analyse(plan, 1).plan
         files = [node.files for node in new.walk() if not node.is_passthrough]
-        return (
-            _Digests().of([STATE_VERSION, version, signature(new), files]).hex(),
-            _Digests().of([version, signature(old), [node.files for node in old.walk()]]).hex(),
-        )
+        released = _Digests().of([version, signature(old), [node.files for node in old.walk()]]).hex()
+        today = _Digests().of([STATE_VERSION, version, signature(new), files]).hex()
+        return Fingerprints((today, released), (released,))
     try:
         digest = _Digests().of(plan).hex()
-        return f"{STATE_VERSION}:{digest}", digest
+        return Fingerprints((digest,), (f"1:{digest}",))
     except RecursionError:
         raise ValueError(
             "what the pipeline's functions hold nests too deeply to compare: pass version="

@@ -15,7 +15,7 @@ from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.origins import KEY
 from infeed.block.positions import Positions, State
-from infeed.ops.cache.store import Contents, Filling, MemoryStore, Store, Variant
+from infeed.ops.cache.store import Contents, Filling, Fingerprints, MemoryStore, Store, Variant
 from infeed.ops.sharding.files import ShardFiles
 from infeed.plan.context import Context
 from infeed.plan.node import Fetch, Node, Operator, Properties
@@ -31,8 +31,8 @@ class Cache(Operator):
     depth_weight = 2
 
     filename: str | None = None
-    # The file's name up to its digest, and the fingerprints of `DiskStore`: today's, then that of format 1.
-    location: tuple[str, tuple[str, str]] | None = None
+    # The file's name up to its digest, and the digests of the plan, its functions and its data.
+    location: tuple[str, Fingerprints] | None = None
     # Set by the analysis: the input follows the rules of state format 1, whose rows must be kept apart.
     in_format_1: ClassVar[bool] = False
     key: Key = field(default_factory=Key)
@@ -68,8 +68,8 @@ class Cache(Operator):
             return stores.setdefault(self.in_format_1, MemoryStore())
         from infeed.ops.cache.disk import DiskStore
 
-        prefix, fingerprints = self.location
-        return stores.setdefault(self.in_format_1, DiskStore(prefix, fingerprints[self.in_format_1 :]))
+        prefix, (today, format_1) = self.location
+        return stores.setdefault(self.in_format_1, DiskStore(prefix, format_1 if self.in_format_1 else today))
 
     def _variant(self, context: Context) -> Variant:
         seeds = tuple(map(context.seed, self.seeds))

@@ -20,6 +20,13 @@ class Variant(NamedTuple):
     seeds: tuple[int, ...]
 
 
+class Fingerprints(NamedTuple):
+    """The digests that may name a cache's file, best first. State format 1 has other draws, so other files."""
+
+    today: tuple[str, ...]
+    format_1: tuple[str, ...]
+
+
 class Contents(Protocol):
     """A complete cache. Its rows came in chunks: chunk i is rows `edges[i]:edges[i + 1]`."""
 
