@@ -159,7 +159,7 @@ class Stacker:
         all_numpy = all(kind is np.ndarray or issubclass(kind, np.generic) for kind in kinds)
         if not self.padding and not all_numpy:
             # An empty list has become an empty array, which does not suit its list neighbours.
-            if any(issubclass(kind, list) for kind in kinds):
+            if len(kinds) > 1 and any(issubclass(kind, list) for kind in kinds):
                 values = [[] if getattr(value, "shape", None) == (0,) else value for value in values]
             return Objects([object_array(values)])
         if self.padding and (rank := max(getattr(value, "ndim", 0) for value in values)) > 1:

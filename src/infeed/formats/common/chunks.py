@@ -155,12 +155,20 @@ class ChunkedFile(UntypedFile):
             raise DataLossError(f"line {line} is longer than the limit of {decoding.LONGEST_LINE} bytes")
 
     def blocks(
-        self, context: Context, cut: Cut[_Found], parse: Callable[[Chunk, _Found], Rows], state: State
+        self,
+        context: Context,
+        cut: Cut[_Found],
+        parse: Callable[[Chunk, _Found], Rows],
+        state: State,
+        holds_gil: bool = False,
     ) -> Stream:
-        """Give the rows from `state` on. Long files are parsed on threads."""
+        """Give the rows from `state` on. Long files are parsed on threads, if anything can run beside that."""
         record, offset, line, passed = state
         # Each chunk costs the threads a dozen turns at the GIL. Its values may be several times its size.
         most = min((4 if context.siblings <= 4 else 1) * sizing.READ_BYTES, context.block_bytes // 3 + 1)
+        if holds_gil:
+            # The objects of a small chunk die young: in the processor's cache, and before a full collection.
+            most = min(most, max(sizing.READ_BYTES // 4, len(codecs.BOM_UTF32)))
         is_long = self.nbytes > sizing.READ_BYTES // 4
         at_hand = is_long and not (context.probing or is_url(self.file.path))
         chunks = self.chunks(cut, offset, line, most if at_hand else _FIRST_READ, most, self.stop)
@@ -168,7 +176,8 @@ class ChunkedFile(UntypedFile):
         def task(chunk: Chunk, found: _Found) -> tuple[Chunk, Rows]:
             return chunk, parse(chunk, found)
 
-        parsed = results_of(context, (partial(task, *each) for each in chunks), is_long)
+        threaded = is_long and (not holds_gil or compression_of(self.file.path, self.compression) != "")
+        parsed = results_of(context, (partial(task, *each) for each in chunks), threaded)
         try:
             for chunk, rows in parsed:
                 if rows.total > passed:

@@ -178,10 +178,13 @@ class JsonlFile(ChunkedFile, LineFile, OffsetFile):
     def is_plain(self) -> bool:
         return super().is_plain and not self._is_array()
 
-    def _parser(self, context: Context) -> Callable[[Any], Rows]:
+    def _arrow_options(self, context: Context) -> Any:
         _, wanted, is_mostly_text = self.types(context)
+        return None if is_mostly_text else parsing.arrow_options(wanted, bool(self.columns))
+
+    def _parser(self, context: Context, options: Any) -> Callable[[Any], Rows]:
+        wanted = self.types(context)[1]
         names = [field.name for field in wanted] if types.is_struct(wanted) else []
-        options = None if is_mostly_text else parsing.arrow_options(wanted, bool(self.columns))
         return partial(self._parsed, options, names, self._fillers(wanted))
 
     def _parsed(self, options: Any, names: Sequence[str], fills: Mapping[str, Any], lines: Any) -> Rows:
@@ -195,10 +198,11 @@ class JsonlFile(ChunkedFile, LineFile, OffsetFile):
         return Rows(len(objects) + len(problems), values, problems)
 
     def records(self, context: Context, state: State) -> Stream:
-        parse, state = self._parser(context), state or (0, 0, 1, 0)
+        options = self._arrow_options(context)
+        parse, state = self._parser(context, options), state or (0, 0, 1, 0)
         # Only the start of a file shows whether it is an array, and an array has no pieces.
         cut = _Cutter(self, (not self.start and self._is_array()) if state[1] else None)
-        yield from self.blocks(context, cut, lambda _, lines: parse(lines), state)
+        yield from self.blocks(context, cut, lambda _, lines: parse(lines), state, holds_gil=options is None)
 
     def scan(self) -> Iterator[Indices]:
         count = end = 0
@@ -213,7 +217,7 @@ class JsonlFile(ChunkedFile, LineFile, OffsetFile):
         yield np.array([end])
 
     def decoder(self, context: Context) -> Decode:
-        return partial(_decoded, self._parser(context))
+        return partial(_decoded, self._parser(context, self._arrow_options(context)))
 
     def _by_line(self, buffer: Any) -> tuple[list[dict[str, Any]], dict[int, tuple[int, str]]]:
         objects, problems = [], {}

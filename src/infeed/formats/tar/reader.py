@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ _MOST_KEYS_KEPT = 1 << 16
 _GZIP = b"\x1f\x8b"
 _DEREFERENCE = "`tar --dereference --hard-dereference`"
 _KEY = "__key__"
-# One match for each zero-ended name: its key and extension, or empty strings if it is part of no sample.
+# One match for each zero-ended name: its key and extension, or None if it is part of no sample.
 _NAME = re.compile(
     r"""(?:
         (?! __[^/\0]*__[/\0] )                             # WebDataset's metadata
@@ -61,11 +61,13 @@ class _Members(NamedTuple):
 
 
 def _members(found: Indices, names: Array) -> _Members:
-    pairs = _NAME.findall(str(names.data, "utf-8", "surrogateescape"))
-    keys, extensions = zip(*pairs, strict=True) if pairs else ((), ())
-    columns = object_array(keys), object_array(list(map(str.lower, extensions))), *found.T
-    wanted = columns[0].astype(bool)
-    return _Members(*[column[wanted] for column in columns])
+    # Unlike `findall`, this makes no tuples, which would set off the garbage collector.
+    parts = _NAME.split(str(names.data, "utf-8", "surrogateescape"))
+    keys, extensions = parts[1::3], parts[2::3]
+    if not all(keys):
+        found, extensions = found[list(map(bool, keys))], list(compress(extensions, keys))
+        keys = list(filter(None, keys))
+    return _Members(object_array(keys), object_array(list(map(str.lower, extensions))), *found.T.copy())
 
 
 def _scanned(data: Array) -> tuple[_Members, int, int, int]:
@@ -84,15 +86,18 @@ class _EarlierKeys:
         self._fields: dict[str, list[str]] = {}
         # The fields that all the samples so far have had, or none once they differ.
         self._usual: list[str] | None = None
+        self._usual_keys: list[str] = []
 
     def first_split(self, members: _Members, bounds: Indices) -> int | None:
         """The first sample whose key came before, with none of its fields. A repeated sample is no fault."""
         keys, extensions = members.keys[bounds[:-1]].tolist(), members.extensions[: bounds[-1]].tolist()
-        has_room, first = len(self._fields) < _MOST_KEYS_KEPT, extensions[: bounds[1]]
+        first = extensions[: bounds[1]]
         if self._usual in (None, first) and extensions == first * len(keys) and not np.diff(bounds, 2).any():
             self._usual = first
-            self._fields.update(dict.fromkeys(keys if has_room else (), first))
+            self._usual_keys += keys if len(self._usual_keys) < _MOST_KEYS_KEPT else ()
             return None
+        if self._usual:
+            self._fields = dict.fromkeys(self._usual_keys, self._usual)
         self._usual = []
         for sample, (key, (start, stop)) in enumerate(zip(keys, pairwise(bounds.tolist()), strict=True)):
             if key in self._fields and set(self._fields[key]).isdisjoint(extensions[start:stop]):
