@@ -3,13 +3,13 @@
 import re
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
 from infeed.errors import import_extra
-from infeed.formats.csv.cells import is_number
+from infeed.formats.csv.cells import NULLS, is_number
 from infeed.formats.csv.kernels import BROKEN, CELLS, FILLED, START
 from infeed.formats.csv.syntax import Syntax
 
@@ -18,6 +18,17 @@ HEAD_LINES = 200
 _FEW_ROWS = 16
 _Names = Sequence[str] | None
 _DIGITS = re.compile(r"\d+")
+# What rows hold and names do not: a boolean, a URL, a long hexadecimal id, a sentence, and a file's name.
+_FORMS = tuple(
+    re.compile(pattern, re.IGNORECASE | re.DOTALL)
+    for pattern in (
+        "true|false",
+        r"\w+://.*",
+        r"(?=.*\d)[-\da-f]{16,}",
+        r"(?:\S+\s+){3}.*",
+        r".*\.([a-z]\w{1,3})",
+    )
+)
 _DELIMITERS = ",;\t|"
 _EXCEL_HINT = re.compile(rb'"?sep=([\t -~])"?[ ,;\t]*(?:\r\n|\r|\n)')
 _DECIMAL_COMMA = re.compile(
@@ -80,7 +91,7 @@ class _Head:
         set_apart = len(above) > 1 and not above[-1].strip(b" \t" + unnamed[0])
         if any(map(is_number, cells)):
             return found if set_apart and titles_only and not all(map(is_number, cells)) else 0
-        if set_apart or any(2 * sum(map(is_number, column)) > len(column) for column in below):
+        if set_apart or any(_most(is_number, column) for column in below):
             return found
         is_prose = unnamed[0] + b" " in self.text(found)
         return found if titles_only and not is_prose and 1 < len(fitting) == len(self.widths) - found else 0
@@ -213,14 +224,34 @@ def _is_data(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:
     )
     # Files that were joined repeat their header.
     rows = [row for row in zip(*below, strict=True) if list(row) != list(cells)]
+    has_form = has_name = False
     for place, cell in enumerate(cells):
         column = [row[place] for row in rows if row[place]]
+        if cell in NULLS[1:] and _most(is_number, column):
+            return True
+        if any(_share(form, cell, column) for form in _FORMS):
+            has_form = True
+        elif cell and not _DIGITS.search(cell) and _most(_DIGITS.match, column):
+            has_name = True
         if is_number(cell):
             if not are_names and 2 * sum(map(is_number, column)) >= len(column):
                 return True
         elif cell and _DIGITS.sub("0", "\0".join(column)).split("\0").count(_DIGITS.sub("0", cell)) > 1:
             return True
-    return False
+    # A survey's questions are sentences too, but a word above numbers or dates shows that they are names.
+    return has_form and not has_name
+
+
+def _share(form: re.Pattern[str], cell: str, column: Sequence[str]) -> bool:
+    """Whether the cell and most of the column have this form, with the same groups."""
+    own = form.fullmatch(cell)
+    return bool(
+        own and _most(lambda each: (it := form.fullmatch(each)) and it.groups() == own.groups(), column)
+    )
+
+
+def _most(test: Callable[[str], object], cells: Sequence[str]) -> bool:
+    return 2 * sum(1 for cell in cells if test(cell)) > len(cells)
 
 
 def _has_decimal_commas(cells: Sequence[str]) -> bool:
