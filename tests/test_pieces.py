@@ -66,6 +66,14 @@ def test_an_error_says_from_where_its_line_counts(read, tmp_path):
         list(derived(read(path).plan.pieces(2)[1]))
 
 
+@pytest.mark.parametrize("read", [infeed.TextLineDataset, infeed.JsonlDataset])
+def test_a_piece_that_the_file_has_lost_is_an_error(read, tmp_path):
+    last = read(written(tmp_path / "file", b"{}\n" * 20)).plan.pieces(2)[1]
+    written(tmp_path / "file", b"{}\n" * 10)
+    with pytest.raises(infeed.DataLossError, match="shrank from 60 to 30 bytes"):
+        list(derived(last))
+
+
 @pytest.mark.parametrize("cut", [0, 3, 100])
 def test_parts_of_a_prepared_file(cut, tmp_path):
     path = altered(next(numbered(tmp_path, [12]).glob("*tfrecord*")), lambda data: data[: len(data) - cut])

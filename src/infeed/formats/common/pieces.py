@@ -113,6 +113,9 @@ class LineFile(SeekableFile):
     def bounded(self) -> FileSource:
         if self.span is None:
             return self
+        if not is_url(self.file.path) and (size := os.path.getsize(self.file.path)) < self.file.size:
+            # The pieces past the new end would seem empty.
+            raise DataLossError(f"the file shrank from {self.file.size} to {size} bytes after it was listed")
         start = self._line_from(self.span.start, self.span.stop)
         stop = start if start == self.span.stop else self._line_from(self.span.stop, self.file.size)
         return self.replace(start=start, stop=stop if stop < self.file.size or stop == start else None)
