@@ -113,6 +113,17 @@ def test_a_plan_of_a_thousand_stages(stage):
     assert list(dataset) == [0, 1, 2, 3, 4]
 
 
+def test_a_mixture_of_a_thousand_ranges_holds_small_blocks():
+    mixture = Dataset.sample_from_datasets([Dataset.range(10**7)] * 1000, seed=0).batch(10_000)
+    next(iter(mixture))
+    tracemalloc.start()
+    try:
+        next(iter(mixture))
+        assert tracemalloc.get_traced_memory()[1] < 150e6
+    finally:
+        tracemalloc.stop()
+
+
 def test_appending_does_a_constant_amount_of_work(monkeypatch):
     visits, properties = [], Concatenate.properties
     monkeypatch.setattr(Concatenate, "properties", lambda node: visits.extend(node.inputs) or properties(node))

@@ -139,6 +139,8 @@ class Context(NamedTuple):
     numpy: bool = False
     # How many streams like this one share the memory budget.
     siblings: int = 1
+    # A later stage holds a block of each of many streams, so rows that cost nothing come this many at a time.
+    most_rows: int | None = None
     # Without it, as in an interleave's inner datasets, a stream that may be read again keeps its order.
     order_log: OrderLog | None = None
     # How many passes each endless repeat has begun, if a later stage needs to know.
@@ -154,6 +156,10 @@ class Context(NamedTuple):
     def block_bytes(self) -> int:
         share = self.run.ram_budget // (sizing.BLOCKS_IN_BUDGET * self.siblings)
         return min(sizing.BLOCK_BYTES, max(share, sizing.LEAST_BLOCK_BYTES))
+
+    @property
+    def block_rows(self) -> int:
+        return min(self.most_rows or sizing.BLOCK_ROWS, sizing.BLOCK_ROWS)
 
     @property
     def batch_memory(self) -> Memory:

@@ -17,7 +17,6 @@ from infeed.block.capturing import capture
 from infeed.block.origins import new_origins
 from infeed.block.positions import Positions, State, StateAfter
 from infeed.block.spec import Spec
-from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.retained import AutoSeed
 from infeed.plan.sizing import Sizer
@@ -235,13 +234,13 @@ class Operator(Node):
         return known._replace(**changes) if changes else known
 
 
-def by_index(fetch: Fetch, start: int, end: int, state_before: StateAfter, sizer: Sizer | None) -> Stream:
-    """Yield the rows `start:end`. Without a `sizer`, they are taken to cost nothing."""
+def by_index(fetch: Fetch, start: int, end: int, state_before: StateAfter, size: Sizer | int) -> Stream:
+    """Yield the rows `start:end`. Rows that cost nothing need no `Sizer`, only the number in a block."""
     while start < end:
         began = perf_counter()
-        block = fetch(np.arange(start, min(start + (sizer.rows if sizer else sizing.BLOCK_ROWS), end)))
-        if sizer:
-            sizer.update(len(block), block.nbytes, (perf_counter() - began) / 4)
+        block = fetch(np.arange(start, min(start + (size if isinstance(size, int) else size.rows), end)))
+        if isinstance(size, Sizer):
+            size.update(len(block), block.nbytes, (perf_counter() - began) / 4)
         yield block.at(Positions.of(state_before, len(block), start + 1))
         start += len(block)
 

@@ -87,7 +87,11 @@ class Repeat(Operator):
         if isinstance(self.input, Range):
             first, end = number * length + (input_state or 0), 2**62 if self.count is None else self.cardinality
             fetch, done = self.index(context), first
-            for block in by_index(fetch, first, end, lambda n: [(n - 1) // length, (n - 1) % length + 1], None):
+
+            def state_before(row: int) -> State:
+                return [(row - 1) // length, (row - 1) % length + 1]
+
+            for block in by_index(fetch, first, end, state_before, context.block_rows):
                 passes[self], done = done // length, done + len(block)
                 yield block
             return

@@ -28,6 +28,8 @@ from infeed.plan.stream import Reader, Stream
 _MOST_IDLE_STEPS = 1 << 22
 # A round costs some Python steps for each input, so it takes at least this many rows of each, on average.
 _ROWS_PER_INPUT = 256
+# Each input holds a block, which is smaller where they would come to more rows than this.
+_HELD_ROWS = 1 << 21
 
 
 def checked_weights(count: int, *columns: Any) -> Array:
@@ -78,6 +80,7 @@ class Sample(Operator):
     def stream(self, context: Context, state: State) -> Stream:
         step, states, ended = state or (0, [None] * len(self.inputs), [])
         key = context.random_key(self.seed, self.kind, self.rerandomize)
+        context = context._replace(most_rows=max(_HELD_ROWS // len(self.inputs), 4 * _ROWS_PER_INPUT))
         with ExitStack() as stack:
             pairs = enumerate(zip(self.inputs, states, strict=True))
             readers = [stack.enter_context(context.open(*pair, slot)) for slot, pair in pairs]
@@ -94,8 +97,9 @@ class _Sampling:
         self._count, self._block_bytes = len(node.sources), block_bytes
         self._live = np.ones(self._count, bool)
         self._live[ended] = False
-        # The rows that have been read from each input and not given out; and how many are not drawn either.
+        # Each input's blocks, how many rows of the first are given out, and how many of the last are not drawn.
         self._held: list[list[Block]] = [[] for _ in node.sources]
+        self._given = [0] * self._count
         self._available = np.zeros(self._count, np.int64)
         self._marks: list[LazyState] = [reader.mark for reader in readers]
         self._steps, self._stopped = 1, False
@@ -159,12 +163,15 @@ class _Sampling:
         self._steps = max(1, min(64 * self._steps, by_bytes, most))
         return rows
 
-    def _cut(self, number: int) -> list[Block]:
-        """The rows that have been drawn from an input."""
-        held, left = self._held[number], int(self._available[number])
-        self._held[number] = [held[-1].slice(len(held[-1]) - left, len(held[-1]))] if left else []
-        pieces = [*held[:-1], held[-1].slice(0, len(held[-1]) - left)] if left else held
-        return pieces if len(pieces[-1]) else pieces[:-1]
+    def _cut(self, number: int, left: int) -> list[Block]:
+        """The rows that have been drawn from an input, which has `left` more at hand."""
+        *whole, last = self._held[number]
+        start, stop = self._given[number], len(last) - left
+        self._held[number], self._given[number] = ([last], stop) if left else ([], 0)
+        if not whole:
+            return [last.slice(start, stop)]
+        whole[0] = whole[0].slice(start, len(whole[0]))
+        return [*whole, last.slice(0, stop)] if stop else whole
 
     def _rows(self, picks: Array, ends: Indices, given: Positions | None) -> Block | None:
         """The rows of these steps. `ends` has the step at which each input was found empty."""
@@ -174,8 +181,9 @@ class _Sampling:
             return None
         sizes, marks, first = np.bincount(owners, minlength=self._count), list(self._marks), self._step
         pieces: list[Block] = []
-        for number in sizes.nonzero()[0].tolist():
-            pieces += self._cut(number)
+        drawn_from = sizes.nonzero()[0]
+        for number, left in zip(drawn_from.tolist(), self._available[drawn_from].tolist(), strict=True):
+            pieces += self._cut(number, left)
             self._marks[number] = pieces[-1].positions.mark(len(pieces[-1]) - 1)
         rows = Block.join(pieces)
         inner, small = rows.positions, owners.astype(np.min_scalar_type(self._count))

@@ -37,9 +37,9 @@ def draw(
     fixed = len(weights) == 1
     if fixed and guide[0] < 0:
         _accumulate(weights[0], live, edges)
-        pick = 0
+        pick, width = 0, edges[-1] / len(guide)
         for cell in range(len(guide)):
-            while pick < len(edges) and edges[pick] < (cell - 0.001) / len(guide) * edges[-1]:
+            while pick < len(edges) and edges[pick] < (cell - 0.001) * width:
                 pick += 1
             guide[cell] = pick
     for step in range(done, len(picks)):

@@ -31,10 +31,10 @@ class PickRows(Operator):
         return row
 
     def stream(self, context: Context, state: State) -> Stream:
-        sizer = None if only_picks_indices(self.input) else context.sizer()
+        size = context.block_rows if only_picks_indices(self.input) else context.sizer()
         with Scope() as scope:
             fetch = self.index(context._replace(scope=scope))
-            yield from by_index(fetch, state or 0, self.cardinality, int, sizer)
+            yield from by_index(fetch, state or 0, self.cardinality, int, size)
 
 
 class Slice(PickRows):

@@ -138,7 +138,7 @@ class Shard(Counting):
     def stream(self, context: Context, state: State) -> Stream:
         if self.fetches:
             first = len(range(self.shard, state[1], self.shards)) if state else 0
-            yield from by_index(self.index(context), first, self.cardinality, self.state_at, None)
+            yield from by_index(self.index(context), first, self.cardinality, self.state_at, context.block_rows)
             return
         for block, numbers in self.numbered(self._shared(context), state):
             yield block.select(numbers % self.shards == self.shard)

@@ -118,4 +118,4 @@ class Shuffle(Operator):
             sizer.rows, sizer.least = self.calls, _ROWS_PER_CALL * self.calls
         with Scope() as scope:
             fetch = self.index(context._replace(scope=scope))
-            yield from by_index(fetch, state or 0, self.cardinality, int, sizer)
+            yield from by_index(fetch, state or 0, self.cardinality, int, sizer or context.block_rows)

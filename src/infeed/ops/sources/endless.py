@@ -37,7 +37,7 @@ class _Endless(Source):
             values = self.values(context, numbers).astype(self.dtype, copy=False)
             return Block(LEAF, [Dense(values)], new_origins(label, numbers, context.pass_key))
 
-        return by_index(fetch, state or 0, 2**62, int, None)
+        return by_index(fetch, state or 0, 2**62, int, context.block_rows)
 
 
 class Counter(_Endless):

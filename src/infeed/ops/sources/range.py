@@ -49,7 +49,7 @@ class Range(Source):
         return fetch
 
     def stream(self, context: Context, state: State) -> Stream:
-        return by_index(self.index(context), state or 0, len(self.values), int, None)
+        return by_index(self.index(context), state or 0, len(self.values), int, context.block_rows)
 
 
 def only_picks_indices(plan: Node) -> bool:
