@@ -10,6 +10,8 @@ from helpers import lists
 from released.pipelines import CACHED, CALLS, CASES, HERE, HINTED_CONCATENATES, Case, cached
 from released.reading import assert_starts_alike, assert_states_go_on, copy_lines, on_ranks, recordings
 
+from infeed.extend.testing import block_sizes
+
 ALONE = [name for name, case in CASES.items() if any("ranks" not in reader for reader in case.readers)]
 
 
@@ -23,6 +25,11 @@ def recorded(kind, name):
 def test_states_go_on(name):
     for reader, runs in recorded("states", name):
         assert_states_go_on(CASES[name], reader, runs)
+
+
+def test_an_iterable_reaches_its_end_when_a_block_ends_with_its_last_row():
+    with block_sizes(1):
+        test_states_go_on("from_iterable with state, shuffled")
 
 
 @pytest.mark.parametrize("name", [name for name in ALONE if CASES[name].repeatable])

@@ -51,6 +51,9 @@ class SlidingShuffle:
                 self._fill(reader)
             if len(self._numbers) == self._size and not self._drained:
                 yield from map(self._slide, reader)
+            else:
+                # After a restore too, a user's iterable must reach its end, where it rewinds itself.
+                reader.peek()
         yield from self._drain(context.block_bytes)
 
     def _note(self, block: Block) -> None:
