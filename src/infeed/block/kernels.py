@@ -6,9 +6,9 @@ import numpy as np
 
 from infeed.block.arrays import Array, Indices
 from infeed.block.hashing import GOLDEN, MIX_1, MIX_2
-from infeed.block.jit import brief_kernel, inline, kernel, memcpy, memset, prefetch_row
+from infeed.block.jit import brief_kernel, inline, kernel, memcpy, memset, prefetch, prefetch_row
 
-_ROWS_AHEAD = 6
+_ROWS_AHEAD, _SLOTS_AHEAD = 6, 24
 # Filling this much at once and copying rows over it is twice as fast as filling each row's gap.
 _STRIPE_BYTES = 1 << 15
 _GOLDEN, _MIX_1, _MIX_2 = np.uint64(GOLDEN), np.uint64(MIX_1), np.uint64(MIX_2)
@@ -140,7 +140,11 @@ def pad(
 @brief_kernel
 def swap_in(places: Indices, kept: Indices, slots: Indices, first: int, out: Indices, origins: Indices) -> None:
     """For each slot in turn, note the place of its row, give it the next new place, and swap their origins."""
+    width = 8 * origins.shape[1]
     for index, slot in enumerate(slots):
+        if index + _SLOTS_AHEAD < len(slots):
+            prefetch(kept.ctypes.data + slots[index + _SLOTS_AHEAD] * width)
+            prefetch(places.ctypes.data + slots[index + _SLOTS_AHEAD] * 8)
         out[index], places[slot] = places[slot], first + index
         for column in range(origins.shape[1]):
             origins[index, column], kept[slot, column] = kept[slot, column], origins[index, column]

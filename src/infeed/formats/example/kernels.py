@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 
 from infeed.block.arrays import Indices
-from infeed.block.jit import inline, kernel, memcpy, prefetch_row, subroutine
+from infeed.block.jit import inline, kernel, memcpy, prefetch, prefetch_row, subroutine
 from infeed.formats.common.wire import check, load_8, load_32, load_64, store_64
 from infeed.formats.example.varints import MALFORMED, TOP_BITS, squeezed, varint, varints
 
 ARENA_FACTOR = 8
 ARENA_FULL = -1
+_RECORDS_AHEAD = 5
 # A Feature's kinds are its field numbers.
 NO_KIND, BYTES, FLOAT, INT64 = range(4)
+# In place of a kind: the value is in its output already.
+_STORED = -1
 # The columns of a schema. SIZE is -1 for a variable length; DEFAULT is an address, or 0.
 KEY, KEY_LENGTH, KIND, SIZE, DEFAULT, OUTPUT = range(6)
 OK, BAD_ENCODING, MISSING, WRONG_KIND, WRONG_SIZE = range(5)
@@ -140,6 +143,9 @@ def _same(a: int, b: int, length: int) -> bool:
             if load_64(a + offset, a + length) != load_64(b + offset, b + length):
                 return False
         return bool(load_64(a + length - 8, a + length) == load_64(b + length - 8, b + length))
+    if length >= 4:
+        same_start = load_32(a, a + length) == load_32(b, b + length)
+        return bool(same_start and load_32(a + length - 4, a + length) == load_32(b + length - 4, b + length))
     differences = 0
     for offset in range(length):
         differences |= load_8(a + offset, a + length) ^ load_8(b + offset, b + length)
@@ -182,8 +188,8 @@ def find_key(key: int, length: int, schema: Indices, table: Indices) -> int:
 
 
 @inline
-def _plain_scalar(at: int, end: int, key: int, length: int, kind: int, out: int, out_end: int) -> int:
-    """Read an entry with this key and one number, laid out as every writer does; 0 for any other entry.
+def _plain_scalar(at: int, end: int, key: int, length: int, kind: int, out: int) -> int:
+    """Store at `out` the one number of an entry with this key, laid out as every writer does; else return 0.
 
     Tables are mostly such entries, and this takes them with few branches that depend on their values.
     """
@@ -198,12 +204,13 @@ def _plain_scalar(at: int, end: int, key: int, length: int, kind: int, out: int,
     after = value + 6 + size
     if kind == BYTES or after > end or load_64(value - 2, end) >> 16 != tags or not _same(key, at + 4, length):
         return 0
+    if kind == FLOAT:
+        memcpy(out, after - 4, 4)
+        return int(after)
     word = load_64(after - 8, end) >> (64 - 8 * size)
-    if kind == INT64:
-        if (~word & TOP_BITS) << (64 - 8 * size) != -1 << 63:
-            return 0
-        word = squeezed(word)
-    store_64(out, word, out_end)
+    if (~word & TOP_BITS) << (64 - 8 * size) != -1 << 63:
+        return 0
+    store_64(out, squeezed(word), out + 8)
     return int(after)
 
 
@@ -226,8 +233,8 @@ def parse(
     for index in range(len(schema)):
         keeps_values |= schema[index, SIZE] < 0
     for row in range(rows):
-        if row + 2 < rows:
-            prefetch_row(records[row + 2], lengths[row + 2])
+        if row + _RECORDS_AHEAD < rows:
+            prefetch_row(records[row + _RECORDS_AHEAD], lengths[row + _RECORDS_AHEAD])
         if out_end - out < ARENA_FACTOR * lengths[row]:
             return ARENA_FULL
         row_start, previous, culprit = out, len(schema), -1
@@ -239,12 +246,16 @@ def parse(
             features_end = at
             while tag == 0x0A and at != MALFORMED and entry_at < features_end:
                 index = following[previous]
-                if len(schema):
-                    key, length, kind = schema[index, KEY], schema[index, KEY_LENGTH], schema[index, KIND]
-                    after = _plain_scalar(entry_at, features_end, key, length, kind, out, out_end)
+                # An unsigned index spares Numba its tests for a negative one.
+                guess = np.uint64(index)
+                if len(schema) and schema[guess, SIZE] == 1:
+                    key, length, kind = schema[guess, KEY], schema[guess, KEY_LENGTH], schema[guess, KIND]
+                    output = schema[guess, OUTPUT] + row * item_bytes(kind)
+                    # The CPU follows only a few streams by itself, and a table has one for each feature.
+                    prefetch(output + 128)
+                    after = _plain_scalar(entry_at, features_end, key, length, kind, output)
                     if after:
-                        found[index, 0], found[index, 1], found[index, 2] = kind, out, item_bytes(kind)
-                        entry_at, previous, out = after, index, out + 8
+                        found[guess, 0], entry_at, previous = _STORED, after, index
                         continue
                 entry_tag, start, entry_at = field(entry_at, features_end)
                 key, length = entry_key(start, entry_at) if entry_tag == 0x0A else (0, 0)
@@ -268,6 +279,8 @@ def parse(
                 out = (out + 7) & -8
         code, detail = BAD_ENCODING if at == MALFORMED else OK, 0
         for index in range(len(schema) if code == OK else 0):
+            if found[index, 0] == _STORED:
+                continue
             kind, first, nbytes = found[index, 0], found[index, 1], found[index, 2]
             wanted, size, output = schema[index, KIND], schema[index, SIZE], schema[index, OUTPUT]
             item = item_bytes(wanted)

@@ -82,6 +82,11 @@ class Inner:
     storage: Inherited
     outer: Outer
 
+    @property
+    def _is_reader(self) -> bool:
+        """Whether the function is one of infeed's own classes, such as `TFRecordDataset`. None draws."""
+        return isinstance(self.function, type) and self.function.__module__.startswith("infeed.")
+
     def opener(self, context: Context) -> OpenInner:
         return partial(self.stream, context)
 
@@ -104,7 +109,7 @@ class Inner:
     def plans(self, context: Context, rows: Sequence[Input]) -> list[Node | RowError]:
         """Call the function on the first of these rows, and on as many more as there is time for."""
         draws = Draws.of(context, self.outer.draw_number)
-        if len(rows) == 1 and draws.rows > _WATCHED_CALLS and not draws.used:
+        if len(rows) == 1 and (self._is_reader or (draws.rows > _WATCHED_CALLS and not draws.used)):
             return [self.plan(rows[0])]
 
         def step(block: Block) -> Block:

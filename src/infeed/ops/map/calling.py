@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import starmap
 from time import perf_counter
 from typing import Any, Self
 
@@ -49,6 +50,13 @@ def _announced(arguments: Arguments, before_row: Callable[[int], None]) -> Itera
         yield each
 
 
+def _values(function: Callable[..., Any], arguments: Arguments) -> Iterator[Any]:
+    # `starmap` is quicker, but would take a StopIteration for its own end. A list's methods raise none.
+    if type(getattr(function, "__self__", None)) in (list, tuple):
+        return starmap(function, arguments)
+    return (function(*each) for each in arguments)
+
+
 def _call(function: Callable[..., Any], arguments: Arguments, results: Results, stage: str) -> None:
     remaining, start = iter(arguments), perf_counter()
     if before_row := BEFORE_ROW.call:
@@ -56,8 +64,7 @@ def _call(function: Callable[..., Any], arguments: Arguments, results: Results, 
     deadline = start + _PATIENCE * sizing.BLOCK_SECONDS
     while True:
         try:
-            # Unlike `starmap`, a generator does not take the function's StopIteration for its own end.
-            results.extend((function(*each) for each in remaining), deadline)
+            results.extend(_values(function, remaining), deadline)
             break
         except Exception as error:
             results.append(RowError(error, stage))
