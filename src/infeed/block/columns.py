@@ -276,6 +276,17 @@ def is_large(column: Column) -> bool:
     return column.nbytes >= LARGE_ROW_BYTES * len(column)
 
 
+def are_large_arrays(rows: Sequence[Any]) -> bool:
+    """Whether they are worth leaving where they are, rather than joining them."""
+    if not rows or not all(
+        type(row) is np.ndarray and row.dtype.kind in "biufc" and row.dtype.isnative for row in rows
+    ):
+        return False
+    return len({(row.dtype, row.ndim) for row in rows}) == 1 and sum(
+        row.nbytes for row in rows
+    ) >= LARGE_ROW_BYTES * len(rows)
+
+
 def each_row(column: Column) -> Iterable[Any]:
     """As `rows`, for one pass. A large borrowed row is copied late, so that it is still in the cache."""
     if isinstance(column, Ragged) and column.flat is None and is_large(column):

@@ -7,7 +7,7 @@ import numpy as np
 
 from infeed.block.block import Block
 from infeed.block.capturing import as_array, capture_as_numpy, numbers_in
-from infeed.block.columns import LARGE_ROW_BYTES, Column, Dense, Objects, Ragged, take_borrowed
+from infeed.block.columns import Column, Dense, Objects, Ragged, are_large_arrays, take_borrowed
 from infeed.block.spec import Spec, TensorSpec, leaf_spec
 from infeed.block.structure import LEAF, MIXED, Structure, flatten, keys_of, kind_of
 from infeed.block.values import column_of, columns_of
@@ -120,7 +120,7 @@ def _sliced(tree: Any, columns: list[Column | None], top: bool = True) -> Struct
     if keys is not None:
         return Structure(kind_of(tree), keys, tuple([_sliced(tree[key], columns, False) for key in keys]))
     array = as_array(tree)
-    if isinstance(tree, list) and _are_large_arrays(tree):
+    if isinstance(tree, list) and are_large_arrays(tree):
         columns.append(Ragged.of_arrays(tree))
         return LEAF
     if array is None and isinstance(tree, list | range):
@@ -138,17 +138,6 @@ def _sliced(tree: Any, columns: list[Column | None], top: bool = True) -> Struct
     structure, parts = columns_of([capture_as_numpy(row) for row in rows])
     columns.extend(_one_dtype(part) for part in parts)
     return structure if top or structure != MIXED else LEAF
-
-
-def _are_large_arrays(rows: list[Any]) -> bool:
-    """Whether they are worth leaving where they are, rather than joining them."""
-    if not rows or not all(
-        type(row) is np.ndarray and row.dtype.kind in "biufc" and row.dtype.isnative for row in rows
-    ):
-        return False
-    return len({(row.dtype, row.ndim) for row in rows}) == 1 and sum(
-        row.nbytes for row in rows
-    ) >= LARGE_ROW_BYTES * len(rows)
 
 
 def _text_in(rows: Sequence[Any]) -> Any:
