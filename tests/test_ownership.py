@@ -76,16 +76,20 @@ def test_arrays_over_foreign_memory_and_repeated_arrays_are_copied():
         assert (foreign == index).all() and not np.shares_memory(first, second)
 
 
-def test_a_collate_fn_may_change_large_rows_of_a_source():
-    data, labels = np.zeros((20, LARGE)), np.zeros((20, 2))
+@pytest.mark.parametrize(("width", "size"), [(LARGE, 3), (2, 40), (2, 3)])
+def test_a_collate_fn_may_change_its_rows_even_if_it_runs_again(width, size):
+    """It runs again, seeded, once it has drawn."""
+    data, labels = np.zeros((6 * size + 2, width)), np.zeros((6 * size + 2, 2))
 
     def collate(rows):
+        if len(rows) == 2:
+            np.random.random()
         for row, label in rows:
             row += 1
             label += 1
         return tuple(map(np.stack, zip(*rows, strict=True)))
 
-    batches = list(Dataset.from_tensor_slices((data, labels)).batch(3, collate_fn=collate))
-    assert [len(rows) for rows, _ in batches] == [3] * 6 + [2]
+    batches = list(Dataset.from_tensor_slices((data, labels)).batch(size, collate_fn=collate))
+    assert [len(rows) for rows, _ in batches] == [size] * 6 + [2]
     assert all((field == 1).all() for batch in batches for field in batch)
     assert not data.any() and not labels.any()

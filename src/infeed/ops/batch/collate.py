@@ -28,6 +28,7 @@ from infeed.plan.node import SpecUnknown, function_name
 from infeed.runtime.threads.task_queue import Task
 
 _VIEWED_BYTES = 1 << 19
+_MANY_ROWS = 32
 
 
 def batch_origins(rows: Block, sizes: Indices) -> Indices:
@@ -231,26 +232,27 @@ def _per_leaf(structure: Structure, given: Any, argument: str) -> list[Any]:
     ]
 
 
-class _BorrowedGroup:
-    """Large rows that are copied only as their function is called, so that they are still in the cache."""
+class _LazyGroup:
+    """Rows that are copied only for a call. They are then in the cache, and a second call needs no spares."""
 
     def __init__(self, rows: Block) -> None:
         self.rows = rows
 
-    def __deepcopy__(self, _: object) -> "_BorrowedGroup":
+    def __deepcopy__(self, _: object) -> "_LazyGroup":
         return self
 
 
 def _groups(rows: Block, sizes: Indices) -> list[Any]:
-    if rows.nbytes >= LARGE_ROW_BYTES * len(rows) and all(map(is_cheap_to_share, rows.columns)):
+    is_worth_a_step = len(rows) >= _MANY_ROWS * len(sizes) or rows.nbytes >= LARGE_ROW_BYTES * len(sizes)
+    if is_worth_a_step and all(map(is_cheap_to_share, rows.columns)):
         spans = pairwise([0, *sizes.cumsum().tolist()])
-        return [_BorrowedGroup(rows.slice(*span)) for span in spans]
+        return [_LazyGroup(rows.slice(*span)) for span in spans]
     values = iter(rows.each_row())
     return [list(islice(values, size)) for size in sizes.tolist()]
 
 
 def _call_on_group(function: Callable[[list[Any]], Any], group: Any) -> Any:
-    return function(list(group.rows.shared().each_row()) if type(group) is _BorrowedGroup else group)
+    return function(list(group.rows.shared().each_row()) if type(group) is _LazyGroup else group)
 
 
 @dataclass(frozen=True, eq=False)
