@@ -50,6 +50,6 @@ WORKLOADS = [
         rows=lambda batch: batch["count_0"].shape[0],
         checksum=checksum,
         against=("tf.data",),
-        required=3,
+        required=6,
     )
 ]

@@ -150,7 +150,7 @@ TOKENS = Workload(
     rows=lambda batch: batch["label"].shape[0],
     checksum=lambda batch: np.sum(batch["tokens"]) + np.sum(batch["label"]),
     against=("tf.data",),
-    required=5,
+    required=7,
 )
 _VARIANT = replace(TOKENS, suite="variants", required=None)
 TOKENS_X10 = replace(_VARIANT, name="tokens-x10", data="tokens-x10", make=partial(make, rows=10 * ROWS))

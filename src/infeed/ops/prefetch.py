@@ -10,8 +10,8 @@ from infeed.plan.node import Operator, Properties
 from infeed.plan.stream import Stream
 from infeed.runtime.threads.task_queue import ParallelTaskQueue, Task
 
-# Small blocks ride out a hiccup only if there are several. A large one does so alone.
-_BLOCKS = 4
+# Small blocks ride out a hiccup only if there are several. Two full ones spare a wait at each hand-over.
+_BLOCKS, _FULL_BLOCKS = 4, 1.25
 
 
 class Prefetch(Operator):
@@ -37,7 +37,8 @@ class Prefetch(Operator):
         if context.probing:
             yield from (task.block for task in tasks())
             return
+        enough = _FULL_BLOCKS * context.block_bytes
         with ParallelTaskQueue(
-            context, tasks(), min_rows=self.buffer_size, depth=_BLOCKS, enough_bytes=context.block_bytes / 2
+            context, tasks(), min_rows=self.buffer_size, depth=_BLOCKS, enough_bytes=enough
         ) as task_queue:
             yield from (task.block for task in task_queue)

@@ -27,7 +27,7 @@ from infeed.plan.stream import Stream
 
 # Protocol buffers have the same limit.
 LARGEST_RECORD = 2**31 - 1
-_FIRST_READ = 1 << 18
+_FIRST_READ, _FEW_FILES = 1 << 18, 32
 _HEADER, _FOOTER, _FRAME = 12, 4, 16
 
 
@@ -58,9 +58,10 @@ class TFRecordFile(OffsetFile):
         record, offset = state or (0, 0)
         compression = compression_of(self.file.path, self.compression)
         largest_read = max(sizing.READ_BYTES, self.buffer_size or 0)
-        # Little is read of a file that is opened ahead, unless one read takes it all, or its bytes come anyway.
+        # Little is read at first of one file among many, unless one read takes it all or its bytes come anyway.
         rest = (self.stop or self.file.size) - offset
-        first_read = rest + 1 if 0 < rest < largest_read and not compression else _FIRST_READ
+        first_read = sizing.READ_BYTES if context.siblings <= _FEW_FILES else _FIRST_READ
+        first_read = rest + 1 if 0 < rest < largest_read and not compression else first_read
         first_read = largest_read if is_url(self.file.path) else first_read
         found, needed = np.empty((2, 0), np.int64), 0
         with open_file(self.file, compression, offset, self.stop) as source:
