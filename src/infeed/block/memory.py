@@ -5,6 +5,7 @@ only when the last array or tensor that views it is gone, so a batch is never ov
 """
 
 import contextlib
+import functools
 import mmap
 import threading
 import weakref
@@ -113,6 +114,12 @@ np.empty(MALLOC_REUSES_BYTES, np.uint8)
 
 _POOL = _Pool()
 HOST = Memory()
+
+
+@functools.cache
+def keep_freed_arrays() -> None:
+    """Make glibc do the same for a few blocks of users' own arrays. It heeds no more than 32 MiB."""
+    np.empty(31 << 20, np.uint8)
 
 
 def release_idle_buffers(more_epochs: bool) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from infeed.block.arrays import Array
 from infeed.block.columns import LARGE_ROW_BYTES
+from infeed.block.memory import keep_freed_arrays
 
 # The count, taken in this way, of an item that only its container holds.
 (_ALONE,) = map(sys.getrefcount, [object()])
@@ -42,5 +43,6 @@ def unshared_arrays(items: Collection[Any]) -> set[int]:
         if count == _ALONE and type(item) in (dict, tuple):
             found |= unshared_arrays(item.values() if type(item) is dict else item)
         elif count == _ALONE and _is_large_and_plain(item) and _has_own_memory(item):
+            keep_freed_arrays()
             found.add(id(item))
     return found
