@@ -365,6 +365,7 @@ class Dataset:
         >>> sorted(int(x) for x in mixed)
         [0, 1, 10, 11, 12]
         """
+        keys, unused = list(map(str, datasets)) if isinstance(datasets, Mapping) else [], list[Node]()
         datasets, weights = checks.paired(datasets, weights)
         inputs = _alike("sample_from_datasets", datasets)
         shares = None
@@ -374,6 +375,8 @@ class Dataset:
             (given,) = checked_weights(len(inputs), [[1] * len(inputs) if weights is None else list(weights)])
             if not given.any():
                 return inputs[0].take(0, name)
+            unused = [each.plan for each, weight in zip(inputs, given, strict=True) if not weight]
+            keys = keys and [keys[number] for number in (given == 0).argsort(kind="stable")]
             inputs = [each for each, weight in zip(inputs, given, strict=True) if weight]
             shares = tuple(given[given > 0].tolist())
         rerandomize = rerandomize_each_iteration is None or bool(rerandomize_each_iteration)
@@ -388,6 +391,8 @@ class Dataset:
             seed=checks.seed(seed),
             stop_on_empty=bool(stop_on_empty_dataset),
             rerandomize=rerandomize,
+            unused=tuple(unused),
+            keys=tuple(keys),
             name=name,
         )
         return derived(plan, inputs, random=rerandomize)

@@ -8,15 +8,18 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from time import perf_counter
 from typing import Any
 
 from infeed.block.block import Block
 from infeed.block.hashing import hash_ints, hash_text
-from infeed.block.positions import State, fixed
+from infeed.block.positions import fixed
 from infeed.block.structure import flatten
 from infeed.distributed.group import Group, Tag, Withdrawn
-from infeed.distributed.local_steps import LocalStep, LocalSteps, emptied
+from infeed.distributed.local_steps import LocalStep, emptied
+from infeed.distributed.progress import Start
 from infeed.distributed.proposals import StepProposal
+from infeed.distributed.shards import Shards
 from infeed.errors import WorkerError
 from infeed.execution.data_digest import digest_of
 from infeed.plan.context import Context
@@ -28,6 +31,8 @@ _PEEK_SECONDS = 2.0
 _MOST_STEPS_IN_A_ROUND = 512
 # Makes a step's count negative, so that it is short even when nobody knows the size of a full one.
 _NOT_FULL = 2**40
+# Every rank gets every shard's position, so a large job takes snapshots less often.
+SNAPSHOT_SECONDS, _SHARDS_PER_SECOND = 1.0, 32
 
 # A step and its count, which may still have to be waited for.
 Counted = tuple[LocalStep, int | Callable[[], int]]
@@ -47,6 +52,8 @@ class StepPolicy:
     # With `drop`, the fewest rows in a step on all the workers.
     fewest: int
     same_shapes: bool
+    # Whether the ranks tell each other their shards' positions.
+    shares_positions: bool = False
 
     def is_short(self, count: int) -> bool:
         """Whether a step with this many real rows ends the epoch. Short ones in mid-stream are gone by now."""
@@ -58,11 +65,11 @@ def no_rows(worker: int) -> ValueError:
 
 
 def alone(
-    context: Context, local: LocalSteps, state: State, rules: StepPolicy
+    context: Context, local: Shards, start: Start, rules: StepPolicy
 ) -> Generator[list[Counted], None, None]:
     """Without a group. A worker with rows of its own can only assume that the others' are alike."""
-    guesses, is_empty = rules.own_rows and rules.workers > 1, state is None
-    for steps in local.read(context, state):
+    guesses, is_empty = rules.own_rows and rules.workers > 1, not start.step
+    for steps in local.read(context, start.position, start.step):
         is_empty, counts = False, [step.count for step in steps]
         if guesses:
             full = rules.full
@@ -73,7 +80,7 @@ def alone(
         yield list(zip(steps[:whole], counts, strict=False))
         if whole is not None:
             return
-    if is_empty and guesses:
+    if is_empty and guesses and local.scheme.policy != "PIECES":
         raise no_rows(rules.worker)
 
 
@@ -116,7 +123,7 @@ class StepCoordinator:
     def __init__(
         self,
         context: Context,
-        local: LocalSteps,
+        local: Shards,
         rules: StepPolicy,
         first_round: FirstRound,
         entered: threading.Event,
@@ -127,20 +134,24 @@ class StepCoordinator:
         self._filler: LocalStep | None = None
         self._error: Exception | None = None
         self._mark = fixed(None)
+        self._snapshot, self._gives_positions, self._next_snapshot = "", rules.shares_positions, 0.0
 
-    def steps(self, state: State) -> Generator[list[Counted], None, None]:
+    def steps(self, start: Start, may_peek: bool) -> Generator[list[Counted], None, None]:
         first_rows: dict[str, str] = {}
 
         def note(source: int | None, row: Block) -> None:
             first_rows.setdefault(str(source), digest_of([row.shared().rows()]))
 
         context = self._context if self._rules.own_rows else self._context._replace(on_first_row=note)
-        self._mark, source = fixed(state), self._local.read(context, state)
-        self._from_start = state is None
+        self._mark, source = (
+            fixed(self._local.own_part(start.position)),
+            self._local.read(context, start.position, start.step),
+        )
+        self._from_start = not start.step
         tag, finished = self._first_round.tag, False
         try:
             self._first_round.propose({**self._proposal(source, 1), "first_rows": dict(first_rows)})
-            may_peek = self._may_peek()
+            may_peek = may_peek and self._may_peek()
             self._group.committed |= not may_peek
             ranks = self._context.metrics.input("ranks", "other ranks")
             with working(ranks):
@@ -202,8 +213,9 @@ class StepCoordinator:
             # Always a copy of the epoch's first step, so that a resumed run pads as the first one did.
             if self._rules.own_rows and not self._filler and (self._from_start or not self._ready):
                 self._filler = emptied(self._ready[0]) if self._ready else self._local.filler(self._context)
-                if not self._filler:
+                if not self._filler and self._local.scheme.policy != "PIECES":
                     raise no_rows(self._rules.worker)
+            positions = self._mark() if self._gives_positions else {}
         except Exception as error:
             self._error = error
             return {"error": f"rank {self._group.rank} failed with {type(error).__name__}: {error}"}
@@ -213,7 +225,17 @@ class StepCoordinator:
         )
         if self._rules.drop and not self._ready:
             steps = [[-_NOT_FULL, *steps[0][1:]]]
-        return {"rank": self._group.rank, "steps": steps, "checksum": _checksum(self._rules.worker)}
+        if self._gives_positions:
+            self._next_snapshot = perf_counter() + SNAPSHOT_SECONDS * max(
+                1, self._local.scheme.shards / _SHARDS_PER_SECOND
+            )
+        return {
+            "rank": self._group.rank,
+            "steps": steps,
+            "checksum": _checksum(self._rules.worker),
+            "positions": positions,
+            "wants_positions": self._rules.shares_positions and perf_counter() >= self._next_snapshot,
+        }
 
     def _summary(self, step: LocalStep | None) -> list[int]:
         if step is None:
@@ -234,14 +256,25 @@ class StepCoordinator:
                 f"each worker_index below {rules.workers} must be passed by {copies} of the ranks"
             )
         counts = [step[0] // (copies if rules.own_rows else self._group.size) for step in decision["steps"]]
-        if first and rules.own_rows and self._first_round.tag[2] == 0 and rules.is_short(counts[0]):
+        if (
+            first
+            and rules.own_rows
+            and self._first_round.tag[2] == 0
+            and rules.drop
+            and rules.is_short(counts[0])
+        ):
             raise WorkerError("some worker has too few rows for even one full step, and tail is 'drop'")
         return counts
 
     def _accept(self, decision: StepProposal, first: bool) -> tuple[list[Counted], bool]:
         """The steps that the decision covers, and whether the epoch ends after them."""
         steps: list[Counted] = []
-        for index, count in enumerate(self._counts(decision, first)):
+        counts = self._counts(decision, first)
+        self._snapshot, self._gives_positions = (
+            decision.get("snapshot", self._snapshot),
+            decision["wants_positions"],
+        )
+        for index, count in enumerate(counts):
             if self._rules.is_short(count):
                 return steps, True
             if self._ready:
@@ -250,6 +283,7 @@ class StepCoordinator:
             else:
                 assert self._filler is not None
                 step = emptied(self._filler, self._mark)
+            step.snapshot = self._snapshot
             steps.append((step, count))
         del self._ready[: len(steps)]
         return steps, False

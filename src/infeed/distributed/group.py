@@ -19,7 +19,7 @@ from typing import Any
 
 from infeed.distributed.cluster import Cluster
 from infeed.distributed.liveness import Generation, Listener, answers
-from infeed.distributed.proposals import StepProposal, combine, diverged
+from infeed.distributed.proposals import StepProposal, combine, concluded, diverged
 from infeed.errors import WorkerError
 
 _LOGGER = logging.getLogger("infeed")
@@ -139,6 +139,8 @@ class Group:
                 with writing():
                     self._post(**{kind: [tag, number, proposal]})
                 proposal = receive((self.rank - 1) // _FAN_OUT, lambda _: self._read(kind, self.rank))
+            else:
+                proposal = concluded(proposal)
             with writing():
                 for child in self._children:
                     self._store.set(self._key(kind, child), json.dumps([tag, number, proposal]))

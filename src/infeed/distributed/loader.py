@@ -14,10 +14,11 @@ from infeed.distributed.progress import Start
 from infeed.distributed.step import Step
 from infeed.distributed.step_iterator import StepIterator
 from infeed.ops.sharding.full_steps import full_batches
-from infeed.plan.node import UNKNOWN_CARDINALITY
+from infeed.options import AutoShardPolicy
+from infeed.plan.node import function_name
 from infeed.plan.specs import static_spec
 from infeed.planner.describe import before_and_after
-from infeed.planner.rules.sharding import run_on_every_row
+from infeed.planner.rules.sharding import repeated_work, steps_of
 from infeed.runtime.metrics.stats import Stats
 
 _TAILS = ("pad", "drop", "ragged", "short")
@@ -58,9 +59,13 @@ class Loader:
         """The position after the last step delivered; once an epoch has ended, the start of the next."""
         return self._shared.write(self._shared.followed.place() or self._shared.start)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration go on from a saved position. Call it on every rank."""
-        self._shared.load(state)
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Make the next iteration go on from a position that any one rank saved. Call it on every rank.
+
+        With `strict=False`, the dataset may have another batch size, other weights in its mixture, and added or
+        removed sources. No row repeats then, but those that were waiting in buffers are skipped.
+        """
+        self._shared.load(state, strict)
 
     def gather(self, values: Any, step: Step | Sequence[Step]) -> Any:
         """The real rows of `values` from all ranks, in order, for metrics. Call it on every rank.
@@ -75,13 +80,13 @@ class Loader:
         return gather(values, step, self._shared.workers, self._shared.worker)
 
     def _length(self) -> int:
-        shared = self._shared
-        if shared.rules.own_rows and shared.workers > 1:
-            return UNKNOWN_CARDINALITY
-        steps = full_batches(shared.pipeline.plan) if shared.tail == "drop" else shared.local.plan.cardinality
+        shared, local = self._shared, self._shared.local
+        if local.scheme.policy != "DATA" or (shared.rules.own_rows and shared.workers > 1):
+            return local.sharder.length(local.scheme, local.drop)
+        steps = full_batches(shared.pipeline.plan) if local.drop else local.planned(0).plan.cardinality
         if steps <= 0:
             return steps
-        return steps // shared.local.per_step if shared.tail == "drop" else -(-steps // shared.local.per_step)
+        return steps // local.per_step if local.drop else -(-steps // local.per_step)
 
     def __len__(self) -> int:
         """The steps in a whole epoch, where that is known."""
@@ -93,15 +98,27 @@ class Loader:
         return True
 
     def explain(self) -> str:
-        """The sharding policy and why, the plan before and after rewriting, and work that workers repeat."""
-        shared = self._shared
+        """How the work is divided and why, the plan as written and as run, and work that workers repeat."""
+        shared, local = self._shared, self._shared.local
+        scheme, own = local.scheme, local.own
         lines = [
             f"Worker {shared.worker} of {shared.workers}, with {shared.placement.replicas} replicas.",
             f"Sharding: {shared.policy}, because {shared.reason}.",
-            before_and_after(shared.serializer.analysis.plan, shared.local.plan),
         ]
-        if shared.policy == "DATA" and shared.workers > 1 and (repeated := run_on_every_row(shared.local.plan)):
-            lines.append(f"Every worker runs these on every row: {', '.join(repeated)}.")
+        if shared.rules.shares_positions:
+            what = "whole files" if scheme.policy == "FILE" else "its own pieces of each source"
+            which = f"shard {own[0]}" if len(own) == 1 else f"shards {own[0]} to {own[-1]}"
+            lines.append(f"Each of {scheme.shards} logical shards reads {what}. This worker runs {which}.")
+        lines.append(before_and_after(local.analysis.plan, local.planned(own[0]).plan))
+        rows = local.sharder.rows(scheme, own[0])
+        work = repeated_work(steps_of(rows, local.layout) if shared.policy == "DATA" else rows)
+        names = [
+            f"{each.label}({function_name(each.user_function)})"
+            for each in work
+            if each.user_function is not None
+        ]
+        if names and shared.workers > 1:
+            lines.append(f"Every worker runs these on every row: {', '.join(names)}.")
         return "\n".join(lines)
 
     def stats(self) -> Stats:
@@ -124,6 +141,14 @@ class Loader:
         self.close()
 
 
+def _policy(given: AutoShardPolicy | str) -> AutoShardPolicy:
+    if isinstance(given, AutoShardPolicy):
+        return given
+    if not isinstance(given, str) or given.upper() not in AutoShardPolicy.__members__:
+        raise ValueError(f"policy must be 'AUTO', 'DATA', 'FILE', 'OFF' or an AutoShardPolicy, not {given!r}")
+    return AutoShardPolicy[given.upper()]
+
+
 def _loader(
     source: Any,
     by_function: bool,
@@ -132,6 +157,8 @@ def _loader(
     worker_index: int | None,
     tail: str,
     timeout: float,
+    policy: AutoShardPolicy | str | None = None,
+    num_shards: int | None = None,
 ) -> Loader:
     if tail not in _TAILS:
         raise ValueError(f"tail must be 'pad', 'drop', 'ragged' or 'short', not {tail!r}")
@@ -161,8 +188,16 @@ def _loader(
         raise ValueError(f"no step would be full: the batch size, {size}, is below the {replicas} replicas")
     if (spec := static_spec(dataset.plan)) is not None:
         unbatched_spec(spec)
+    chosen = dataset.options().distribute.auto_shard_policy if policy is None else _policy(policy)
+    shards = None if num_shards is None else checks.integer("num_shards", num_shards, 1, checks.MOST_PARTS)
+    if (chosen is AutoShardPolicy.DATA and shards not in (None, 1)) or (
+        chosen is AutoShardPolicy.OFF and shards
+    ):
+        raise ValueError(f"num_shards={shards} needs the AUTO or the FILE policy, not {chosen.name}")
     return Loader(
-        LoaderState(dataset.pipeline, placement, cluster, (workers, worker), tail, by_function, timeout)
+        LoaderState(
+            dataset.pipeline, placement, cluster, (workers, worker), tail, by_function, timeout, chosen, shards
+        )
     )
 
 
@@ -175,6 +210,8 @@ def distribute(
     worker_index: int | None = None,
     tail: str = "pad",
     timeout: float = _TIMEOUT_SECONDS,
+    policy: AutoShardPolicy | str | None = None,
+    num_shards: int | None = None,
 ) -> Loader:
     """Shard a batched dataset over the workers, split each global batch over all replicas, and prefetch.
 
@@ -185,11 +222,16 @@ def distribute(
     is like "ragged", but a replica with no rows gets masked copies. A rank that has died is reported once
     another has waited for it for `timeout` seconds.
 
+    `policy` is an `AutoShardPolicy` or its name, and overrides the dataset's option. `num_shards` is the
+    number of logical shards: by default that of the workers. A loaded state brings its own.
+
     >>> loader = distribute(Dataset.range(5).batch(4), num_workers=2, worker_index=1)
     >>> [(step.batch.tolist(), step.mask.tolist(), step.count) for step in loader]
     [([2, 3], [True, True], 4), ([4, 4], [False, False], 1)]
     """
-    return _loader(dataset, False, Placement(device, devices), num_workers, worker_index, tail, timeout)
+    return _loader(
+        dataset, False, Placement(device, devices), num_workers, worker_index, tail, timeout, policy, num_shards
+    )
 
 
 def distribute_from_function(

@@ -2,31 +2,36 @@
 
 import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from infeed.block.block import Block
+from infeed.distributed.changes import Change, described, differs
 from infeed.distributed.cluster import Cluster
 from infeed.distributed.coordinator import FirstRound, StepPolicy
 from infeed.distributed.group import Group
-from infeed.distributed.local_steps import LocalSteps
 from infeed.distributed.placement import Placement
 from infeed.distributed.progress import Followed, Start
 from infeed.distributed.proposals import DATA_IN_MEMORY
+from infeed.distributed.shards import Position, Shards, packed, unpacked
 from infeed.execution.execution import evaluate
 from infeed.execution.pipeline import Pipeline
-from infeed.execution.state import KEY, StateSerializer, digest
+from infeed.execution.state import KEY, StateSerializer, digest, parsed
 from infeed.ops.sharding.files import ShardFiles
-from infeed.ops.sharding.full_steps import FullSteps, is_short_only_at_end
+from infeed.ops.sharding.full_steps import is_short_only_at_end
 from infeed.ops.sharding.layout import Layout
 from infeed.ops.split import check_overlap
-from infeed.options import AUTOTUNE, AutoShardPolicy
+from infeed.options import AutoShardPolicy
+from infeed.planner.analysis import Analysis
 from infeed.planner.describe import signature
 from infeed.planner.physical import physical
-from infeed.planner.rules.sharding import shard
+from infeed.planner.rules.sharding import Scheme, Sharder
+from infeed.runtime.generators import NAMES
 from infeed.runtime.metrics.stats import Stats
 
+_KIND = "distributed loader"
 BY_FUNCTION = "distribute_from_function"
 # Every rank makes its loaders in the same order, so this number pairs them.
 _LOADERS = itertools.count()
@@ -42,11 +47,13 @@ class LoaderState:
         tail: str,
         by_function: bool,
         timeout: float,
+        policy: AutoShardPolicy,
+        shards: int | None,
     ) -> None:
         check_overlap(pipeline.plan, None)
         self.pipeline, self.placement, self.tail = pipeline, placement, tail
         self.workers, self.worker = workers
-        self._by_function, self.serializer = by_function, StateSerializer(pipeline, "distributed loader")
+        self._by_function, self.serializer = by_function, StateSerializer(pipeline, _KIND)
         has_group = self.workers > 1 and cluster.store is not None and cluster.size % self.workers == 0
         # Ranks with the same index must get the same rows, whatever the policy.
         self._twins = cluster.size > self.workers
@@ -61,7 +68,19 @@ class LoaderState:
         self._seeds: list[int] | None = None
         if not has_group and (self._twins or (self.workers > 1 and not by_function)):
             self._use_fixed_seeds()
-        self._shard(pipeline.options.distribute.auto_shard_policy, has_group)
+        self._policy, self._has_group = policy, has_group
+        wanted = Scheme(
+            "",
+            shards or self.workers,
+            placement.replicas if shards in (None, self.workers) else 1,
+            tail == "drop",
+        )
+        if by_function:
+            self._use(Scheme("DATA"), "the function shards the data")
+        elif policy is AutoShardPolicy.AUTO and shards is None and self.workers > 1 and not has_group:
+            self._use(Scheme("DATA"), "there is no process group in which to agree on the end")
+        else:
+            self._use(*self._sharder(self.serializer.analysis).choose(policy, wanted, shards is not None))
         self.group = Group(cluster, next(_LOADERS), timeout, pipeline.seeds()) if has_group else None
         if self.group and self.group.rank == 0:
             # It must keep to these, even if loading another loader's state changes the operators' own.
@@ -77,40 +96,37 @@ class LoaderState:
                 )
         self.pipeline.adopt(self.pipeline.fixed_seeds())
 
-    def _shard(self, policy: AutoShardPolicy, has_group: bool) -> None:
-        analysis = self.serializer.analysis
-        plan, replicas, padded = analysis.plan, self.placement.replicas, self.tail == "pad"
+    def _sharder(self, analysis: Analysis) -> Sharder:
+        return Sharder(analysis.plan, partial(_names, self.pipeline, analysis))
+
+    def _shards(self, analysis: Analysis, scheme: Scheme) -> Shards:
+        replicas, padded = self.placement.replicas, self.tail == "pad"
         layout = (
             Layout(1, 0, 1, padded)
             if self._by_function
             else Layout(self.workers, self.worker, replicas, padded)
         )
-        # The choice must not depend on seeds, which the ranks have yet to share.
-        seeds = self.pipeline.fixed_seeds()
-        sharded = shard(plan, policy, layout, has_group, partial(self._names, seeds=seeds))
-        self.policy = BY_FUNCTION if self._by_function else sharded.policy.name
-        self.reason = "the function shards the data" if self._by_function else sharded.reason
-        own_rows, full = self.policy != "DATA", plan.batch_size
+        per_step = replicas if self._by_function else 1
+        return Shards(analysis, self._sharder(analysis), scheme, layout, self.tail == "drop", per_step)
+
+    def _use(self, scheme: Scheme, reason: str) -> None:
+        self.local = local = self._shards(self.serializer.analysis, scheme)
+        self.policy, self.reason = BY_FUNCTION if self._by_function else scheme.policy, reason
+        own_rows, full, replicas = self.policy != "DATA", local.size, self.placement.replicas
         if self._by_function:
             least_own, full = (full or 0) * replicas, full and full * replicas * self.workers
         else:
-            least_own = min(layout.quotas(full)) if full else 0
-        steps, drop, fewest = sharded.plan, self.tail == "drop", full or self.workers * replicas
-        if drop and not is_short_only_at_end(plan):
-            least = (least_own or replicas) if own_rows else fewest
-            steps = FullSteps(inputs=(steps,), rows=least // replicas if self._by_function else least)
-            # Workers that drop batches of their own no longer take turns at the larger shares.
-            fewest = least * self.workers if own_rows else fewest
-        per_step = replicas if self._by_function else 1
-        self.local = LocalSteps(physical(analysis._replace(plan=steps), AUTOTUNE), sharded.layout, per_step)
+            least_own = min(Layout(self.workers, self.worker, replicas, False).quotas(full)) if full else 0
+        fewest = full or self.workers * replicas
+        if own_rows and not self._by_function and not (full and is_short_only_at_end(local.analysis.plan)):
+            # Shards that drop batches of their own no longer take turns at the larger shares.
+            fewest = local.least_rows() * scheme.shards
+        divided, same_shapes = self.policy in ("FILE", "PIECES"), bool(self.placement.sharded)
         self.rules = StepPolicy(
-            self.workers, self.worker, own_rows, drop, full, least_own, fewest, bool(self.placement.sharded)
+            self.workers, self.worker, own_rows, local.drop, full, least_own, fewest, same_shapes, divided
         )
-        self.requires_determinism = self._twins or (self.workers > 1 and not own_rows)
-
-    def _names(self, share: ShardFiles, seeds: list[int]) -> Block | None:
-        planned = share.over(physical(self.serializer.analysis._replace(plan=share.input)))
-        return evaluate(self.pipeline, planned.names, seeds)
+        # A restore replays the steps since a snapshot, so a shard's order must repeat too.
+        self.requires_determinism = self._twins or divided or (self.workers > 1 and not own_rows)
 
     def seeds(self) -> list[int]:
         if self._seeds is None:
@@ -136,7 +152,7 @@ class LoaderState:
                 "workers, replicas, policy and tail": [
                     self.workers,
                     self.placement.replicas,
-                    self.policy,
+                    *([self.policy] if self._by_function else self.local.scheme),
                     self.tail,
                 ]
             }
@@ -170,45 +186,109 @@ class LoaderState:
             self._attempt += 1
 
     @property
-    def _key(self) -> str:
-        return f"{KEY}.worker{self.worker}" if self.rules.own_rows and self.workers > 1 else KEY
+    def _is_personal(self) -> bool:
+        """Whether each worker may have data of its own, so that no other's state tells its place."""
+        return self.policy in ("OFF", BY_FUNCTION)
 
-    def _owner(self) -> list[int] | None:
-        return [self.worker, self.workers, self.placement.replicas] if self.rules.own_rows else None
+    @property
+    def _key(self) -> str:
+        return f"{KEY}.worker{self.worker}"
+
+    def _owner(self) -> list[int]:
+        return [self.worker, self.workers, self.placement.replicas]
 
     def write(self, place: Start) -> dict[str, str]:
-        content = {**place._asdict(), "seeds": self.seeds(), "policy": self.policy, "owner": self._owner()}
-        return self.serializer.write(content, self._key)
+        if isinstance(place.position, Change):
+            return place.position.state
+        content = {
+            **place._asdict(),
+            "position": place.position and packed(place.position),
+            "seeds": self.seeds(),
+            "policy": self.policy,
+            "scheme": self.local.scheme,
+            "owner": self._owner() if self._is_personal else None,
+            "job": self._job,
+        }
+        return self.serializer.write(content, self._key if self._is_personal and self.workers > 1 else KEY)
 
-    def load(self, state: Mapping[str, Any]) -> None:
-        version = self.serializer.analysis.version
-        content = self.serializer.read(state, self._key, self._check_owner)
-        if content["policy"] != self.policy:
-            self._shard(AutoShardPolicy.DATA, self.group is not None)
-            self.reason = "the loaded state was saved under it"
-        elif version != self.serializer.analysis.version:
-            self._shard(
-                AutoShardPolicy.__members__.get(self.policy, AutoShardPolicy.DATA), self.group is not None
-            )
-        self._seeds = content["seeds"]
+    @cached_property
+    def _job(self) -> dict[str, Any] | None:
+        return described(
+            self.serializer.analysis.plan, dict(zip(self.pipeline.auto_seeds(), self.seeds(), strict=True))
+        )
+
+    def load(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        saved, plan = parsed(state, self._key), self.serializer.analysis.plan
+        if (
+            not strict
+            and saved["kind"] == _KIND
+            and not self._is_personal
+            and differs(saved, described(plan, defaultdict(int)))
+        ):
+            self._check_owner(saved)
+            position: Any = self._change(dict(state), saved)
+        else:
+            saved = self.serializer.read(state, self._key, self._check_owner)
+            position = _position(saved)
+        scheme = _scheme(saved)
+        self._use(
+            scheme, self.reason if scheme[:3] == self.local.scheme[:3] else "the loaded state was saved so"
+        )
+        self._seeds = self.pipeline.seeds()
+        vars(self).pop("_job", None)
         self.followed.clear()
-        self.start, self.was_loaded = Start(content["epoch"], content["step"], content["position"]), True
+        self.start, self.was_loaded = Start(saved["epoch"], saved["step"], position), True
 
-    def _check_owner(self, content: Mapping[str, Any]) -> None:
-        automatic = self.pipeline.options.distribute.auto_shard_policy is AutoShardPolicy.AUTO
-        if content["owner"] is None and (self.policy == "DATA" or (automatic and not self._by_function)):
+    def _change(self, state: dict[str, str], saved: dict[str, Any]) -> Change:
+        analysis = self.serializer.analysis
+        change = Change(state, saved, _position(saved), analysis, lambda old: self._shards(old, _scheme(saved)))
+        # An added source has no saved seeds, and the ranks must agree on it without asking.
+        seeds = zip(self.pipeline.auto_seeds(), self.pipeline.fixed_seeds(), strict=True)
+        self.pipeline.adopt(
+            [change.seeds.get(each, seed) for each, seed in seeds][: -len(NAMES)]
+            + saved["seeds"][-len(NAMES) :]
+        )
+        return change
+
+    def _check_owner(self, saved: Mapping[str, Any]) -> None:
+        policy, owner = saved["policy"], saved["owner"]
+        if owner is None and not self._is_personal:
+            # With one worker, every policy gives DATA.
+            if self._policy is AutoShardPolicy.AUTO or policy in (self.policy, self._policy.name):
+                return
+        elif owner == self._owner() and (
+            policy == self.policy or (policy, self._policy.name) == ("FILE", "AUTO")
+        ):
             return
-        if (content["policy"], content["owner"]) != (self.policy, self._owner()):
-            saved = (
-                ""
-                if content["owner"] is None
-                else " by worker {} of {} with {} devices".format(*content["owner"])
-            )
-            raise ValueError(
-                f"the state was saved under {content['policy']}{saved}, but this is worker {self.worker} of "
-                f"{self.workers} with {self.placement.replicas} devices, under {self.policy}: only a state "
-                "saved under AutoShardPolicy.DATA can move to other workers"
-            )
+        by = " by worker {} of {} with {} devices".format(*owner) if owner else ""
+        raise ValueError(
+            f"the state was saved under {policy}{by}, but this is worker {self.worker} of {self.workers} with "
+            f"{self.placement.replicas} devices, under {self.policy}: load it with the policy, and where it "
+            "names a worker on the worker, that saved it"
+        )
+
+
+def _names(pipeline: Pipeline, analysis: Analysis, share: ShardFiles) -> Block | None:
+    # The scheme must not depend on seeds, which the ranks have yet to share.
+    planned = share.over(physical(analysis._replace(plan=share.input)))
+    return evaluate(pipeline, planned.names, pipeline.fixed_seeds())
+
+
+def _scheme(saved: Mapping[str, Any]) -> Scheme:
+    if "scheme" in saved:
+        return Scheme(*saved["scheme"])
+    # Format 1 has a state for each worker that read files of its own.
+    return (
+        Scheme(saved["policy"], *saved["owner"][1:]) if saved["policy"] in ("FILE", "OFF") else Scheme("DATA")
+    )
+
+
+def _position(saved: Mapping[str, Any]) -> Position | None:
+    if saved["position"] is None or "scheme" in saved:
+        return unpacked(saved["position"]) if saved["position"] else None
+    return {
+        str(saved["owner"][0] if _scheme(saved).shards > 1 else 0): [saved["step"], saved["position"], None]
+    }
 
 
 def _close(group: Group | None, first_rounds: list[FirstRound]) -> None:

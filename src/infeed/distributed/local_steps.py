@@ -8,7 +8,6 @@ from typing import Any
 
 from infeed.block.block import Block
 from infeed.block.positions import LazyState, State
-from infeed.block.row_errors import RowError
 from infeed.execution.execution import split_at_errors
 from infeed.ops.batch.collate import ByFunction
 from infeed.ops.sharding.layout import COUNT, DIGEST, Layout
@@ -28,6 +27,8 @@ class LocalStep:
     count: int
     digest: int
     mark: LazyState
+    # The positions of all the shards at some earlier step, packed.
+    snapshot: str = ""
 
 
 @dataclass(frozen=True)
@@ -50,20 +51,20 @@ class LocalSteps:
         held: list[LocalStep] = []
         with context.open(self.plan, state) as reader:
             for block in (part for whole in reader for part in split_at_errors(whole)):
-                if block.row_errors is not None:
-                    row_error: RowError = block.row_errors[0]
-                    raise row_error.release()
                 if self.per_step == 1:
-                    yield self._steps(block)
+                    yield self.steps(block)
                     continue
-                held += self._steps(block)
+                held += self.steps(block)
                 if whole := len(held) - len(held) % self.per_step:
                     yield [_joined(held[i : i + self.per_step]) for i in range(0, whole, self.per_step)]
                     held = held[whole:]
         if held:
             yield [_joined([*held, *(emptied(held[-1]) for _ in range(self.per_step - len(held)))])]
 
-    def _steps(self, block: Block) -> list[LocalStep]:
+    def steps(self, block: Block) -> list[LocalStep]:
+        """Return the steps in a block of `plan`, or raise its error if it is an error row."""
+        for row_error in block.error_map().values():
+            raise row_error.release()
         counts, digests = block.origins[:, COUNT].tolist(), block.origins[:, DIGEST].tolist()
         real, rows = self.layout.all_pieces(counts)
         marks = map(block.positions.mark, range(len(block)))
@@ -73,25 +74,17 @@ class LocalSteps:
                 _check_rows(batch, given)
         return steps
 
-    def state_at(self, context: Context, step: int) -> State:
-        """The state after `step` steps, found without making their batches."""
-        wanted = step * self.per_step
-        if self.plan.seekable:
+    def state_after(self, context: Context, state: State, steps: int) -> State:
+        """Return the state that is this many steps after `state`, found without making their batches."""
+        wanted = steps * self.per_step
+        if state is None and self.plan.seekable:
             return self.plan.state_at(wanted)
-        with context._replace(requires_determinism=True).open(counting_only(self.plan), slot="seek") as reader:
+        with context._replace(requires_determinism=True).open(
+            counting_only(self.plan), state, "seek"
+        ) as reader:
             while wanted and (block := reader.read(wanted)):
                 wanted -= len(block)
             return reader.mark()
-
-    def filler(self, context: Context) -> LocalStep | None:
-        """A step with no real rows, made from the worker's first; None if it has no rows at all."""
-        steps = self.read(
-            context._replace(metrics=context.metrics.input("filler", "filler"), order_log=None), None
-        )
-        try:
-            return next((emptied(some[0]) for some in steps), None)
-        finally:
-            steps.close()
 
 
 def _shapes(batch: Any, given: int) -> Iterator[tuple[int, ...]]:

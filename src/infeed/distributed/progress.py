@@ -9,7 +9,7 @@ from infeed.block.positions import LazyState, State
 
 
 class Start(NamedTuple):
-    """A place in an epoch. With a step above 0 and no position, the position is still to be found."""
+    """A place in an epoch. `position` has what is known of each shard's place, or is a `Change`."""
 
     epoch: int = 0
     step: int = 0

@@ -16,6 +16,10 @@ class StepProposal(TypedDict, total=False):
     about: dict[str, Any]
     first_rows: dict[str, str]
     checksum: int
+    # Rank 0 asks for positions in the next round. The shards' are gathered, and the decision has them packed.
+    wants_positions: bool
+    positions: dict[str, Any]
+    snapshot: str
     error: str
 
 
@@ -62,5 +66,13 @@ def combine(ours: StepProposal, theirs: StepProposal) -> StepProposal:
                 ours["rank"], theirs["rank"], _DIFFERENT_ROWS if hashes[0] != others[0] else _DIFFERENT_SHAPES
             )
         steps.append([count + more, *hashes])
+    positions = theirs.get("positions", {}) | ours.get("positions", {})
     checksum = ours.get("checksum", 0) + theirs.get("checksum", 0)
-    return {**ours, "steps": steps, "first_rows": first_rows, "checksum": checksum}
+    return {**ours, "steps": steps, "first_rows": first_rows, "checksum": checksum, "positions": positions}
+
+
+def concluded(proposal: StepProposal) -> StepProposal:
+    """Return the decision, given the proposals of all the ranks."""
+    if positions := proposal.pop("positions", None):
+        proposal["snapshot"] = packed(positions)
+    return proposal

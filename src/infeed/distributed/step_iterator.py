@@ -1,18 +1,21 @@
 """One epoch of a distributed loader."""
 
+import copy
 import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self, cast
 
 from infeed.block.positions import LazyState
+from infeed.distributed.changes import Change
 from infeed.distributed.coordinator import FirstRound, StepCoordinator, StepPolicy, alone
 from infeed.distributed.loader_state import LoaderState
-from infeed.distributed.local_steps import LocalSteps
 from infeed.distributed.placement import Placement
 from infeed.distributed.progress import Progress, Start
+from infeed.distributed.shards import Position, Shards, unpacked
 from infeed.execution.dataloader_workers import check_dataloader_worker
 from infeed.execution.execution import Execution
 from infeed.plan.context import Context
@@ -29,7 +32,7 @@ Sent = tuple[list[Any], Any, LazyState]
 class _Producer:
     """All that the background threads need, and nothing that would keep the loader alive."""
 
-    local: LocalSteps
+    local: Shards
     rules: StepPolicy
     placement: Placement
     start: Start
@@ -40,25 +43,33 @@ class _Producer:
 
     def __call__(self, context: Context) -> Generator[list[Sent], None, None]:
         steps = self._sent(context._replace(requires_determinism=self.requires_determinism))
-        if self.placement.is_host and self.first_round is None:
+        if self.placement.is_host and self.first_round is None and self.local.reads_ahead:
             return steps
         return ahead(
             context._replace(metrics=context.metrics.input("devices", "to devices")), steps, _STEPS_ON_DEVICE
         )
 
     def _sent(self, context: Context) -> Generator[list[Sent], None, None]:
-        local, state, send = self.local, self.start.position, self.placement.send
-        if self.start.step and state is None:
-            state = local.state_at(context, self.start.step)
+        local, start, send = self.local, self.start, self.placement.send
+        if is_changed := isinstance(start.position, Change):
+            # With nobody to ask, each worker finds where all the shards start.
+            shards = local.own if self.first_round else range(local.scheme.shards)
+            start = start._replace(position=start.position.resolved(context, local, shards, start.step))
+        start = start._replace(position=start.position or {})
         if self.first_round:
-            counted = StepCoordinator(context, local, self.rules, self.first_round, self.entered).steps(state)
+            coordinator = StepCoordinator(context, local, self.rules, self.first_round, self.entered)
+            counted = coordinator.steps(start, may_peek=not is_changed)
         else:
-            counted = alone(context, local, state, self.rules)
+            counted = alone(context, local, start, self.rules)
         try:
             with closing(counted):
                 for steps in counted:
-                    sent = (
-                        (send(step, local.layout.padded, self.masked), count, step.mark)
+                    sent: Iterator[Sent] = (
+                        (
+                            send(step, local.layout.padded, self.masked),
+                            count,
+                            partial(_position, start.position, step.snapshot, step.mark),
+                        )
                         for step, count in steps
                     )
                     # A device's memory is scarce, so it gets a step at a time.
@@ -67,6 +78,11 @@ class _Producer:
                     )
         finally:
             self.placement.settle()
+
+
+def _position(loaded: Position, snapshot: str, mark: LazyState) -> Position:
+    """This worker's own shards as they are now, and the others as it last heard of them."""
+    return loaded | (unpacked(snapshot) if snapshot else {}) | cast(Position, mark())
 
 
 class StepIterator(Iterator[Any]):
@@ -92,8 +108,9 @@ class StepIterator(Iterator[Any]):
         """Not before the first step is asked for, since a state may be loaded first."""
         shared = self._shared
         shared.pipeline.forget_starts()
+        (local := copy.copy(shared.local)).masked = self._masked
         producer = _Producer(
-            replace(shared.local, masked=self._masked),
+            local,
             shared.rules,
             shared.placement,
             self._start,

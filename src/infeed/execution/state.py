@@ -83,7 +83,7 @@ class StateSerializer:
         self, state: Mapping[str, Any], key: str = KEY, check: Callable[[dict[str, Any]], None] | None = None
     ) -> dict[str, Any]:
         """Return a state's content and adopt its seeds, or raise a ValueError that says why it does not fit."""
-        body = _parse(state, key)
+        body = parsed(state, key)
         if body["kind"] != self._kind:
             raise ValueError(f"the state was saved by a {body['kind']}, not by a {self._kind}")
         if check:
@@ -127,7 +127,8 @@ class StateSerializer:
         raise ValueError(problem + (f"; {changed[0]!r} is new, renamed or of another size" if changed else ""))
 
 
-def _parse(state: Mapping[str, Any], key: str) -> dict[str, Any]:
+def parsed(state: Mapping[str, Any], key: str) -> dict[str, Any]:
+    """Return the content of a state that is whole, under `key` if it has several."""
     keys = [name for name in state if str(name).startswith(KEY)] if isinstance(state, Mapping) else []
     if not keys:
         raise ValueError(

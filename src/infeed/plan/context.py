@@ -116,6 +116,8 @@ class Context(NamedTuple):
     deterministic: bool = True
     # Tells apart the passes of the enclosing repeats and the outer rows of the enclosing interleaves.
     pass_key: int = 0
+    # Gives each logical shard draws of its own. It is 0 in the stages that all the shards must run alike.
+    shard_key: int = 0
     # Another worker, or another reading, must see the same rows in the same order.
     requires_determinism: bool = False
     # Those workers have agreed on no seeds.
@@ -238,7 +240,8 @@ class Context(NamedTuple):
 
     def random_key(self, seed: int | AutoSeed, kind: str, varies: bool = True) -> int:
         """Return the key of an operator's draws. If it `varies`, each epoch, pass and outer row has its own."""
-        return hash_ints(self.seed(seed), hash_text(kind), *((self.epoch, self.pass_key) if varies else ()))
+        key = hash_ints(self.seed(seed), hash_text(kind), *((self.epoch, self.pass_key) if varies else ()))
+        return hash_ints(key, self.shard_key) if self.shard_key else key
 
     def may_reorder(self, deterministic: bool | None) -> bool:
         """Return whether a parallel stage with this argument may deliver rows as they are ready."""

@@ -16,7 +16,6 @@ from infeed.block.block import Block
 from infeed.block.origins import KEY
 from infeed.block.positions import Positions, State
 from infeed.ops.cache.store import Contents, Filling, Fingerprints, MemoryStore, Store, Variant
-from infeed.ops.sharding.files import ShardFiles
 from infeed.plan.context import Context
 from infeed.plan.node import Fetch, Node, Operator, Properties
 from infeed.plan.provenance import Provenance
@@ -40,7 +39,7 @@ class Cache(Operator):
     seeds: tuple[AutoSeed, ...] = ()
     first_seeds: tuple[int, ...] | None = None
     # Set by `lower`: this worker's share of each list of files, and the seeds that are in a file's name.
-    shares: tuple[tuple[int, int], ...] = ()
+    shares: tuple[tuple[int, ...], ...] = ()
     named_seeds: tuple[AutoSeed, ...] = ()
     # The number of rows, where a complete cache has told it and the input cannot be read by index.
     length: ClassVar[int | None] = None
@@ -58,7 +57,7 @@ class Cache(Operator):
         return self.like_input(seekable=False)
 
     def lower(self) -> Node:
-        shares = [(node.worker, node.workers) for node in self.input.walk() if isinstance(node, ShardFiles)]
+        shares = [share for node in self.input.walk() if (share := getattr(node, "share", None))]
         return self.replace(shares=tuple(shares), named_seeds=_auto_seeds(self.input))
 
     @property

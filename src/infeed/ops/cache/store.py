@@ -16,7 +16,7 @@ from infeed.plan.provenance import Provenance
 class Variant(NamedTuple):
     """What decides the rows, besides the plan as it was written: this worker's files, and the drawn seeds."""
 
-    shares: tuple[tuple[int, int], ...]
+    shares: tuple[tuple[int, ...], ...]
     seeds: tuple[int, ...]
 
 

@@ -53,6 +53,9 @@ class Sample(Operator):
     rerandomize: bool
     # Whether rows of different inputs may share a key, and must be told apart by their input's place.
     rekeys: bool = True
+    # The datasets of weight 0, and the keys of all if they came in a dict: a changed job needs them.
+    unused: tuple[Node, ...] = ()
+    keys: tuple[str, ...] = ()
 
     @property
     def sources(self) -> tuple[Node, ...]:

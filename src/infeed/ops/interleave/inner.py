@@ -16,7 +16,7 @@ from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.columns import Objects
 from infeed.block.hashing import hash_ints
-from infeed.block.origins import KEY
+from infeed.block.origins import KEY, SUB
 from infeed.block.positions import Positions, State
 from infeed.block.row_errors import RowError
 from infeed.block.structure import LEAF
@@ -81,6 +81,7 @@ class Inner:
     stage: str
     storage: Inherited
     outer: Outer
+    cut: Callable[[Node, int], Node] | None = None
 
     @property
     def _is_reader(self) -> bool:
@@ -151,6 +152,8 @@ class Inner:
             root = 0 if context.unshared_seeds else context.seed(self.seed)
             own = {auto_seed: hash_ints(root, place) for place, auto_seed in enumerate(unseeded)}
             context = context._replace(seeds={**own, **context.seeds})
+        if self.cut:
+            plan = self.cut(plan, int(row.origin[SUB]))
         for stage in self.fused:
             plan = stage.over(plan)
         with context.open(context.planner(plan, self.outer), inner_state, "inner") as reader:

@@ -16,7 +16,7 @@ from infeed.ops.interleave.unordered import merge_as_ready
 from infeed.ops.map.node import MapNode, parallel_hints
 from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
-from infeed.plan.node import Operator, Properties, SpecOf, SpecUnknown, function_name
+from infeed.plan.node import Node, Operator, Properties, SpecOf, SpecUnknown, function_name
 from infeed.plan.retained import AutoSeed, Key, retained
 from infeed.plan.storage import Inherited, passed_on
 from infeed.plan.stream import Stream
@@ -53,6 +53,8 @@ class Interleave(Operator):
     storage: Inherited = field(default_factory=dict)
     # The kinds and seeds of the random maps in the plans around its inner datasets.
     outer_seeds: frozenset[Any] = frozenset()
+    # Returns one part of an inner dataset, if several shards read each.
+    cut: Callable[[Node, int], Node] | None = None
     key: Key = field(default_factory=Key)
 
     def choices(self) -> dict[str, Any]:
@@ -77,7 +79,14 @@ class Interleave(Operator):
     def inner(self) -> Inner:
         outer = Outer(self.draw_number, self.outer_seeds)
         return Inner(
-            self.function, self.other_arguments, self.seed, self.fused, self.label, self.storage, outer
+            self.function,
+            self.other_arguments,
+            self.seed,
+            self.fused,
+            self.label,
+            self.storage,
+            outer,
+            self.cut,
         )
 
     def stream(self, context: Context, state: State) -> Stream:
@@ -100,7 +109,7 @@ class Interleave(Operator):
             # Reads of a URL look quick while its read-ahead lasts, but each opening waits.
             remote_files = self.least_ahead or (len(self.listed) and is_url(os.fsdecode(self.listed[0])))
             latency = retained(self.key, ReadLatency) if tuned and not unordered and not remote_files else None
-            local = None if self.fused or self.executor in ("processes", "ray") else inner
+            local = None if self.fused or self.cut or self.executor in ("processes", "ray") else inner
             if threads and self.executor in ("processes", "ray"):
                 remote = stack.enter_context(RemoteInner(inner, inside, self.executor, threads, tuned))
                 open_inner, threads, latency = remote.stream, remote.threads, None

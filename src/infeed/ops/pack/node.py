@@ -122,7 +122,7 @@ class _Packing:
             origins = np.concatenate([self._origin.repeat(held, axis=0), origins])
         columns = [fields.by_address(column) for column in columns]
         befores = Positions.joined([Positions.of(lambda _: before(), 1), rows.positions])
-        cursor = np.array([0, *(taken or [0] * len(columns))])
+        cursor = np.array([0, *(np.minimum(taken, lengths[0]) if taken else [0] * len(columns))])
         while cursor[0] < len(lengths):
             wanted = self._filler.wanted
             most = len(lengths) - cursor[0] + wanted

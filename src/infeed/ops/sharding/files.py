@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from infeed.block.arrays import Indices
+from infeed.block.arrays import Indices, inverse
 from infeed.block.block import Block
 from infeed.block.hashing import hash_counters
-from infeed.block.origins import RECORD
+from infeed.block.origins import RECORD, SUB
 from infeed.block.positions import State
 from infeed.plan.context import Context
 from infeed.plan.node import Operator, counted
@@ -59,12 +59,18 @@ class ShardFiles(Operator):
     worker: int
     size_of: Callable[[Any], int | None]
     storage: Inherited
+    # Each file is read in this many parts. A name's part is in the SUB column of its origin.
+    parts: int = 1
+
+    @property
+    def share(self) -> tuple[int, ...]:
+        return (self.worker, self.workers) if self.parts == 1 else (self.worker, self.workers, self.parts)
 
     def arguments(self) -> dict[str, Any]:
-        return {"worker": self.worker, "workers": self.workers}
+        return {"worker": self.worker, "workers": self.workers, "parts": self.parts if self.parts > 1 else None}
 
     def names(self, context: Context) -> Block | None:
-        with context._replace(requires_determinism=True).open(self.input) as reader:
+        with context._replace(requires_determinism=True, shard_key=0).open(self.input) as reader:
             blocks = list(reader)
         return Block.join(blocks) if blocks else None
 
@@ -73,12 +79,26 @@ class ShardFiles(Operator):
             return [self.size_of(name) for name in names.shared().rows()]
 
     def owners(self, names: Block, pass_key: int = 0) -> Indices:
+        """Return the worker of each part of each file."""
         # The order of the names keys the deal, so each shuffled pass has its own. So does the pass: a
         # worker that kept its files in an endless repeat would serve them too often if they had few rows.
         key = int(hash_counters(pass_key, names.origins[:, RECORD] + (np.arange(len(names)) << 32)).sum())
-        return deal(np.array([1 if size is None else size for size in self.sizes(names)]), self.workers, key)
+        sizes = np.array([1 if size is None else size for size in self.sizes(names)])
+        if self.parts == 1:
+            return deal(sizes, self.workers, key)
+        # The largest first, and round the workers, so that each gets files of every size and no file twice.
+        order = (-sizes * (1 + hash_counters(key, np.arange(len(sizes))) / 2.0**67)).argsort(kind="stable")
+        places = inverse(order)[:, None] * self.parts + np.arange(self.parts)
+        laps, turns = np.divmod(places.ravel(), self.workers)
+        owners: Indices = turns + key % self.workers + laps * (self.workers % self.parts == 0)
+        return owners % self.workers
 
     def stream(self, context: Context, state: State) -> Stream:
         if (names := self.names(context)) is not None:
-            own = counted(names.take(np.flatnonzero(self.owners(names, context.pass_key) == self.worker)), 0)
+            files, parts = np.divmod(
+                np.flatnonzero(self.owners(names, context.pass_key) == self.worker), self.parts
+            )
+            own = counted(names.take(files), 0)
+            if self.parts > 1:
+                own.origins[:, SUB] = parts
             yield own.slice(state or 0, len(own))

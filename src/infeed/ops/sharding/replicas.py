@@ -11,7 +11,7 @@ from infeed.block.block import Block, rows_from
 from infeed.block.positions import State
 from infeed.block.stacking import BadRow
 from infeed.block.structure import LEAF, MIXED, tuple_of
-from infeed.ops.batch.collate import ByFunction, Stack, affordable, worth_a_view
+from infeed.ops.batch.collate import ByFunction, Pad, Stack, affordable, worth_a_view
 from infeed.ops.batch.grouping import with_errors
 from infeed.ops.combine.zip import side_by_side
 from infeed.ops.map.calling import IN_FUNCTIONS
@@ -58,17 +58,18 @@ class CollateReplicas(Operator):
         with (
             Scope() as scope,
             context._replace(replayed=True).open(
-                self.input, state, group_rows=self.usual_rows, numpy=not isinstance(self.collate, ByFunction)
+                self.input, state, group_rows=self.usual_rows, numpy=type(self.collate) in (Stack, Pad)
             ) as reader,
         ):
             context = context._replace(scope=scope)
             for rows, ends in _whole_steps(reader, sizer):
                 seconds = IN_FUNCTIONS.seconds
-                steps = self._steps(context, rows, ends)
+                steps = self.steps(context, rows, ends)
                 sizer.update(len(ends), steps.nbytes, IN_FUNCTIONS.seconds - seconds)
                 yield steps
 
-    def _steps(self, context: Context, rows: Block, ends: Indices) -> Block:
+    def steps(self, context: Context, rows: Block, ends: Indices) -> Block:
+        """Return a row for each step, given the rows of some steps and where each ends."""
         starts = np.concatenate(([0], ends[:-1]))
         origins, positions = rows.origins[starts], rows.positions.take(ends - 1)
         if self.collate is None:
@@ -83,7 +84,7 @@ class CollateReplicas(Operator):
         if len(ends) == 1:
             return failed.with_origins(origins).at(positions)
         spans = zip(starts.tolist(), ends.tolist(), strict=True)
-        return Block.join([self._steps(context, rows.slice(a, b), np.array([b - a])) for a, b in spans])
+        return Block.join([self.steps(context, rows.slice(a, b), np.array([b - a])) for a, b in spans])
 
     def _collated(self, context: Context, rows: Block, starts: Indices) -> Block:
         assert self.collate is not None

@@ -1,77 +1,157 @@
-"""Automatic sharding: from a plan of global batches to a plan of one worker's steps."""
+"""Automatic sharding: from a plan of global batches to the plan of one logical shard's steps.
 
+A job has a fixed number of shards, each of which gives a fixed share of every step. Under DATA there is one,
+and each worker picks its rows of that shard's steps.
+"""
+
+import functools
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
 from infeed.block.arrays import Array
-from infeed.block.block import Block
+from infeed.formats.common.source import FileSource
 from infeed.io.paths import size_of
 from infeed.ops.batch.batch import Batch
 from infeed.ops.batch.collate import Stack
+from infeed.ops.cache.node import Cache
 from infeed.ops.combine.concatenate import Concatenate
 from infeed.ops.combine.repeat import Repeat
 from infeed.ops.interleave.node import Interleave
+from infeed.ops.map.node import MapNode
+from infeed.ops.pack.node import Pack
 from infeed.ops.sharding.files import ShardFiles
 from infeed.ops.sharding.layout import Layout
+from infeed.ops.sharding.pieces import ShardStride
 from infeed.ops.sharding.replicas import CollateReplicas
 from infeed.ops.sharding.rows import RebatchForWorker, ShardBatches, ShardRows
+from infeed.ops.sources.tensor_slices import TensorSlices
 from infeed.options import AutoShardPolicy
-from infeed.plan.node import INFINITE_CARDINALITY, Node, function_name
+from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node
+from infeed.planner.rules import optimize
+from infeed.planner.rules.cutting import Cutter, ReadNames, lists_files
 from infeed.planner.traversal import run_of, stacked
 
 # AUTO takes FILE if the fullest worker has at most this much more than the mean.
 _IMBALANCE = 0.05
 
-ReadNames = Callable[[ShardFiles], Block | None]
+
+class Scheme(NamedTuple):
+    """How a job's rows are divided. It decides their order, so a state records it.
+
+    `policy` is "DATA", "OFF", "FILE" for whole files, or "PIECES" for any source. `replicas` is the number
+    that each shard's steps were first sized for, and `even` asks for smaller pieces.
+    """
+
+    policy: str
+    shards: int = 1
+    replicas: int = 1
+    even: bool = False
+
+    def layout(self, shard: int) -> Layout:
+        return Layout(self.shards, shard, self.replicas, padded=False)
 
 
-@dataclass(frozen=True)
-class Sharded:
-    """`layout` spans all the workers under DATA, and this one alone otherwise."""
-
-    plan: Node
-    policy: AutoShardPolicy
-    reason: str
-    layout: Layout
-
-
-class _NotByFile(Exception):
+class _CannotDivide(ValueError):
     pass
 
 
-def shard(
-    plan: Node, policy: AutoShardPolicy, layout: Layout, has_group: bool, read_names: ReadNames
-) -> Sharded:
-    """Return the plan of one worker's steps, under the given policy or the one that AUTO picks."""
-    size, replicas = plan.batch_size, layout.workers * layout.replicas
-    layout = replace(layout, width=-(-(size or 0) // replicas))
+class Sharder:
+    """Chooses a scheme for a plan, and makes its shards' plans."""
 
-    def by_data(reason: str) -> Sharded:
-        return Sharded(_steps_of(plan, layout), AutoShardPolicy.DATA, reason, layout)
+    def __init__(self, plan: Node, read_names: ReadNames) -> None:
+        self._plan, self._read_names = plan, read_names
+        self._cutter = functools.cache(partial(Cutter, read_names=read_names))
 
-    if layout.workers == 1:
-        return by_data("there is one worker")
-    if policy is AutoShardPolicy.DATA:
-        return by_data("it was asked for")
-    if policy is AutoShardPolicy.AUTO and not has_group:
-        return by_data("there is no process group in which to agree on the end")
-    own = replace(layout, workers=1, worker=0)
-    try:
-        if size is not None and size < replicas:
-            raise _NotByFile(f"the batch size, {size}, is below the number of replicas, {replicas}")
-        if policy is AutoShardPolicy.OFF:
-            return Sharded(_own_steps(plan, layout, own, push_down=False), policy, "it was asked for", own)
-        divided = _divide_files(plan, layout)
-        reason = _check_files(divided, read_names, automatic=policy is AutoShardPolicy.AUTO)
-    except _NotByFile as why:
-        if policy is AutoShardPolicy.AUTO:
-            return by_data(str(why))
-        raise ValueError(
-            f"AutoShardPolicy.{policy.name} cannot be used, because {why}: use DATA or AUTO"
-        ) from None
-    return Sharded(_own_steps(divided, layout, own, push_down=True), AutoShardPolicy.FILE, reason, own)
+    def choose(self, policy: AutoShardPolicy, wanted: Scheme, is_asked_for: bool) -> tuple[Scheme, str]:
+        """Return the scheme, and why. `wanted` has the sizes, and `is_asked_for` if the user gave them."""
+        size, data = self._plan.batch_size, Scheme("DATA")
+        if wanted.shards == 1:
+            return data, "one shard was asked for" if is_asked_for else "there is one worker"
+        if policy is AutoShardPolicy.DATA:
+            return data, "it was asked for"
+        try:
+            if size is not None and size < (replicas := wanted.shards * wanted.replicas):
+                raise _CannotDivide(f"the batch size, {size}, is below the number of replicas, {replicas}")
+            if policy is AutoShardPolicy.AUTO:
+                return self._automatic(wanted, is_asked_for)
+            scheme = wanted._replace(policy=policy.name)
+            if policy is AutoShardPolicy.FILE:
+                _check_files(self.rows(scheme, 0), self._read_names, automatic=False)
+            return scheme, "it was asked for"
+        except _CannotDivide as why:
+            if policy is AutoShardPolicy.AUTO and not is_asked_for:
+                return data, str(why)
+            what = (
+                f"num_shards={wanted.shards}"
+                if policy is AutoShardPolicy.AUTO
+                else f"AutoShardPolicy.{policy.name}"
+            )
+            raise ValueError(f"{what} cannot be used, because {why}: use DATA or AUTO") from None
+
+    def _automatic(self, wanted: Scheme, is_asked_for: bool) -> tuple[Scheme, str]:
+        plan = self._plan
+        if culprit := next((node for node in plan.walk() if node.has_outside_state), None):
+            raise _CannotDivide(f"{culprit.label} keeps a state of its own, which shards cannot share")
+        # Files of equal bytes may hold unequal rows, and those beyond the shortest shard's would be dropped.
+        if not wanted.even or plan.endless:
+            with suppress(_CannotDivide):
+                whole = wanted._replace(policy="FILE")
+                return whole, _check_files(self.rows(whole, 0), self._read_names, automatic=True)
+        scheme = wanted._replace(policy="PIECES")
+        rows = self.rows(scheme, 0)
+        strides = [node for node in rows.walk() if isinstance(node, ShardStride)]
+        if culprit := next((each.input for each in strides if each.input.batch_size), None):
+            raise _CannotDivide(_needs_all(culprit))
+        if not is_asked_for:
+            if len(repeated_work(rows)) >= len(repeated_work(steps_of(plan, wanted.layout(0)))):
+                culprit = next(
+                    (each.input for each in strides if each.input.inputs and repeated_work(each)), None
+                )
+                raise _CannotDivide(
+                    _needs_all(culprit) if culprit else "each worker can pick its own rows at no cost"
+                )
+            if plan.cardinality >= 0 > self.length(scheme):
+                raise _CannotDivide("the number of steps would be unknown")
+        return scheme, "whole files would not divide the work evenly" if plan.walk()[
+            0
+        ].files else "that divides the work"
+
+    def rows(self, scheme: Scheme, shard: int) -> Node:
+        """Return the plan of the batches that one shard's rows make."""
+        if scheme.policy == "FILE":
+            return _divide_files(self._plan, scheme.layout(shard))
+        return (
+            self._cutter(scheme.shards, scheme.even).part(self._plan, shard)
+            if scheme.policy == "PIECES"
+            else self._plan
+        )
+
+    def length(self, scheme: Scheme, drop: bool = False) -> int:
+        """Return the number of steps of several shards together, where the plan tells it."""
+        steps = []
+        for shard in range(scheme.shards if scheme.policy == "PIECES" else 0):
+            batch, _ = run_of(self.rows(scheme, shard), lambda node: node.is_pure_map)
+            if not isinstance(batch, Batch) or batch.input.cardinality < 0:
+                return UNKNOWN_CARDINALITY
+            ends = [0, *accumulate(scheme.layout(shard).quotas(batch.size))]
+            laps, left = divmod(batch.input.cardinality, ends[-1])
+            steps.append(
+                laps * (len(ends) - 1) + (bisect_right(ends, left) - 1 if drop else bisect_left(ends, left))
+            )
+        return (min if drop else max)(steps, default=UNKNOWN_CARDINALITY)
+
+
+def _needs_all(node: Node) -> str:
+    drops = " with drop_remainder (tail='drop' does that over all workers)" * getattr(
+        node, "drop_remainder", False
+    )
+    return f"{node.label}{drops} would give other rows if each worker ran it on its own files"
 
 
 def _at_batch(node: Node, change: Callable[[Batch], Node]) -> Node | None:
@@ -98,22 +178,17 @@ def _split(plan: Node, layout: Layout) -> Node:
     return CollateReplicas(inputs=(deal,), layout=layout, collate=Stack(), shown_as="split")
 
 
-def _steps_of(plan: Node, layout: Layout) -> Node:
-    """Each batch becomes a step. Rows are picked before they are batched, where that is exact."""
+def steps_of(plan: Node, layout: Layout) -> Node:
+    """Return one worker's steps of the plan's batches. Rows are picked before they are batched, where exact."""
     return _at_batch(plan, lambda batch: _dealt(batch, layout, (batch.size,))) or _split(plan, layout)
 
 
-def _own_steps(plan: Node, everyone: Layout, own: Layout, push_down: bool) -> Node:
-    pushed = (
-        _at_batch(plan, lambda batch: _dealt(batch, own, everyone.quotas(batch.size)))
-        if push_down and plan.batch_size
-        else None
-    )
-    return pushed or _split(RebatchForWorker(inputs=(plan,), layout=everyone), own)
-
-
-def _lists_files(plan: Node) -> bool:
-    return not any(isinstance(node, Interleave) for node in plan.walk()) and bool(plan.inputs or not plan.files)
+def shard_steps(rows: Node, scheme: Scheme, shard: int, own: Layout) -> Node:
+    """Return a shard's part of each step, for the replicas of `own`. `rows` is the plan of its batches."""
+    everyone = scheme.layout(shard)
+    pushes = scheme.policy != "OFF" and rows.batch_size
+    pushed = _at_batch(rows, lambda batch: _dealt(batch, own, everyone.quotas(batch.size))) if pushes else None
+    return pushed or _split(RebatchForWorker(inputs=(rows,), layout=everyone), own)
 
 
 def _divide_files(node: Node, layout: Layout, reader: Interleave | None = None) -> Node:
@@ -127,7 +202,7 @@ def _divide_files(node: Node, layout: Layout, reader: Interleave | None = None) 
     repeated = any(isinstance(each, Repeat) for each in node.walk())
     if reader and not (repeated and node.is_shardable):
         if node.cardinality == INFINITE_CARDINALITY or any(each.thread_bound for each in node.walk()):
-            raise _NotByFile(f"the file names come from {node.label}, and may never end")
+            raise _CannotDivide(f"the file names come from {node.label}, and may never end")
         return ShardFiles(
             inputs=(node,),
             workers=layout.workers,
@@ -136,13 +211,10 @@ def _divide_files(node: Node, layout: Layout, reader: Interleave | None = None) 
             storage=reader.storage,
         )
     if not node.inputs:
-        raise _NotByFile(f"{node.label} reads " + ("a single file" if node.files else "no list of files"))
+        raise _CannotDivide(f"{node.label} reads " + ("a single file" if node.files else "no list of files"))
     if not node.is_shardable:
-        drops = " with drop_remainder (tail='drop' does that over all workers)" * getattr(
-            node, "drop_remainder", False
-        )
-        raise _NotByFile(f"{node.label}{drops} would give other rows if each worker ran it on its own files")
-    if not reader and isinstance(node, Interleave) and _lists_files(node.input):
+        raise _CannotDivide(_needs_all(node))
+    if not reader and isinstance(node, Interleave) and lists_files(node.input):
         reader = node
     return node.over(*[_divide_files(each, layout, reader) for each in node.inputs])
 
@@ -155,15 +227,17 @@ def _check_files(plan: Node, read_names: ReadNames, automatic: bool) -> str:
     mixes = any(len(node.inputs) > 1 and not isinstance(node, Concatenate) for node in plan.walk())
     for each in [files for files, _ in dealt] if mixes else [counts]:
         if not each.all():
-            raise _NotByFile(f"there are {int(each.sum())} files for {len(each)} workers")
+            raise _CannotDivide(f"there are {int(each.sum())} files for {len(each)} workers")
     if not automatic:
         return "it was asked for"
     if plan.batch_size is None:
-        raise _NotByFile("the batches have no one size")
+        raise _CannotDivide("the batches have no one size")
     balanced = [nbytes for _, nbytes in dealt] if mixes else [loads]
     imbalance = max(each.max() / each.mean() - 1 if each.all() else 1.0 for each in balanced)
     if imbalance > _IMBALANCE:
-        raise _NotByFile(f"the files do not balance: one worker would get {imbalance:.0%} more than the mean")
+        raise _CannotDivide(
+            f"the files do not balance: one worker would get {imbalance:.0%} more than the mean"
+        )
     return f"the {int(counts.sum())} files balance within {imbalance:.1%}"
 
 
@@ -173,7 +247,7 @@ def _files_and_bytes(share: ShardFiles, read_names: ReadNames, automatic: bool) 
         return np.zeros((2, share.workers))
     sizes = share.sizes(names)
     if automatic and None in sizes:
-        raise _NotByFile("the rows that the interleave reads are not the names of files")
+        raise _CannotDivide("the rows that the interleave reads are not the names of files")
     owners, nbytes = share.owners(names), [size or 0 for size in sizes]
     return np.array([np.bincount(owners, weights, share.workers) for weights in (None, nbytes)], float)
 
@@ -185,14 +259,19 @@ def counting_only(plan: Node) -> Node:
     return plan.replace(inputs=(run_of(plan.input, lambda node: node.is_pure_map)[0],), collate=None)
 
 
-def run_on_every_row(plan: Node) -> list[str]:
-    """Return the users' functions that every worker calls on all the rows, under DATA."""
-    below = [
-        node for each in plan.walk() if isinstance(each, ShardRows | ShardBatches) for node in each.input.walk()
-    ]
-    stages = [stage for node in below for stage in (*getattr(node, "fused", ()), node)]
-    return [
-        f"{stage.label}({function_name(stage.user_function)})"
-        for stage in stages
-        if stage.user_function is not None
-    ]
+def repeated_work(plan: Node) -> list[Node]:
+    """Return the costly stages that every worker or shard runs on all the rows."""
+    found: dict[Node, None] = {}
+    for node in optimize.run_maps_late(plan).walk():
+        if isinstance(node, ShardRows | ShardBatches | ShardStride):
+            below = node.input.walk()
+            by_index = isinstance(node, ShardStride) and node.input.indexable and node.input.seekable
+            if not by_index or any(isinstance(each, Cache) for each in below):
+                found |= dict.fromkeys(filter(_is_costly, below))
+    return list(found)
+
+
+def _is_costly(node: Node) -> bool:
+    if isinstance(node, MapNode):
+        return not isinstance(node, TensorSlices)
+    return isinstance(node, FileSource | Pack) or (node.user_function is not None and bool(node.inputs))
