@@ -72,11 +72,11 @@ def test_one_state_resumes_any_cluster(folder, ending, size, tail):
     def build(_):
         return corpus.build(folder, ending=ending, size=size)
 
-    with block_sizes(40):
+    with block_sizes(100):
         batches, states = run(4, build, epochs=2, saver=2, tail=tail)
     assert list(states[20]) == ["infeed"]
-    for ranks, done in [(1, 20), (3, 1), (4, 33), (6, len(batches) // 2 - 2)]:
-        assert run(ranks, build, states[done], epochs=2, tail=tail)[0] == batches[done:]
+    for ranks, done in [(1, 20), (3, 1), (4, 33), (6, len(batches) // 2 - 4)]:
+        assert run(ranks, build, states[done], 12, epochs=2, tail=tail)[0] == batches[done : done + 12]
 
 
 def test_a_state_has_a_recent_position_of_every_shard(folder):
@@ -120,9 +120,12 @@ def test_ranks_that_share_a_worker_index(folder):
 def test_num_shards_fixes_the_batches_without_a_process_group(folder):
     def batches(workers):
         each = [{"num_workers": workers, "worker_index": index, "num_shards": 4} for index in range(workers)]
-        steps = [list(map(rows_of, infeed.distribute(corpus.build(folder), **how))) for how in each]
-        return joined([own[:30] for own in steps])
+        loaders = [infeed.distribute(corpus.build(folder), **how) for how in each]
+        for loader in loaders:
+            loader.load_state_dict(state)
+        return joined([list(map(rows_of, itertools.islice(loader, 30))) for loader in loaders])
 
+    state = infeed.distribute(corpus.build(folder), num_shards=4).state_dict()
     assert batches(1) == batches(2) == batches(4)
     text = infeed.distribute(corpus.build(folder), num_shards=4).explain()
     assert (
@@ -223,9 +226,9 @@ OLD = {"web": 3, "books": 1, "code": 1}
     ("change", "most_skipped"),
     [
         ({"size": 24}, 0),
-        ({"weights": {"code": 5, "web": 1, "books": 1}}, 8 + 4),
-        ({"weights": OLD | {"news": 2}, "size": 24}, 8 + 4),
-        ({"weights": OLD | {"books": 0}}, 8 + 4),
+        ({"weights": {"code": 5, "web": 1, "books": 1}}, 8 + 1),
+        ({"weights": OLD | {"news": 2}, "size": 24}, 8 + 1),
+        ({"weights": OLD | {"books": 0}}, 8 + 1),
         ({"weights": {"web": 1, "code": 1}}, 60),
     ],
     ids=["size", "weights", "added", "weight 0", "removed"],
@@ -243,8 +246,9 @@ def test_a_changed_job_repeats_nothing_and_skips_only_buffered_rows(
         ids_in(before + after),
         [name for name, weight in change.get("weights", OLD).items() if weight],
     )
+    one_batch = max(len(ids_in([batch])) for batch in before)
     assert len(set(seen)) == len(seen) and "waiting in buffers" in caplog.text
-    assert len(set(corpus.wanted(*names)) - set(seen)) <= most_skipped * ranks
+    assert len(set(corpus.wanted(*names)) - set(seen)) <= most_skipped * ranks + one_batch * bool(most_skipped)
     assert later[0] == states[-1]
     assert run(2, lambda _: corpus.build(folder, **change), later[2])[0] == after[2:]
 

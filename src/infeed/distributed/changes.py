@@ -217,9 +217,10 @@ class Change:
             context, state, max(step - first, 1)
         )
         own = taps.pop(heights[cut])
-        start = own.mark()
+        start, skipped = own.mark(), sum(map(_buffered_rows, after)) + own.absent
+        skipped += (first == step) * self._old.least_rows(shard)
         if not self._at_mixture and first == step and all(node.is_passthrough for node in after[1:]):
-            start = own.opened
+            start, skipped = own.opened, 0
         elif self._at_mixture and start is not None:
             draws, states, ended = start
             kept = [None if place is None else states[place] for place in self._old_places]
@@ -227,11 +228,9 @@ class Change:
         # A state may go back to where an earlier change began, below the cut.
         found = {height: each for height, each in (starts or {}).items() if int(height) > int(heights[cut])}
         found |= {height: [each.pass_key, [(each.mark() or [0])[0], None]] for height, each in taps.items()}
-        return found | {heights[cut]: [own.pass_key, start]}, sum(map(_buffered_rows, after)) + own.absent
+        return found | {heights[cut]: [own.pass_key, start]}, skipped
 
 
 def _buffered_rows(node: Node) -> int:
     """About how many rows a stage holds."""
-    if isinstance(node, Batch):
-        return 0
     return int(getattr(node, "buffer_size", 0) or 0) * (not node.is_passthrough) + getattr(node, "bins", 0)

@@ -2,6 +2,8 @@
 
 from typing import Any, TypedDict
 
+from infeed.distributed.shards import packed
+
 
 class StepProposal(TypedDict, total=False):
     """`steps` has, for each step that is ready: real rows, a hash of their origins, and a hash of the shapes.
