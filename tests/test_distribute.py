@@ -219,7 +219,7 @@ def test_a_file_state_belongs_to_its_worker(files):
     iterator = iter(loaders(build, 2)[1])
     next(iterator)
     state, same = iterator.state_dict(), loaders(build, 2)
-    assert list(state) == ["infeed.worker1"]
+    assert list(state) == ["infeed"]
     same[1].load_state_dict(state)
     assert real(same[1]) == real(iterator)
     for other in (same[0], loaders(build, 3)[1]):

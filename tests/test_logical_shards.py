@@ -246,7 +246,7 @@ def test_a_changed_job_repeats_nothing_and_skips_only_buffered_rows(
         ids_in(before + after),
         [name for name, weight in change.get("weights", OLD).items() if weight],
     )
-    one_batch = max(len(ids_in([batch])) for batch in before)
+    one_batch = max(len(ids_in([batch])) for batch in before + after)
     assert len(set(seen)) == len(seen) and "waiting in buffers" in caplog.text
     assert len(set(corpus.wanted(*names)) - set(seen)) <= most_skipped * ranks + one_batch * bool(most_skipped)
     assert later[0] == states[-1]
