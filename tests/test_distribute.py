@@ -212,19 +212,18 @@ def test_a_state_from_after_the_end_starts_the_next_epoch():
     assert real(second) == real(first) == lists(dataset.iterator(epoch=1))
 
 
-def test_a_file_state_belongs_to_its_worker(files):
+def test_a_file_state_from_outside_a_group_serves_the_other_workers_too(files):
     def build():
         return under("FILE", numbers(files()).shuffle(5).batch(7))
 
-    iterator = iter(loaders(build, 2)[1])
-    next(iterator)
-    state, same = iterator.state_dict(), loaders(build, 2)
+    running = [iter(loader) for loader in loaders(build, 2)]
+    for iterator in running:
+        next(iterator)
+    state = running[1].state_dict()
     assert list(state) == ["infeed"]
-    same[1].load_state_dict(state)
-    assert real(same[1]) == real(iterator)
-    for other in (same[0], loaders(build, 3)[1]):
-        with pytest.raises(ValueError, match=r"worker 1 of 2.*DATA"):
-            other.load_state_dict(state)
+    for resumed, iterator in zip(loaders(build, 2), running, strict=True):
+        resumed.load_state_dict(state)
+        assert real(resumed) == real(iterator)
 
 
 def test_from_function_deals_consecutive_batches_to_the_replicas():
