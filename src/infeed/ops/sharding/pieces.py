@@ -50,9 +50,9 @@ class ShardStride(Shard):
             return
         first = len(range(own.shard, state[1], own.shards)) if state else 0
         with Scope() as scope:
-            sizer = None if only_picks_indices(own) else context.sizer()
+            size = context.block_rows if only_picks_indices(own) else context.sizer()
             yield from by_index(
-                own.index(context._replace(scope=scope)), first, own.cardinality, own.state_at, sizer
+                own.index(context._replace(scope=scope)), first, own.cardinality, own.state_at, size
             )
 
 
