@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import indexes, memory, results, start
+from benchmarks import indexes, memory, ranks, results, start
 from benchmarks.report import tables
 from benchmarks.resume import compare as resume
 from benchmarks.runner import compare, data_folder, show
@@ -18,6 +18,7 @@ MEASUREMENTS = {
     "start": (start.measure, tables.start_table),
     "memory": (memory.measure, tables.memory_table),
     "indexes": (indexes.measure, tables.indexes_table),
+    "ranks": (ranks.measure, tables.ranks_line),
     "resume": (resume.measure, tables.resume_table),
 }
 

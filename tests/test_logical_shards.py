@@ -247,7 +247,7 @@ def test_a_changed_job_repeats_nothing_and_skips_only_buffered_rows(
         [name for name, weight in change.get("weights", OLD).items() if weight],
     )
     one_batch = max(len(ids_in([batch])) for batch in before + after)
-    assert len(set(seen)) == len(seen) and "waiting in buffers" in caplog.text
+    assert len(set(seen)) == len(seen) and ("waiting in buffers" in caplog.text) == bool(most_skipped)
     assert len(set(corpus.wanted(*names)) - set(seen)) <= most_skipped * ranks + one_batch * bool(most_skipped)
     assert later[0] == states[-1]
     assert run(2, lambda _: corpus.build(folder, **change), later[2])[0] == after[2:]

@@ -59,6 +59,7 @@ def _parts(results):
         "start": written(tables.start_table, measurements.get("start"), "start"),
         "memory": written(tables.memory_table, measurements.get("memory"), "memory"),
         "indexes": written(tables.indexes_table, measurements.get("indexes"), "indexes"),
+        "ranks": written(tables.ranks_line, measurements.get("ranks"), "ranks"),
         "resume": written(tables.resume_table, measurements.get("resume"), "resume"),
         "variants": tables.suite_table("variants", workloads),
         "formats": tables.suite_table("formats", workloads),

@@ -122,6 +122,13 @@ def indexes_table(entry):
     )
 
 
+def ranks_line(entry):
+    return (
+        f"One rank of {entry['ranks']} makes {rate(entry['among'])} tokens in a second of CPU time. "
+        f"One rank alone makes {rate(entry['alone'])}, so the ratio is {entry['among'] / entry['alone']:.2f}."
+    )
+
+
 def _resume_row(run):
     def cell(key, written, limit=float("inf")):
         values = [costs[key] for costs in run["at"].values()]

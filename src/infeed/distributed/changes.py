@@ -188,10 +188,10 @@ class Change:
         context = context._replace(seeds={**context.seeds, **self.seeds}, probing=True, order_log=None)
         context = context._replace(metrics=context.metrics.input("replay", "replay"))
         found = {str(shard): self._starts(self._old.within(context, shard), shard, step) for shard in shards}
-        if step:
+        if skips := sum(skipped for _, skipped in found.values()):
             _LOGGER.warning(
                 "the job has changed, so it skips the rows that were waiting in buffers: about %d",
-                sum(skipped for _, skipped in found.values()) * new.scheme.shards // len(found),
+                skips * new.scheme.shards // len(found),
             )
         return {shard: [step, None, starts] for shard, (starts, _) in found.items()}
 

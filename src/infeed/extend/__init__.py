@@ -19,6 +19,7 @@ __all__ = [
     "RECORD", "Block", "Context", "MapNode", "Operator", "Positions", "Properties", "Reader", "RowError",
     "Source", "SpecUnknown", "State", "Stream", "dataset", "with_rows",
 ]  # fmt: skip
+_HINTS = {"name", "parallelism", "executor", "deterministic"}
 
 
 def dataset(node: type[Source | Operator], *inputs: Dataset, **fields: Any) -> Dataset:
@@ -26,6 +27,10 @@ def dataset(node: type[Source | Operator], *inputs: Dataset, **fields: Any) -> D
 
     A node that is given a `seed` is random, so its dataset counts epochs. For `seed=None`, a seed is drawn.
     """
+    if issubclass(node, Operator) and not inputs:
+        raise TypeError(f"{node.__name__} is an operator, so it needs a dataset as its input")
+    if node.arguments is Source.arguments and fields.keys() - _HINTS:
+        raise TypeError(f"{node.__name__} needs `arguments()`, or its states would load into other data")
     if random := "seed" in fields:
         fields["seed"] = checks.seed(fields["seed"])
     return derived(node(inputs=tuple(each.plan for each in inputs), **fields), inputs, random=random)

@@ -42,7 +42,7 @@ class Batches(Epochs):
 
     def __init__(self, accelerator: Any, dataset: Dataset, training: bool, tail: str = "short") -> None:
         super().__init__(dataset, accelerator.device, *share_of(accelerator), training, tail)
-        self._device = accelerator.device
+        self._device, self._batch_size = accelerator.device, dataset.plan.batch_size
         self.item: Item
         self.scale: Any = 1
         # Accelerate has no hook for either, and takes every rank's batch to be full.
@@ -77,7 +77,8 @@ class Batches(Epochs):
         if isinstance(values, torch.Tensor):
             values = values if values.ndim else values[None]
             # `loss.repeat(batch_size)` stands for each row's loss, but this batch may be shorter.
-            if values.ndim == 1 and values.is_floating_point() and len(values.nan_to_num().unique()) == 1:
+            may_be_loss = values.ndim == 1 and len(values) <= (self._batch_size or len(values))
+            if may_be_loss and values.is_floating_point() and len(values.nan_to_num().unique()) == 1:
                 values = values[:rows]
         return self.loader.gather(values, Step(None, np.full(len(values), rows > 0), step.count))
 

@@ -69,8 +69,8 @@ class Batches(GeneratorDataAdapter):
 
         if given is not None:
             return x, y, keras.tree.map_structure(lambda each: np.asarray(each) * along(each.ndim), given)
-        # A loss has as many axes as its target, or one fewer. Keras adds one to the weights if it must.
-        return x, y, weights if y is None else keras.tree.map_structure(lambda each: along(each.ndim - 1), y)
+        # A loss has as many axes as its target, or one fewer. Keras drops the weights' last axis if it must.
+        return x, y, weights if y is None else keras.tree.map_structure(lambda each: along(each.ndim), y)
 
     @property
     def num_batches(self) -> int | None:
@@ -92,6 +92,16 @@ class Batches(GeneratorDataAdapter):
             if not self._is_endless:
                 raise ValueError("to resume with steps_per_epoch, the dataset must be endless: add repeat()")
             loop.steps_per_epoch = self.steps_per_epoch - self.steps_before
+
+    def on_epoch_end(self) -> None:
+        """Keras adds up the torch ranks' metrics. Each has seen every row, so only the first keeps its own."""
+        if self.epochs.training or keras.backend.backend() != "torch" or not _share()[1]:
+            return
+        frame: Any = sys._getframe(1)
+        while frame and frame.f_code.co_name not in ("evaluate", "predict", "fit"):
+            frame = frame.f_back
+        if frame and frame.f_code.co_name == "evaluate":
+            frame.f_locals["self"].reset_metrics()
 
 
 class BackupAndRestore(keras.callbacks.BackupAndRestore):

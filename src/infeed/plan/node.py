@@ -207,6 +207,10 @@ class Source(Node):
 
     def block(self, context: Context, rows: Sequence[Any], records: Indices | range) -> Block:
         """Return a block of Python values or `RowError`s. The state after a row is its record number plus 1."""
+        if len(rows) != len(records):
+            raise ValueError(
+                f"{self.label} made a block of {len(rows)} rows with {len(records)} record numbers"
+            )
         origins = new_origins(context.label(self.label), records, context.pass_key)
         positions = Positions.of(lambda row: int(records[row]) + 1, len(rows))
         block = Block.of_rows([capture(row) for row in rows], origins, positions)
@@ -218,6 +222,8 @@ class Source(Node):
         return row
 
     def stream(self, context: Context, state: State) -> Stream:
+        if self.cardinality < 0:
+            raise TypeError(f"{self.label} needs `stream`, or else `index` and a cardinality in `properties()`")
         return by_index(self.index(context), state or 0, self.cardinality, int, context.sizer())
 
 

@@ -87,12 +87,10 @@ class Sharder:
         except _CannotDivide as why:
             if policy is AutoShardPolicy.AUTO and not is_asked_for:
                 return data, str(why)
-            what = (
-                f"num_shards={wanted.shards}"
-                if policy is AutoShardPolicy.AUTO
-                else f"AutoShardPolicy.{policy.name}"
-            )
-            raise ValueError(f"{what} cannot be used, because {why}: use DATA or AUTO") from None
+            what, cure = f"AutoShardPolicy.{policy.name}", "use DATA or AUTO"
+            if policy is AutoShardPolicy.AUTO:
+                what, cure = f"num_shards={wanted.shards}", "leave it out, or lower it"
+            raise ValueError(f"{what} cannot be used, because {why}: {cure}") from None
 
     def _automatic(self, wanted: Scheme, is_asked_for: bool) -> tuple[Scheme, str]:
         plan = self._plan
