@@ -207,3 +207,31 @@ def test_a_map_must_give_a_row_for_each_row():
 
     with pytest.raises(ValueError, match="cannot be replaced by 0"):
         list(extend.dataset(Short, Dataset.range(3)))
+
+
+def test_mistakes_in_a_node_are_named():
+    class Nameless(extend.Source):
+        kind = "nameless"
+
+        text: str
+
+    class Uncounted(extend.Source):
+        kind = "uncounted"
+
+        def index(self, context):
+            return lambda indices: self.block(context, indices.tolist(), indices)
+
+    class Miscounted(extend.Source):
+        kind = "miscounted"
+
+        def stream(self, context, state):
+            yield self.block(context, [1, 2, 3], [0])
+
+    with pytest.raises(TypeError, match="arguments"):
+        extend.dataset(Nameless, text="a")
+    with pytest.raises(TypeError, match="needs a dataset"):
+        extend.dataset(extend.Operator)
+    with pytest.raises(TypeError, match="cardinality"):
+        list(extend.dataset(Uncounted).take(2))
+    with pytest.raises(ValueError, match="3 rows with 1 record"):
+        list(extend.dataset(Miscounted))

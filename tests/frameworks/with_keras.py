@@ -93,6 +93,10 @@ def evaluation(folder):
         batches, model = adapt(pairs(rows(kind, folder)), training=False), make_model(1.0, metrics=["mae"])
         assert model.evaluate(batches, verbose=0) == pytest.approx([7, 7])
         assert model.predict(batches, verbose=0)[:, 0].tolist() == NUMBERS
+    if keras.backend.backend() == "torch":
+        model = make_model(1.0, metrics=[keras.metrics.FalsePositives()])
+        batches = adapt(pairs(rows("sized", folder).map(lambda _: 1.0)), training=False)
+        assert model.evaluate(batches, verbose=0)[1] == len(NUMBERS)
     if ranks() > 1:
         with pytest.raises(ValueError, match="training=True"):
             adapt(pairs(rows("sized", folder)))
@@ -126,7 +130,19 @@ def other_settings(folder):
     assert history.history["val_loss"] == pytest.approx([-7, -42])
 
 
+def sequence_targets():
+    """Each row has three targets, and the second rank's last row is a filler."""
+    inputs = np.arange(1, 10, dtype="float32").reshape(3, 3, 1)
+    dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((3, 1)), dense])
+    model.compile(keras.optimizers.SGD(1.0), lambda _, found: found[..., 0])
+    dataset = Dataset.from_tensor_slices((inputs, np.zeros((3, 3), "float32"))).batch(4)
+    model.fit(adapt(dataset, training=True), verbose=0)
+    assert model.get_weights()[0].item() == pytest.approx(-inputs.mean())
+
+
 def everything(folder):
+    sequence_targets()
     training(folder)
     evaluation(folder)
 

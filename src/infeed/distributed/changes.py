@@ -219,9 +219,9 @@ class Change:
         own = taps.pop(heights[cut])
         start, skipped = own.mark(), sum(map(_buffered_rows, after)) + own.absent
         skipped += (first == step) * self._old.least_rows(shard)
-        if not self._at_mixture and first == step and all(node.is_passthrough for node in after[1:]):
+        if first == step and sum(not node.is_passthrough for node in after) == 1:
             start, skipped = own.opened, 0
-        elif self._at_mixture and start is not None:
+        if self._at_mixture and start is not None:
             draws, states, ended = start
             kept = [None if place is None else states[place] for place in self._old_places]
             start = [draws, kept, [new for new, place in enumerate(self._old_places) if place in ended]]

@@ -142,7 +142,8 @@ class StepCoordinator:
         def note(source: int | None, row: Block) -> None:
             first_rows.setdefault(str(source), digest_of([row.shared().rows()]))
 
-        context = self._context if self._rules.own_rows else self._context._replace(on_first_row=note)
+        alike = not self._rules.own_rows or self._local.scheme.policy == "PIECES"
+        context = self._context._replace(on_first_row=note) if alike else self._context
         self._mark, source = (
             fixed(self._local.own_part(start.position)),
             self._local.read(context, start.position, start.step),

@@ -191,7 +191,7 @@ class Shards:
             start, stop, whole = self._slots(self.size)
             own = []
             for shard, (rows, _) in zip(parts, groups, strict=True):
-                share = whole // self.scheme.shards if self.size else len(rows)
+                share = max(whole // self.scheme.shards, len(rows)) if self.size else len(rows)
                 edges = [
                     max(edge * self.scheme.shards - shard * whole, 0) * share // whole for edge in (start, stop)
                 ]

@@ -7,6 +7,8 @@ serve those too often.
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
+
 from infeed.block.positions import State
 from infeed.ops.select.counting import Shard
 from infeed.ops.sources.range import only_picks_indices
@@ -16,6 +18,7 @@ from infeed.plan.stream import Stream
 
 # Pieces may differ this much from their mean size.
 _UNEVEN = 1.1
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
 class ShardStride(Shard):
@@ -31,13 +34,13 @@ class ShardStride(Shard):
 
     def properties(self) -> Properties:
         known = super().properties()
-        return Properties(batch_size=known.batch_size) if self.rotates else known
+        return Properties(batch_size=known.batch_size) if self.rotates or self.input.endless else known
 
     def _shared(self, context: Context) -> Context:
         return context._replace(requires_determinism=True, shard_key=0)
 
     def lower(self) -> Node:
-        return self.replace(fetches=self.input.indexable and self.input.seekable)
+        return self.replace(fetches=self.input.indexable and self.input.seekable and not self.input.endless)
 
     def stream(self, context: Context, state: State) -> Stream:
         own = (
@@ -45,6 +48,12 @@ class ShardStride(Shard):
             if self.rotates
             else self
         )
+        if self.input.endless:
+            # A fixed stride could keep time with a repeat, and give a shard the same few rows for ever.
+            for block, numbers in self.numbered(self._shared(context), state):
+                offsets = (numbers // self.shards).astype(np.uint64) * _GOLDEN_RATIO >> np.uint64(32)
+                yield block.select((numbers + offsets.astype(np.int64)) % self.shards == self.shard)
+            return
         if not own.fetches:
             yield from Shard.stream(own, context, state)
             return

@@ -49,8 +49,12 @@ class Tap(Operator):
     """Notes how far its input has been read. It hands out so few rows at once that none is read ahead."""
 
     kind = "tap"
+    ignores_values = True
 
     reached: Reached
+
+    def properties(self) -> Properties:
+        return Properties(batch_size=self.input.batch_size)
 
     def stream(self, context: Context, state: State) -> Stream:
         reached, count, last_real = self.reached, 0, 0

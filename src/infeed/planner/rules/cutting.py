@@ -87,14 +87,10 @@ class Cutter:
 
     def _with_names(self, reader: Interleave, shard: int, keyed: bool) -> Node | None:
         """Deal the reader's input, below any repeat of it, if it is a list that each shard can read whole."""
-        names, above = run_of(
-            reader.input,
-            lambda node: (
-                node.is_shardable and len(node.inputs) == 1 and any(isinstance(n, Repeat) for n in node.walk())
-            ),
-        )
+        names, above = run_of(reader.input, lambda node: _keeps_parts(node) and _repeats(node))
         is_long = names.cardinality >= _MANY_ROWS * self.shards and not any(node.files for node in names.walk())
-        if is_long or names.endless or not lists_files(names) or any(n.thread_bound for n in names.walk()):
+        is_listed = lists_files(names) and not any(node.thread_bound for node in names.walk())
+        if is_long or names.endless or _repeats(names) or not is_listed:
             return None
         share = ShardFiles(
             inputs=(names,), workers=self.shards, worker=shard, size_of=size_of, storage=reader.storage
@@ -120,6 +116,16 @@ class Cutter:
         # No one part may be much of a shard's work, either.
         parts = self.shards * max(wanted[self.even] / len(sizes), 4 * sizes.max() / sizes.sum())
         return min(math.ceil(parts), self.shards)
+
+
+def _repeats(plan: Node) -> bool:
+    return any(isinstance(node, Repeat) for node in plan.walk())
+
+
+def _keeps_parts(node: Node) -> bool:
+    """Whether its rows keep their origins, which tell the part of a file that each stands for."""
+    keeps = node.ignores_values or node.is_passthrough or node.is_pure_map
+    return keeps and node.is_shardable and len(node.inputs) == 1
 
 
 def _inner_part(parts: int, keyed: bool, plan: Node, part: int) -> Node:

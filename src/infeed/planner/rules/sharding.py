@@ -101,6 +101,8 @@ class Sharder:
             with suppress(_CannotDivide):
                 whole = wanted._replace(policy="FILE")
                 return whole, _check_files(self.rows(whole, 0), self._read_names, automatic=True)
+        if culprit := next((n.input for n in plan.walk() if isinstance(n, Batch) and n.input.batch_size), None):
+            raise _CannotDivide(_needs_all(culprit))
         scheme = wanted._replace(policy="PIECES")
         rows = self.rows(scheme, 0)
         strides = [node for node in rows.walk() if isinstance(node, ShardStride)]

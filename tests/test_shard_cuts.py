@@ -1,0 +1,76 @@
+"""Pipelines whose rows would change if their sources were cut in the wrong place."""
+
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+from simulated_ranks import on_ranks
+from test_logical_shards import run
+
+import infeed
+from infeed import Dataset
+
+
+def real(step):
+    return step.batch[step.mask].tolist()
+
+
+def kept(count):
+    return Dataset.range(count).filter(lambda _: True)
+
+
+def flat(batches):
+    return sorted(row for batch in batches for row in batch)
+
+
+@pytest.mark.parametrize("name", ["flat_map", "batches", "sequences"])
+def test_shards_give_the_rows_of_one_process(name, tmp_path):
+    for file in range(3):
+        (tmp_path / f"{file}.txt").write_text("".join(f"{40 * file + n}\n" for n in range(40)))
+
+    def build(_):
+        if name == "sequences":
+            return kept(63).batch(3).batch(4)
+        if name == "batches":
+            pairs = Dataset.range(6).repeat(2).batch(2)
+            return pairs.flat_map(lambda pair: Dataset.from_tensor_slices(np.repeat(pair, 5))).batch(8)
+        files = Dataset.list_files(str(tmp_path / "*.txt"), shuffle=False).repeat(2)
+        numbers = files.interleave(lambda path: infeed.TextLineDataset(path).map(int), cycle_length=2)
+        return numbers.flat_map(lambda n: Dataset.range(n * 10, n * 10 + 3)).batch(8)
+
+    assert flat(run(4, build, rows=real)[0]) == flat(batch.tolist() for batch in build(0))
+
+
+@pytest.mark.parametrize("keep", [bool, lambda n: n % 4 != 0])
+def test_a_filtered_repeat_of_few_rows_serves_each_as_often(keep):
+    batches, _ = run(4, lambda _: Dataset.range(8).repeat().filter(keep).batch(8), steps=70, rows=real)
+    counts = Counter(flat(batches))
+    assert set(counts) == set(filter(keep, range(8))) and max(counts.values()) <= 1.1 * min(counts.values())
+
+
+def test_generators_that_differ_are_found_out():
+    def build(rank):
+        return Dataset.from_generator(lambda: random.Random(rank).sample(range(40), 40)).filter(bool).batch(8)
+
+    def job(rank):
+        with infeed.distribute(build(rank)) as loader, pytest.raises(infeed.WorkerError, match="diverged"):
+            list(loader)
+
+    on_ranks(4, job)
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_map_that_enlarges_batches_resumes_on_another_cluster(ranks):
+    def build(_):
+        return kept(96).batch(8).map(lambda batch: np.concatenate([batch, batch + 1000]))
+
+    batches, states = run(4, build, rows=real)
+    assert run(ranks, build, states[1], rows=real)[0] == batches[1:]
+
+
+def test_the_batch_size_may_change_under_a_repeat():
+    before, states = run(2, lambda _: kept(42).batch(4).repeat(2), steps=3, rows=real)
+    after, _ = run(2, lambda _: kept(42).batch(8).repeat(2), states[-1], strict=False, rows=real)
+    counts = Counter(flat(before + after))
+    assert max(counts.values()) == 2 and counts.total() >= 2 * 42 - 4
