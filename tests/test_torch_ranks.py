@@ -76,7 +76,7 @@ def test_awkward_files_under_every_policy(on, scenario):
     if (case, policy) == ("one", "FILE"):
         assert all("1 files for 4 workers" in result for result in results)
         return
-    automatic = "FILE" if case in ("even", "filtered", "shuffled") else "DATA"
+    automatic = "FILE" if case in ("even", "filtered", "shuffled") else "PIECES"
     assert {result["policy"] for result in results} == {automatic if policy == "AUTO" else policy}
     expected = sorted([number for number in range(ROWS) if kept(case, number)] * (4 if policy == "OFF" else 1))
     assert [all_rows([result["epochs"][epoch] for result in results]) for epoch in range(2)] == [expected] * 2
