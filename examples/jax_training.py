@@ -81,7 +81,7 @@ def train(checkpoint, stop_at):
             weights = update(weights, step.batch, step.mask, step.count)
             done += 1
             if is_first and (done % SAVE_EVERY == 0 or done == EPOCHS * len(loader)):
-                # Arrays are sharded by DATA, under which one process's state serves for all.
+                # One process's state serves for all.
                 partial = checkpoint.with_suffix(".partial.npz")
                 np.savez(partial, done=done, **weights, **loader.state_dict())
                 partial.replace(checkpoint)

@@ -70,7 +70,7 @@ def train(checkpoint, stop_at, device):
             optimizer.step()
             done += 1
             if rank == 0 and (done % SAVE_EVERY == 0 or done == EPOCHS * len(loader)):
-                # Arrays are sharded by DATA, under which one rank's state serves for all.
+                # One rank's state serves for all.
                 states = {name: part.state_dict() for name, part in parts.items()}
                 torch.save({**states, "done": done}, partial := checkpoint.with_suffix(".partial"))
                 partial.replace(checkpoint)

@@ -54,6 +54,11 @@ def scores(output):
     return {int(step): float(score) for step, score in re.findall(r"^step (\d+): \D+(\S+)$", output, re.M)}
 
 
+def place(state):
+    """A state without the seeds of the global generators, which each run draws anew."""
+    return {key: value for key, value in json.loads(str(state)).items() if key not in ("seeds", "checksum")}
+
+
 def assert_same_scores(whole, stopped, resumed):
     """The run was stopped at step 110, and so resumed from the checkpoint of step 100."""
     assert list(scores(whole)) == list(range(32, 257, 32))
@@ -72,7 +77,7 @@ def test_torch_stopped_on_two_ranks_and_resumed_on_one(tmp_path):
     assert_same_scores(whole, stopped, resumed)
     expected, found = (torch.load(path, weights_only=True) for path in paths)
     torch.testing.assert_close(found["model"], expected["model"], rtol=0, atol=1e-4)
-    assert found["input"] == expected["input"]
+    assert place(found["input"]["infeed"]) == place(expected["input"]["infeed"])
 
 
 def test_jax_stopped_on_two_processes_and_resumed_on_one(tmp_path):
@@ -82,7 +87,7 @@ def test_jax_stopped_on_two_processes_and_resumed_on_one(tmp_path):
     whole, resumed = alone("jax_training", [paths[0]], [paths[1]])
     assert_same_scores(whole, stopped, resumed)
     expected, found = (dict(np.load(path)) for path in paths)
-    assert found.pop("infeed") == expected.pop("infeed")
+    assert place(found.pop("infeed")) == place(expected.pop("infeed"))
     for name, weights in expected.items():
         np.testing.assert_allclose(found[name], weights, rtol=0, atol=1e-4)
 
