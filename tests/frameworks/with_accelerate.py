@@ -25,7 +25,8 @@ def train(kind, folder, checkpoint=None):
         accelerator.load_state(folder / checkpoint)
     assert kind == "stream" or len(loader) == 4
     epochs = range(loader.epoch, 3)
-    peeked = next(iter(loader))
+    position, peeked = loader.state_dict(), next(iter(loader))
+    assert loader.state_dict() == position
     for epoch in epochs:
         for batch in loader:
             with accelerator.accumulate(model):
@@ -64,6 +65,7 @@ def evaluation(folder):
         for batch in loader:
             numbers += accelerator.gather_for_metrics({"both": (batch, batch)})["both"][1].tolist()
             texts += accelerator.gather_for_metrics([str(int(number)) for number in batch])
+            assert len(accelerator.gather_for_metrics(torch.zeros(len(batch) * 8))) % 8 == 0
             losses += accelerator.gather_for_metrics(batch.mean().repeat(size)).tolist()
         assert numbers == NUMBERS and texts == list(map(str, NUMBERS))
         assert len(losses) == 13 and sum(losses) == pytest.approx(sum(NUMBERS))

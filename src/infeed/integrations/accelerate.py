@@ -45,18 +45,26 @@ class Batches(Epochs):
         self._device, self._batch_size = accelerator.device, dataset.plan.batch_size
         self.item: Item
         self.scale: Any = 1
+        self.has_trained = False
         # Accelerate has no hook for either, and takes every rank's batch to be full.
         if "backward" not in vars(accelerator):
             accelerator.backward = partial(_backward, accelerator.backward)
             accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator.gather_for_metrics)
 
     def __iter__(self) -> Iterator[Any]:
+        start, before, self.has_trained = self._start, self._position, False
         with self.active():
             for item in self.items():
                 self.move_past(item)
                 self.item, self.end_of_dataloader = item, item.is_last
                 self.scale = self.weight(item.step) if self.workers > 1 else 1
-                yield send_to_device(item.step.batch, self._device)
+                try:
+                    yield send_to_device(item.step.batch, self._device)
+                except GeneratorExit:
+                    # A checkpoint after a peek must not skip the first batch.
+                    if self._start is start and not self.has_trained:
+                        self._position = before
+                    raise
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -85,7 +93,9 @@ class Batches(Epochs):
 
 def _backward(backward: Any, loss: Any, **arguments: Any) -> None:
     batches = GradientState().active_dataloader
-    backward(loss * batches.scale if isinstance(batches, Batches) else loss, **arguments)
+    if isinstance(batches, Batches):
+        loss, batches.has_trained = loss * batches.scale, True
+    backward(loss, **arguments)
 
 
 def _gather_for_metrics(gather_for_metrics: Any, input_data: Any, use_gather_object: bool = False) -> Any:
