@@ -9,7 +9,7 @@ import numpy as np
 
 _RANKS, _ROWS_PER_RANK, _RUNS = 64, 8, 3
 _LINES = 400_000
-_SIMULATED, _STEPS = 1024, 8
+_SIMULATED, _STEPS = 256, 8
 
 
 def _text(root, seed):

@@ -135,7 +135,7 @@ def sequence_targets():
     inputs = np.arange(1, 10, dtype="float32").reshape(3, 3, 1)
     dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
     model = keras.Sequential([keras.Input((3, 1)), dense])
-    model.compile(keras.optimizers.SGD(1.0), lambda _, found: found[..., 0])
+    model.compile(keras.optimizers.SGD(1.0), lambda _, found: found)
     dataset = Dataset.from_tensor_slices((inputs, np.zeros((3, 3), "float32"))).batch(4)
     model.fit(adapt(dataset, training=True), verbose=0)
     assert model.get_weights()[0].item() == pytest.approx(-inputs.mean())
