@@ -8,7 +8,10 @@ import os
 import shutil
 from collections import Counter
 
+import fsspec
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from helpers import block_sizes, message, outcomes, plain, restored, start_script
 from sample_files import INDEXABLE, RECORDS, altered, array_record, flipped, tfrecord, written
@@ -154,16 +157,65 @@ def test_rows_and_slices(tmp_path):
         Dataset.from_sequence([0]).map(lambda x: 1 // int(x))[0]
 
 
+def parquet_files(folder):
+    for name in "ab":
+        pq.write_table(pa.table({"x": [1, 2]}), folder / f"{name}.parquet")
+    return infeed.ParquetDataset(folder / "*.parquet")
+
+
+def remote_lines(folder):
+    fsspec.filesystem("memory").pipe(f"{folder}/a.txt", b"a\nb\n")
+    return TextLineDataset(f"memory://{folder}/a.txt")
+
+
+def one_is_compressed(folder):
+    return TextLineDataset([*lines(folder, [2]), written(folder / "z.gz", gzip.compress(b"a"))])
+
+
+UNINDEXABLE = {
+    r"a\.parquet has no index, since ParquetDataset": parquet_files,
+    r"a\.csv has no index, since CsvDataset": lambda at: infeed.CsvDataset(written(at / "a.csv", b"x\n1\n")),
+    r"a\.txt is remote": remote_lines,
+    r"z\.gz is compressed": one_is_compressed,
+    "is not UTF-8": lambda at: TextLineDataset(written(at / "a", b"\xe9"), encoding="latin-1"),
+    "ends its lines with CR": lambda at: TextLineDataset(written(at / "a", b"a\rb\r")),
+    "the rows that filter gives": lambda at: TextLineDataset(lines(at, [2, 3])).filter(bool).map(len),
+    "that filter gives": lambda at: Dataset.from_tensor_slices(list(map(str, lines(at, [2])))).flat_map(
+        lambda path: TextLineDataset(path).filter(bool)
+    ),
+    "mixes files that have no index": lambda at: parquet_files(at).shuffle(seed=0),
+    "from_generator gives its rows only in order": lambda _: Dataset.from_generator(lambda: range(3)),
+}
+
+
+@pytest.mark.parametrize("cause", UNINDEXABLE)
+def test_a_refusal_names_the_cause_and_a_remedy_that_works(tmp_path, cause):
+    dataset, message = UNINDEXABLE[cause](tmp_path), rf"{cause}.*write \.cache\(\)\.indexed\(\)"
+    with pytest.raises(ValueError, match=message):
+        dataset.indexed()
+    with pytest.raises(TypeError, match=message):
+        dataset[0]
+    first = next(dataset.iterator(epoch=0))
+    assert dataset.cache().indexed()[0] == first
+
+
+def test_a_refusal_blames_the_stage_at_fault(tmp_path):
+    with pytest.raises(ValueError, match=r"repeat never ends.*put indexed\(\) before repeat"):
+        TextLineDataset(lines(tmp_path, [2])).repeat().indexed()
+    with pytest.raises(ValueError, match=r"after take_while .*a\.parquet.*\.cache\(\)\.shuffle\(\)"):
+        parquet_files(tmp_path).take_while(bool).shuffle()
+
+
 def test_nothing_scans_unasked_or_in_vain(tmp_path, scans):
     streamed = TextLineDataset(lines(tmp_path, [3, 4]))
     assert len(list(streamed.shuffle(2))) == 7 and streamed.cardinality() == infeed.UNKNOWN_CARDINALITY
-    with pytest.raises(ValueError, match="which filter cannot give"):
+    with pytest.raises(ValueError, match="the rows that filter gives"):
         streamed.filter(bool).indexed()
-    with pytest.raises(ValueError, match="which take_while cannot give: pass buffer_size"):
+    with pytest.raises(ValueError, match=r"take_while gives.*pass buffer_size"):
         streamed.take_while(bool).shuffle()
     with pytest.raises(ValueError, match="the same files in each epoch"):
         Dataset.list_files(tmp_path / "*.txt").take(1).interleave(TextLineDataset).shuffle()
-    with pytest.raises(ValueError, match="uncompressed"):
+    with pytest.raises(ValueError, match="is compressed"):
         TextLineDataset(written(tmp_path / "a.gz", gzip.compress(b"a"))).indexed()
     assert not scans
 

@@ -133,8 +133,7 @@ class Dataset:
         ([2, 3, 4], 8)
         """
         if not self.plan.indexable:
-            culprit = next(node for node in self.plan.walk() if not node.indexable)
-            raise TypeError(f"{culprit.label} cannot give rows by index: for files or a cache, use indexed()")
+            raise indexing.subscript_error(self.pipeline)
         rows = builtins.range(len(self))
         if isinstance(key, slice):
             return self._then(Slice, rows=rows[key])
@@ -777,7 +776,7 @@ class Dataset:
         [1, 1]
         """
         # Maps run after the draw, so that a random one treats each copy of a row differently.
-        rows, maps = run_of(indexing.indexed(self.pipeline, "sample"), lambda node: node.is_pure_map)
+        rows, maps = run_of(indexing.indexed(self.pipeline, "sample()"), lambda node: node.is_pure_map)
         draw = Draw(
             inputs=(rows,),
             sums=checks.row_weights(weights, rows.cardinality).cumsum(),

@@ -25,6 +25,7 @@ from infeed.execution.execution import evaluate
 from infeed.execution.pipeline import Pipeline
 from infeed.formats.common.indexed import IndexableFile, Indexed, IndexedFiles, indexed_files
 from infeed.formats.common.source import FileSource
+from infeed.io.paths import shown
 from infeed.ops.cache.node import Cache
 from infeed.ops.combine.concatenate import Concatenate
 from infeed.ops.interleave.indexed import IndexedInterleave
@@ -59,6 +60,34 @@ class _Indexer:
         tried = self._rebuilt(plan, lambda _: _STAND_IN)
         return None if tried.indexable else next(node for node in tried.walk() if not node.indexable)
 
+    def cause(self, obstacle: Node) -> str:
+        """Say why a stage cannot be read by index. For an interleave, that may be one of its files."""
+        if isinstance(obstacle, MixPieces):
+            return "shuffle() mixes files that have no index in a buffer"
+        if isinstance(obstacle, Interleave):
+            for part in self.inner_parts(obstacle) or ():
+                if inner := self.obstacle(part.plan):
+                    return self.cause(inner)
+            return f"{obstacle.label} has an index only if it reads files, and the same files in each epoch"
+        if isinstance(obstacle, FileSource):
+            return f"the file {shown(obstacle.file.path)} {obstacle.why_no_index()}"
+        if obstacle.endless:
+            return f"{obstacle.label} never ends"
+        if obstacle.inputs:
+            return f"the rows that {obstacle.label} gives are known only once it has read all its input"
+        return f"{obstacle.label} gives its rows only in order"
+
+    def refusal(self, plan: Node, obstacle: Node, wanted: str, call: str, other: str = "") -> str:
+        """Word an error. `call` is what would work after a cache, and `other` is another remedy."""
+        remedy = (
+            f"write .cache().{call}, which reads every row once and keeps it in memory (or on disk, with "
+            "cache(filename))"
+        )
+        if plan.endless:
+            repeats = any(node.kind == "repeat" and node.endless for node in plan.walk())
+            remedy = f"put {call} before repeat()" if repeats else f"write .take(n).cache().{call}"
+        return f"{wanted} needs rows by index, but {self.cause(obstacle)}. Instead, {other}{remedy}"
+
     def indexed(self, plan: Node) -> Node:
         """Return the plan with its files indexed and its caches filled."""
         return self._rebuilt(plan, self._with_index)
@@ -77,7 +106,7 @@ class _Indexer:
             parts = self.inner_parts(node)
             return bool(parts) and not any(self.obstacle(part.plan) for part in parts or ())
         if isinstance(node, IndexableFile):
-            return node.is_indexable
+            return not node.why_no_index()
         return isinstance(node, Cache) and not node.endless
 
     def _with_index(self, node: Node) -> Node:
@@ -179,22 +208,23 @@ def _filled(cache: Cache, context: Context) -> int:
     return int(planned.completed(context).edges[-1])
 
 
-def _refusal(wanted: str, obstacle: Node, remedy: str) -> ValueError:
-    why = ""
-    if isinstance(obstacle, FileSource | Interleave):
-        why = (
-            " (only local, uncompressed files of records or UTF-8 lines have an index, and an interleave must "
-            "read the same files in each epoch)"
-        )
-    return ValueError(f"{wanted} needs rows by index, which {obstacle.label} cannot give{why}: {remedy}")
+def indexed(pipeline: Pipeline, call: str) -> Node:
+    """Return an indexable plan with the same rows in the same order. `call` is named in an error."""
+    plan, indexer = pipeline.plan, _Indexer(pipeline)
+    if obstacle := indexer.obstacle(plan):
+        raise ValueError(indexer.refusal(plan, obstacle, call, call))
+    return indexer.indexed(plan)
 
 
-def indexed(pipeline: Pipeline, wanted: str) -> Node:
-    """Return an indexable plan with the same rows in the same order. `wanted` names the call in an error."""
-    indexer = _Indexer(pipeline)
-    if obstacle := indexer.obstacle(pipeline.plan):
-        raise _refusal(wanted, obstacle, "put cache() before it")
-    return indexer.indexed(pipeline.plan)
+def subscript_error(pipeline: Pipeline) -> TypeError:
+    """Return the error of `[]` on a plan that is not indexable. It advises only what would work."""
+    plan, indexer = pipeline.plan, _Indexer(pipeline)
+    if obstacle := indexer.obstacle(plan):
+        return TypeError(indexer.refusal(plan, obstacle, "dataset[i]", "indexed()"))
+    return TypeError(
+        "dataset[i] needs the files to be indexed, or the cache to be filled, which may take long: use "
+        "indexed() once, as in rows = dataset.indexed(), and then rows[i]"
+    )
 
 
 def shuffled(pipeline: Pipeline, shuffle: Callable[..., Shuffle]) -> Node:
@@ -209,7 +239,10 @@ def shuffled(pipeline: Pipeline, shuffle: Callable[..., Shuffle]) -> Node:
         run, keeps_keys = [*below, split, *run], True
     parts = indexer.parts(Part(source))
     if parts is None or (source.indexable and not reads_files(source)):
-        raise _refusal("a full shuffle", indexer.obstacle(plan) or source, "pass buffer_size")
+        obstacle = indexer.obstacle(plan) or source
+        # Files alone need no index to be shuffled.
+        wanted = "a full shuffle" if obstacle.kind == source.kind else f"a full shuffle after {source.label}"
+        raise ValueError(indexer.refusal(plan, obstacle, wanted, "shuffle()", "pass buffer_size, or "))
     if keeps_keys and not indexer.keeps_keys(source):
         raise ValueError(
             f"a full shuffle cannot follow a split of {source.label}: shuffle before split, or pass buffer_size"

@@ -37,10 +37,6 @@ class ArrayRecordFile(IndexableFile):
     def spec(self, of: SpecOf) -> Spec:
         return TensorSpec((), bytes)
 
-    @property
-    def is_indexable(self) -> bool:
-        return True
-
     @classmethod
     def random_access(cls, sources: Sequence[Self]) -> "_Access":
         return _Access(sources)

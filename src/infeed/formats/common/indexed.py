@@ -41,12 +41,10 @@ class RandomAccess(Protocol):
 
 
 class IndexableFile(FileSource):
-    """A format whose records can be read by number."""
+    """A format whose records can be read by number, unless `why_no_index` says otherwise of a file."""
 
-    @property
-    def is_indexable(self) -> bool:
-        """Whether that holds for this file, as it is stored."""
-        raise NotImplementedError
+    def why_no_index(self) -> str | None:
+        return None
 
     @classmethod
     def random_access(cls, sources: Sequence[Self]) -> RandomAccess:

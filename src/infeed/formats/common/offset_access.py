@@ -16,6 +16,8 @@ from infeed.errors import DataLossError, never_skipped
 from infeed.formats.common.indexed import IndexableFile, ReadRecords
 from infeed.formats.common.offset_index import OffsetIndex, indexes_of
 from infeed.formats.common.pieces import SeekableFile
+from infeed.io.opening import compression_of
+from infeed.io.paths import is_url
 from infeed.plan.context import Context
 from infeed.plan.retained import Key, retained
 
@@ -45,9 +47,16 @@ Decode = Callable[[Records], Block | None]
 class OffsetFile(SeekableFile, IndexableFile):
     """A format whose records can be parsed on their own. A subclass provides `scan` and `decoder`."""
 
-    @property
-    def is_indexable(self) -> bool:
-        return self.has_index and self.span is None
+    def why_no_index(self) -> str | None:
+        if self.has_index:
+            return "is read in pieces" if self.span else None
+        if is_url(self.file.path):
+            return "is remote, and only a local copy can be indexed"
+        if compression_of(self.file.path, self.compression):
+            return "is compressed, and only a decompressed copy can be indexed"
+        if not self.is_plain:
+            return "is not UTF-8, and only a copy in UTF-8 can be indexed"
+        return "cannot be indexed on Windows" if os.path.isfile(self.file.path) else "is not a regular file"
 
     @classmethod
     def random_access(cls, sources: Sequence[Self]) -> "OffsetAccess":

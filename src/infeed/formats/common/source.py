@@ -38,6 +38,10 @@ class FileSource(Source):
     def records(self, context: Context, state: State) -> Stream:
         raise NotImplementedError
 
+    def why_no_index(self) -> str | None:
+        """Say why its rows cannot be read by number, in words that follow its name; or None if they can."""
+        return f"has no index, since {self.kind} gives its rows only in order"
+
     def pieces(self, count: int) -> list["FileSource"]:
         """Cut the file into at most `count` nodes of about equal size, which together give its rows in order.
 

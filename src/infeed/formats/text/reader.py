@@ -34,7 +34,7 @@ _FIRST_READ = 1 << 14
 _LONG_LINE, _VERY_LONG_LINE, _LONG_READS = 256, 1 << 14, 2
 _LF, _CR = b"\n\r"
 _TOO_LONG = f"the line is longer than the limit of {LONGEST_LINE} characters"
-
+_ONLY_CR = "ends its lines with CR, and only a copy with LF or CRLF can be indexed"
 _FIRST_PROBE = 1 << 10
 
 
@@ -139,16 +139,15 @@ class TextFile(LineFile, OffsetFile):
             data = data if 2 * kept < len(data) else bytearray(2 * len(data))
             memoryview(data)[:kept] = view[start:size]
 
-    @property
-    def is_indexable(self) -> bool:
-        if not super().is_indexable:
-            return False
+    def why_no_index(self) -> str | None:
+        if why := super().why_no_index():
+            return why
         # The index goes by line feeds, and the first line end shows whether the file does too.
         with open_file(self.file, "") as source:
             while (data := source.read(_FIRST_PROBE)) and b"\n" not in data:
                 if b"\r" in data:
-                    return self._has_line_feed("utf-8")
-        return True
+                    return None if self._has_line_feed("utf-8") else _ONLY_CR
+        return None
 
     def scan(self) -> Iterator[Indices]:
         with open_file(self.file, "") as source:
