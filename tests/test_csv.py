@@ -341,3 +341,10 @@ def test_decimal_commas_below_a_title_are_no_delimiters(tmp_path):
     (tmp_path / "a.csv").write_text("Prices in May\nitem;price;stock\n" + "tea;2,5;7\nrye;4,25;3\n" * 200)
     rows = list(CsvDataset(tmp_path / "a.csv"))
     assert (len(rows), rows[0]) == (400, {"item": "tea", "price": 2.5, "stock": 7})
+
+
+def test_very_long_cells_still_tell_a_header_from_data(saved):
+    cells = [f"{'word ' * 30_000}{letter}" for letter in "abcd"]
+    rows = "".join(f"{cell},{cell}\n" for cell in cells)
+    assert [row["b"] for row in CsvDataset(saved(f"a,b\n{rows}"))] == cells
+    assert "looks like data" in error_of(saved(rows))

@@ -283,3 +283,10 @@ def test_the_limit_on_a_line(tmp_path, monkeypatch):
 def test_another_encoding(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"a": "é€"}\n', "cp1252")
     assert read(tmp_path / "a.jsonl", encoding="cp1252") == [{"a": "é€"}]
+
+
+@pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
+def test_long_lines_among_short_ones(tmp_path, end):
+    texts = ["x" * size for size in (0, 1011, 1012, 1013, 300_000, 1, 70_000, 2048, 600_000, 5)]
+    (path := tmp_path / "a.jsonl").write_bytes(end.join(json.dumps({"t": text}).encode() for text in texts))
+    assert [row["t"] for row in JsonlDataset(path)] == texts

@@ -157,3 +157,10 @@ def test_a_line_in_another_encoding_fails_alone(tmp_path):
     assert outcomes(iter(TextLineDataset(tmp_path / "a.txt"))) == ["one", DataLossError, "three"]
     with pytest.raises(DataLossError, match=r"a\.txt: line 2 is not utf-8 text: pass encoding="):
         list(TextLineDataset(tmp_path / "a.txt"))
+
+
+def test_many_records_of_any_size_come_back_as_they_were_written(tmp_path):
+    records = [bytes([n % 256]) * (n % 7) ** 3 for n in range(1000)]
+    dataset = TFRecordDataset(write(tmp_path / "a", records))
+    assert list(dataset) == list(next(iter(dataset.batch(1000)))) == records
+    assert sorted(dataset.shuffle(seed=0)) == sorted(records)

@@ -28,6 +28,8 @@ from infeed.block.memory import HOST, MALLOC_REUSES_BYTES, Memory
 LARGE_ROW_BYTES = 1 << 15
 # From this size on, an address is cheaper to move than the row.
 BORROWED_ROW_BYTES = 1 << 8
+# Fewer rows than this are not worth loading a kernel for.
+_KERNEL_ROWS = 128
 _BYTE = np.dtype(np.uint8)
 
 
@@ -190,6 +192,10 @@ class Ragged:
         flat = self.flat
         if self.is_bytes and is_large(self):
             return self._large_bytes()
+        if self.is_bytes and len(self) >= _KERNEL_ROWS:
+            from infeed.block.bytes_kernel import bytes_rows
+
+            return bytes_rows(self.addresses.copy(), self.items.copy())
         if flat is None:
             return self.copied().rows()
         starts = (self.addresses - address_of(flat)) // self.dtype.itemsize

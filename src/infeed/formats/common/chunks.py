@@ -33,6 +33,7 @@ from infeed.runtime.threads.ahead import results_of
 _FIRST_READ = 1 << 16
 # Arrow's parsers pass over their input several times, which is quickest while it stays in the CPU's cache.
 _PIECES_IN_READ = 4
+_LINES_IN_READ = 3
 _Found = TypeVar("_Found")
 
 
@@ -132,8 +133,11 @@ class ChunkedFile(UntypedFile):
         """Give the file's chunks from `offset` to `end`, each with what `cut` found out about it."""
         with self._open(offset, end) as source:
             reader = ReadBuffer(source, offset, first_read, most_read or sizing.READ_BYTES)
+            line_bytes = 0
             while (kept := len(reader.left)) <= decoding.LONGEST_LINE + 1:
-                buffer = pa.allocate_buffer(min(kept + max(reader.read_size, kept), decoding.LONGEST_LINE + 2))
+                # The line that a read cuts is copied to the next, so a read should hold a few.
+                wanted = max(reader.read_size, kept, min(_LINES_IN_READ * line_bytes, 4 * sizing.READ_BYTES))
+                buffer = pa.allocate_buffer(min(kept + wanted, decoding.LONGEST_LINE + 2))
                 data, error = reader.read_into(bytes_of(buffer))
                 offset, ended = reader.offset, len(data) < buffer.size and not error
                 if not offset and (problem := decoding.start_problem(data.data, "utf-8")):
@@ -144,7 +148,8 @@ class ChunkedFile(UntypedFile):
                 used, found = cut(Chunk(buffer.slice(start, stop - start), offset + start, line), ended)
                 if used:
                     yield Chunk(buffer.slice(start, used), offset + start, line), found
-                    line += count_lines(data[start : start + used])
+                    lines = count_lines(data[start : start + used])
+                    line, line_bytes = line + lines, used // max(lines, 1)
                 reader.consume(start + used)
                 if error:
                     raise error

@@ -10,7 +10,7 @@ from infeed.block.jit import kernel, native
 from infeed.formats.common.wire import call_function
 
 LF, CR = b"\n\r"
-_BYTE_SUM = 128
+_BYTE_SUM, _STRIDE = 128, 1 << 10
 
 
 @native
@@ -49,6 +49,11 @@ def count_lines(data: Any) -> int:
 def after_last_line(data: Any) -> int:
     """The offset after the last line end, or 0."""
     end = len(data)
+    # `find` is far quicker along a long line, but only goes forwards.
+    while (
+        end > _STRIDE and min(find(data[:end], LF, end - _STRIDE), find(data[:end], CR, end - _STRIDE)) == end
+    ):
+        end -= _STRIDE
     while end and data[end - 1] != LF and data[end - 1] != CR:
         end -= 1
     return end

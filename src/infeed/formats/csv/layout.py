@@ -16,6 +16,7 @@ from infeed.formats.csv.syntax import Syntax
 HEAD_LINES = 200
 # The first line is compared with this many rows.
 _FEW_ROWS = 16
+_CELL_END = 1 << 10
 _Names = Sequence[str] | None
 _DIGITS = re.compile(r"\d+")
 # What rows hold and names do not: a boolean, a URL, a long hexadecimal id, a sentence, and a file's name.
@@ -105,6 +106,10 @@ class _Head:
         return self.width > 1 and set(self.widths) == {self.width}
 
 
+def first_line_of(data: bytes) -> bytes:
+    return data[: data.find(b"\n") % (len(data) + 1)].partition(b"\r")[0]
+
+
 def _sniffed(data: bytes) -> Iterator[Syntax]:
     """DuckDB's findings. Bad rows mislead its strict mode and titles its lenient one, so both are asked."""
     from fsspec.implementations.memory import MemoryFileSystem
@@ -137,7 +142,7 @@ def _head(data: bytes, ended: bool, delimiter: str | None, quotes: bool | None) 
             return unquoted if unquoted.is_clean_table else head
         return head
 
-    first_line = re.sub(rb'"[^"]*"', b"", re.split(rb"[\r\n]", data.lstrip(b"\r\n"), maxsplit=1)[0])
+    first_line = re.sub(rb'"[^"]*"', b"", first_line_of(data.lstrip(b"\r\n")))
     seen = [delimiter] if delimiter else [each for each in _DELIMITERS if each.encode() in first_line]
     evident = read(Syntax(seen[0] if seen else ","))
     if (len(seen) == 1 and evident.is_clean_table) or not any(each.encode() in data for each in _DELIMITERS):
@@ -175,7 +180,8 @@ def layout_of(
     header = _fitted(header, head, first)
     stop = len(head.widths) if delimiter == ";" or not header[-1] else min(len(head.widths), first + _FEW_ROWS)
     below = head.columns(first, stop, len(header))
-    if names is None and skip_rows is None and _is_data(header, [each[:_FEW_ROWS] for each in below]):
+    few = [_abridged(each[:_FEW_ROWS]) for each in below]
+    if names is None and skip_rows is None and _is_data(_abridged(header), few):
         line = head.text(top)[:60].decode(errors="replace").strip()
         raise Ambiguous(
             f"the first line looks like data, not a header ({line!r}): "
@@ -205,6 +211,11 @@ def _fitted(header: Sequence[str], head: _Head, first: int) -> Sequence[str]:
             f"{head.syntax.delimiter!r}): pass delimiter=, skip_rows= or names="
         )
     return header
+
+
+def _abridged(cells: Sequence[str]) -> list[str]:
+    """The two ends of a very long cell show its form, and patterns would take long over the rest."""
+    return [cell if len(cell) <= 2 * _CELL_END else cell[:_CELL_END] + cell[-_CELL_END:] for cell in cells]
 
 
 def _is_data(cells: Sequence[str], below: Sequence[Sequence[str]]) -> bool:

@@ -26,7 +26,7 @@ from infeed.formats.common.pieces import SeekableFile
 from infeed.formats.csv import cells as csv_cells
 from infeed.formats.csv.cells import Kind, Notation
 from infeed.formats.csv.kernels import BROKEN, CELLS, QUOTE, START, survey, survey_quoted
-from infeed.formats.csv.layout import HEAD_LINES, Ambiguous, layout_of
+from infeed.formats.csv.layout import HEAD_LINES, Ambiguous, first_line_of, layout_of
 from infeed.formats.csv.syntax import Records, Syntax
 from infeed.io.paths import shown
 from infeed.plan.context import Context
@@ -133,7 +133,7 @@ class CsvFile(ChunkedFile, SeekableFile):
 
     def _plan(self) -> _Plan | None:
         data, ended, offset, line = self._head()
-        if self.names is None and b"\0" in _LINE_END.split(data, 1)[0]:
+        if self.names is None and b"\0" in first_line_of(data):
             raise DataLossError(f"the header {self.undecodable}")
         try:
             layout = layout_of(data, ended, self.delimiter, self.quoted, self.skip_rows, self.names)
