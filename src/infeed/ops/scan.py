@@ -5,7 +5,6 @@ restore shows to the function again. An accumulator that is not plain data is ne
 rows.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
@@ -13,36 +12,25 @@ from typing import Any
 from infeed.block.block import Block
 from infeed.block.copying import copy_of
 from infeed.block.positions import LazyState, Positions, State, fixed
-from infeed.block.spec import Signature, Spec
 from infeed.block.structure import LEAF, MIXED, tuple_of
 from infeed.errors import never_skipped
 from infeed.ops.encoding import Unstorable, decode_value, encode_value
-from infeed.ops.map.in_order import InOrder
+from infeed.ops.map.in_order import InOrder, InOrderMap
 from infeed.plan.context import Context
-from infeed.plan.node import Operator, Properties, SpecOf, SpecUnknown, function_name
+from infeed.plan.node import function_name
 from infeed.plan.stream import Stream
 
 # Copying a large accumulator may take about this share of the time.
 _SAVING_SHARE = 0.05
 
 
-class Scan(Operator):
+class Scan(InOrderMap):
     kind = "scan"
 
     initial: Any
-    function: Callable[[Any, Any], Any]
-    signature: Signature | None = None
 
     def arguments(self) -> dict[str, Any]:
         return {"function": function_name(self.function)}
-
-    def properties(self) -> Properties:
-        return Properties(self.input.cardinality, self.input.batch_size)
-
-    def spec(self, of: SpecOf) -> Spec:
-        if self.signature is None:
-            raise SpecUnknown
-        return self.signature.spec
 
     def stream(self, context: Context, state: State) -> Stream:
         # `saved` is empty for the initial accumulator.

@@ -5,13 +5,29 @@ from typing import Any
 
 from infeed.block.block import Block
 from infeed.block.results import Take
+from infeed.block.spec import Signature, Spec
 from infeed.ops.map.calling import EachRow
 from infeed.ops.map.chain import Chain
 from infeed.ops.map.chain_runner import ChainRunner
 from infeed.ops.map.draws import Draws, Seeded
 from infeed.plan.context import Context
-from infeed.plan.node import Node
+from infeed.plan.node import Node, Operator, Properties, SpecOf, SpecUnknown
 from infeed.runtime.threads.task_queue import Task
+
+
+class InOrderMap(Operator):
+    """Gives one row for each row, from a function whose results depend on the rows before."""
+
+    function: Any
+    signature: Signature | None = None
+
+    def properties(self) -> Properties:
+        return Properties(self.input.cardinality, self.input.batch_size)
+
+    def spec(self, of: SpecOf) -> Spec:
+        if self.signature is None:
+            raise SpecUnknown
+        return self.signature.spec
 
 
 class InOrder:

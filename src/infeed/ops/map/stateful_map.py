@@ -3,30 +3,18 @@
 from typing import Any
 
 from infeed.block.positions import State
-from infeed.block.spec import Signature, Spec
-from infeed.ops.map.in_order import InOrder
+from infeed.ops.map.in_order import InOrder, InOrderMap
 from infeed.plan.context import Context
-from infeed.plan.node import Operator, Properties, SpecOf, SpecUnknown, counted, function_name
+from infeed.plan.node import counted, function_name
 from infeed.plan.stream import Stream
 
 
-class StatefulMap(Operator):
+class StatefulMap(InOrderMap):
     kind = "map"
     has_outside_state = True
 
-    function: Any
-    signature: Signature | None = None
-
     def arguments(self) -> dict[str, Any]:
         return {"function": function_name(self.function), "stateful": True}
-
-    def properties(self) -> Properties:
-        return Properties(self.input.cardinality, self.input.batch_size)
-
-    def spec(self, of: SpecOf) -> Spec:
-        if self.signature is None:
-            raise SpecUnknown
-        return self.signature.spec
 
     def stream(self, context: Context, state: State) -> Stream:
         delivered, seen = state or 0, 0
