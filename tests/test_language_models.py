@@ -201,6 +201,47 @@ class TestBatchBySize(Contract):
         )
 
 
+LENGTHS = {
+    "chat": lambda rng, rows: rng.lognormal(np.log(500), 0.9, rows).clip(1, 2048),
+    "sentences": lambda rng, rows: rng.lognormal(np.log(20), 0.6, rows) + 1,
+    "documents": lambda rng, rows: rng.lognormal(np.log(200), 1.4, rows).clip(1, 8192),
+    "uniform": lambda rng, rows: rng.integers(1, 512, rows),
+    "exponential": lambda rng, rows: rng.exponential(100, rows) + 1,
+    "power law": lambda rng, rows: (20 * (1 + rng.pareto(1.2, rows))).clip(1, 8192),
+    "two kinds": lambda rng, rows: rng.normal(np.where(rng.random(rows) < 0.9, 40, 2000), 10).clip(1),
+}
+
+
+@pytest.mark.parametrize("kind", LENGTHS)
+def test_batch_by_size_pads_under_7_percent_at_any_max_size(kind):
+    lengths = LENGTHS[kind](np.random.default_rng(0), 8000).astype(int)
+    rows = Dataset.from_tensor_slices([np.ones(length, np.int8) for length in lengths])
+    for max_size, multiple in [(8192, 1), (65_536, 1), (65_536, 6), (1 << 20, 1), (2**63 - 1, 1)]:
+        batches = list(rows.batch_by_size(max_size, len, batch_size_multiple=multiple, seed=0))
+        assert sorted(np.concatenate([batch.sum(axis=1) for batch in batches])) == sorted(lengths)
+        assert lengths.sum() > 0.93 * sum(batch.size for batch in batches)
+        assert all(batch.size <= max_size for batch in batches)
+        assert all(len(batch) % multiple == 0 or len(batch) < multiple for batch in batches)
+        assert len(batches) < 1.3 * lengths.sum() / max_size + 48
+
+
+def test_batch_by_size_resumes_in_buffers_that_grow():
+    def row(number):
+        return np.full(1 + number * 7 % 20, number)
+
+    def make():
+        return Dataset.range(6500).map(row).batch_by_size(400, len, seed=0)
+
+    iterator = iter(make())
+    batches, states = zip(*[(batch.tolist(), iterator.state_dict()) for batch in iterator], strict=True)
+    buffers = [{line[0] // 3000 for line in batch} for batch in batches]
+    assert buffers == sorted(buffers, key=max)
+    assert set(map(len, buffers)) == {1}
+    assert any(len({line[0] // 1000 for line in batch}) > 1 for batch in batches)
+    for done in (0, buffers.index({1}) - 1, buffers.index({1}), len(batches) - 3):
+        assert tuple(batch.tolist() for batch in restored(make(), states[done])) == batches[done + 1 :]
+
+
 def test_batch_by_size_pads_little_and_shuffles_each_epoch():
     rows = chat_rows(5000)
     dataset = Dataset.from_tensor_slices(rows).batch_by_size(16_384, len, pad_to_multiple_of=8)

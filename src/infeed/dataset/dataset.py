@@ -1075,7 +1075,7 @@ class Dataset:
         max_size: int,
         length_fn: Callable[..., Any],
         *,
-        buffer_size: int = 1000,
+        buffer_size: int | None = None,
         seed: int | None = None,
         batch_size_multiple: int = 1,
         padding_values: Any = None,
@@ -1086,6 +1086,7 @@ class Dataset:
         """Make padded batches in which the number of rows times the longest length is at most `max_size`.
 
         Each `buffer_size` rows are sorted by `length_fn` and cut into batches, which come in a random order.
+        By default a buffer holds about 64 batches, and batches are split if they still need 6% of padding.
         A batch's number of rows is rounded down to `batch_size_multiple`, unless it has fewer. Padding is as in
         `padded_batch`. A row that is longer than `max_size` is an error.
 
@@ -1097,7 +1098,7 @@ class Dataset:
             BatchBySize,
             function=checks.function("length_fn", length_fn),
             max_size=checks.integer("max_size", max_size, 1, 2**63 - 1),
-            buffer_size=checks.integer("buffer_size", buffer_size, 1),
+            buffer_size=None if buffer_size is None else checks.integer("buffer_size", buffer_size, 1),
             size_multiple=checks.integer("batch_size_multiple", batch_size_multiple, 1),
             seed=checks.seed(seed),
             collate=self._padding(None, padding_values, pad_to_multiple_of, padding_side),

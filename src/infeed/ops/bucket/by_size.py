@@ -5,8 +5,10 @@ before that batch. The state is the input's state before the buffer, the buffer'
 batches have gone, and the places in it of those two kinds of error rows that have gone.
 """
 
+import heapq
 import math
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -27,6 +29,11 @@ from infeed.plan.node import Operator, Properties, SpecOf, function_name, zero_o
 from infeed.plan.retained import AutoSeed
 from infeed.plan.stream import Reader, Stream
 
+# Without a `buffer_size`, a buffer grows by this many rows until it would fill this many batches.
+_STEP_ROWS, _BATCHES, _MOST_ROWS = 1000, 64, 1_000_000
+# If it still needs this share of padding, and has this many rows, its batches are split.
+_MOST_PADDING, _LEAST_ROWS = 0.06, 100
+
 
 class BatchBySize(Operator):
     """Makes batches whose rows times their padded length is at most `max_size`. `function` gives a length."""
@@ -35,7 +42,7 @@ class BatchBySize(Operator):
 
     function: Callable[..., Any]
     max_size: int
-    buffer_size: int
+    buffer_size: int | None
     size_multiple: int
     seed: int | AutoSeed
     collate: Pad
@@ -79,7 +86,32 @@ class BatchBySize(Operator):
             size = min(self.max_size // int(lengths[done]), len(lengths) - done)
             sizes.append(size - size % self.size_multiple or size)
             done += sizes[-1]
-        return np.array(sizes)
+        if self.buffer_size or len(lengths) < _LEAST_ROWS:
+            return np.array(sizes)
+        return _split(lengths, np.array(sizes), self.size_multiple)
+
+    def is_full(self, rows: int, total_length: float) -> bool:
+        """Return whether a buffer ends after these rows."""
+        return bool(self.buffer_size) or rows >= _MOST_ROWS or total_length >= _BATCHES * self.max_size
+
+
+def _split(lengths: Indices, sizes: Indices, multiple: int) -> Indices:
+    """Split batches where that saves the most padding, until little is left. Return the new sizes."""
+    starts, spans = starts_of(sizes), list[tuple[float, int, int, int]]()
+    excess = (lengths[starts] * sizes).sum(dtype=float) - lengths.sum(dtype=float) / (1 - _MOST_PADDING)
+    edges = [*starts.tolist(), len(lengths)]
+    new = list(pairwise(edges))
+    while excess > 0:
+        for start, stop in new:
+            if len(cuts := np.arange(start + multiple, stop, multiple)):
+                saved = (lengths[start] - lengths[cuts]) * (stop - cuts)
+                heapq.heappush(spans, (-int(saved.max()), start, int(cuts[saved.argmax()]), stop))
+        if not spans or not spans[0][0]:
+            break
+        change, start, cut, stop = heapq.heappop(spans)
+        excess, new = excess + change, [(start, cut), (cut, stop)]
+        edges.append(cut)
+    return np.diff(sorted(edges))
 
 
 class _Batching:
@@ -91,13 +123,15 @@ class _Batching:
         self._failed: list[int] = list(failed)
         self._misfits: list[int] = list(misfits)
         self._calls = InOrder(context, node, node.padded_length)
+        # Of the good rows in the buffer so far.
+        self._total_length = 0.0
         # Counts batches, not rows.
         self._sizer = context.sizer()
 
     def stream(self) -> Stream:
         with self._context._replace(replayed=True).open(self._node.input, self._input_state) as reader:
             while reader.peek(1):
-                before, held, read = reader.mark, [], 0
+                before, held, read, self._total_length = reader.mark, [], 0, 0.0
                 # What went out before a restore stays out, even if it does not fail this time.
                 delivered = np.array(self._failed, np.int64)
                 for rows, lengths in integer_runs(self._calls.results(self._buffer(reader))):
@@ -107,6 +141,7 @@ class _Batching:
                             kept = np.flatnonzero(~np.isin(places, delivered))
                             rows, lengths, places = rows.take(kept), lengths[kept], places[kept]
                         held += [(rows, lengths, places)] if len(rows) else []
+                        self._total_length += lengths.sum(dtype=float)
                     elif places[0] not in delivered:
                         if self._gone or self._misfits:
                             # Without it, the buffer would make other batches than those that have gone.
@@ -118,10 +153,12 @@ class _Batching:
                 self._number, self._gone, self._failed, self._misfits = self._number + 1, 0, [], []
 
     def _buffer(self, reader: Reader) -> Iterator[Block]:
-        left = self._node.buffer_size
-        while left and (block := reader.read(left)):
-            left -= len(block)
+        step, rows = self._node.buffer_size or _STEP_ROWS, 0
+        while block := reader.read(step - rows % step):
+            rows += len(block)
             yield block
+            if rows % step == 0 and self._node.is_full(rows, self._total_length):
+                return
 
     def _batches(
         self, held: list[tuple[Block, Indices, Indices]], before: LazyState, after: LazyState
