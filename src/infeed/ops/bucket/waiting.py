@@ -97,7 +97,8 @@ class _Chunk:
     compact: bool = False
 
     def rows(self, numbers: Indices) -> Block:
-        return self.block.take(self.numbers.searchsorted(numbers))
+        whole = self.numbers[-1] - self.numbers[0] < len(self.numbers)
+        return self.block.take(numbers - self.numbers[0] if whole else self.numbers.searchsorted(numbers))
 
 
 class WaitingRows:
@@ -159,10 +160,15 @@ class WaitingRows:
         self.buckets = np.concatenate([self.buckets, buckets])
         self.advance(block)
 
+    def _edges(self) -> Indices:
+        """Where each chunk's rows begin in `numbers`, and where the last one's end."""
+        return self.numbers.searchsorted([*self._chunks, self.read])
+
     def rows(self, places: Indices) -> Block:
         """Return the rows at these places in `numbers`."""
         wanted, chunks = self.numbers[places], list(self._chunks.values())
-        owners = np.searchsorted(list(self._chunks), wanted, "right") - 1
+        owners = np.arange(len(chunks), dtype=np.min_scalar_type(len(chunks)))
+        owners = owners.repeat(np.diff(self._edges()))[places]
         return rows_by_owner(owners, wanted, lambda owner, numbers: chunks[owner].rows(numbers))
 
     def remove(self, places: Indices) -> None:
@@ -170,7 +176,7 @@ class WaitingRows:
 
     def tidy(self) -> None:
         """Copy the waiting rows out of the blocks that are mostly gone."""
-        edges = self.numbers.searchsorted([*self._chunks, self.read]).tolist()
+        edges = self._edges().tolist()
         for (start, chunk), low, high in zip(list(self._chunks.items()), edges, edges[1:], strict=False):
             if low == high:
                 del self._chunks[start]

@@ -1,6 +1,7 @@
 """Making packed rows out of their pieces."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -65,13 +66,15 @@ class Filler:
                 alike = _promoted(pieces.slice(start, stop), field, row)
                 rows.append(self._filled(alike, np.array([stop - start]), width, padding, field))
             return [join(columns) for columns in zip(*rows, strict=True)]
+        memory = self._context.run.memory
         values, ids, positions = (
-            self._context.run.memory.empty(len(ends) * width, dtype).reshape(-1, width)
+            memory.empty(len(ends) * width, dtype).reshape(-1, width)
             for dtype in (pieces.dtype, fields.COUNTER_DTYPE, fields.COUNTER_DTYPE)
         )
         sources, sizes = np.ascontiguousarray(pieces.addresses), np.ascontiguousarray(pieces.shapes[:, 0])
         item = fields.item_bytes(padding, pieces.dtype, field)
-        kernels.fill(sources, sizes, ends, address_of(values), item, ids, positions)
+        fill = partial(kernels.fill, sources, sizes, ends, address_of(values), item, ids, positions)
+        memory.copy(fill, len(ends), values.nbytes + ids.nbytes + positions.nbytes, None)
         return [Dense(values), Dense(ids), Dense(positions)]
 
 

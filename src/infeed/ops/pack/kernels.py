@@ -3,12 +3,13 @@
 import numpy as np
 
 from infeed.block.arrays import Array, Indices
-from infeed.block.jit import kernel, memcpy, prefetch
+from infeed.block.jit import inline, kernel, memcpy, prefetch
 from infeed.block.kernels import fill_with
 
 # An open row is overdue once this many times the waiting inputs have been read since its first.
 _PATIENCE = 16
-_PREFETCHED_BYTES = 1 << 13
+# How many items of a piece are numbered between the requests for its values.
+_RUN = 128
 
 
 @kernel
@@ -61,6 +62,26 @@ def arrange(
     return pieces, rows
 
 
+@inline
+def _first_largest(values: Indices, count: int) -> int:
+    """Return the place of the largest of the first `count` values, or `count` if all are negative."""
+    largest, place = 0, count
+    for each in range(count):
+        largest = max(largest, values[each])
+    # No early exit, so that it is vectorised.
+    for each in range(count):
+        place = min(place, each if values[each] == largest else count)
+    return place
+
+
+@inline
+def _remove(values: Indices, place: int, count: int, last: int) -> None:
+    """Close the gap at `place` among the first `count` values, and put `last` behind them."""
+    for each in range(np.uint64(place), np.uint64(count - 1)):
+        values[each] = values[each + np.uint64(1)]
+    values[count - 1] = last
+
+
 @kernel
 def best_fit(
     lengths: Indices,
@@ -84,8 +105,10 @@ def best_fit(
         slots = max(slots, bins[index] + 1)
     # The open bins, oldest first, and then the free ones. Each has a linked list of its inputs.
     order, firsts, lasts = np.empty(slots, np.int64), np.full(slots, -1), np.empty(slots, np.int64)
-    following = np.empty(len(bins), np.int64)
-    used, total = np.zeros((slots, fields), np.int64), np.zeros(slots, np.int64)
+    following, places = np.empty(len(bins), np.int64), np.empty(slots, np.int64)
+    # These go with `order`, so that the searches read consecutive memory.
+    used, total = np.zeros((fields, slots), np.int64), np.zeros(slots, np.int64)
+    scores = np.empty(slots, np.int64)
     count = closed = done = 0
     for index in range(len(bins)):
         if index == held:
@@ -95,18 +118,17 @@ def best_fit(
                     order[free] = slot
                     free += 1
         if index >= held:
-            size, fullest, place = 0, -1, count
-            for field in range(fields):
-                size += lengths[index, field]
             for each in range(count):
-                if fullest < total[order[each]] <= whole - size:
-                    fits = True
-                    for field in range(fields):
-                        fits &= used[order[each], field] + lengths[index, field] <= limits[field]
-                    if fits:
-                        fullest, place = total[order[each]], each
-            bins[index] = order[place]
-        own = bins[index]
+                scores[each] = total[each]
+            for field in range(fields):
+                room = limits[field] - lengths[index, field]
+                for each in range(count):
+                    scores[each] |= -1 if used[field, each] > room else 0
+            place = _first_largest(scores, count)
+            own = bins[index] = order[place]
+        else:
+            own = bins[index]
+            place = places[own] = count if firsts[own] < 0 else places[own]
         if firsts[own] < 0:
             firsts[own], order[count] = index, own
             count += 1
@@ -114,26 +136,25 @@ def best_fit(
             following[lasts[own]] = index
         lasts[own], following[index] = index, -1
         for field in range(fields):
-            used[own, field] += lengths[index, field]
-            total[own] += lengths[index, field]
+            used[field, place] += lengths[index, field]
+            total[place] += lengths[index, field]
         if index < held:
             continue
-        if total[own] < whole:
+        if total[place] < whole:
             place = 0
             if numbers[index] - numbers[firsts[order[0]]] <= _PATIENCE * max(index + 1 - done, most):
                 if count <= most:
                     continue
-                for each in range(count):
-                    if total[order[each]] > total[order[place]]:
-                        place = each
+                place = _first_largest(total, count)
         own = order[place]
         while firsts[own] >= 0:
             gone[done], firsts[own] = firsts[own], following[firsts[own]]
             done += 1
+        _remove(order, place, count, own)
+        _remove(total, place, count, 0)
+        for field in range(fields):
+            _remove(used[field], place, count, 0)
         count -= 1
-        for each in range(place, count):
-            order[each] = order[each + 1]
-        order[count], used[own], total[own] = own, 0, 0
         ends[closed], closers[closed] = done, index
         closed += 1
     return closed
@@ -151,32 +172,37 @@ def append(sources: Indices, sizes: Indices, target: int, item: Array) -> None:
 
 @kernel
 def fill(
-    sources: Indices, sizes: Indices, ends: Indices, target: int, padding: Array, ids: Array, positions: Array
+    sources: Indices,
+    sizes: Indices,
+    ends: Indices,
+    target: int,
+    padding: Array,
+    ids: Array,
+    positions: Array,
+    start: int,
+    stop: int,
 ) -> None:
-    """Copy one field's pieces into the rows at the address `target`, and number them.
+    """Copy one field's pieces into the rows `start:stop` of those at the address `target`, and number them.
 
     The rest of a row repeats the bytes `padding`, and is numbered 0.
     """
-    itemsize, uniform = len(padding), True
+    itemsize, width, uniform = len(padding), ids.shape[1], True
     for byte in padding:
         uniform &= byte == padding[0]
-    width, first = ids.shape[1], 0
-    for row in range(len(ends)):
-        used = 0
+    for row in range(start, stop):
+        first, values, used = ends[row - 1] if row else 0, target + row * width * itemsize, 0
         for piece in range(first, ends[row]):
-            size = sizes[piece]
-            memcpy(target + used * itemsize, sources[piece], size * itemsize)
-            if piece + 1 < len(sizes):
-                # The next piece comes from memory while this one is numbered.
-                for offset in range(0, min(sizes[piece + 1] * itemsize, _PREFETCHED_BYTES), 64):
-                    prefetch(sources[piece + 1] + offset)
-            ids[row, used : used + size] = piece - first + 1
-            counted = positions[row, used : used + size]
-            for index in range(size):
-                counted[index] = index
+            source, size = sources[piece], sizes[piece]
+            # The piece comes from memory while it is numbered. Unsigned indices let the loop be vectorised.
+            for low in range(0, size, _RUN):
+                high = min(low + _RUN, size)
+                for line in range(source + low * itemsize, source + high * itemsize, 64):
+                    prefetch(line)
+                for index in range(np.uint64(low), np.uint64(high)):
+                    column = np.uint64(used) + index
+                    ids[row, column], positions[row, column] = piece - first + 1, index
+            memcpy(values + used * itemsize, source, size * itemsize)
             used += size
-        fill_with(target + used * itemsize, (width - used) * itemsize, padding, uniform)
-        ids[row, used:] = 0
-        positions[row, used:] = 0
-        target += width * itemsize
-        first = ends[row]
+        fill_with(values + used * itemsize, (width - used) * itemsize, padding, uniform)
+        for column in range(np.uint64(used), np.uint64(width)):
+            ids[row, column] = positions[row, column] = 0
