@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import json
 import pickle
 import random
 
@@ -12,6 +13,8 @@ from helpers import assert_resumes_everywhere, block_sizes, lists, outcomes, pla
 import infeed
 from infeed import Dataset, DatasetSpec, TensorSpec
 from infeed.extend.testing import Case, Contract
+from infeed.ops.interleave.inner import Inner
+from infeed.ops.window.interleaved import WindowDatasets
 
 
 def sliding(rows, size, shift, stride=1, drop=False):
@@ -209,6 +212,40 @@ def test_draws_from_the_global_generators_are_the_same_in_bulk_and_one_by_one():
     first, second = (iter(Dataset.range(8).window(3, 1).flat_map(each)) for each in (noisy, looks))
     draws = [np.hstack(list(map(np.hstack, each))) for each in (first, second)]
     assert draws[0].tolist() == draws[1].tolist() and len(set(draws[0])) == 42
+
+
+def pairs(x):
+    return x, str(x)
+
+
+INNER = {
+    "batches": lambda d: d.window(4, 1).interleave(lambda w: w.batch(3), 4),
+    "empty at times": lambda d: d.window(4, 1, 2).shuffle(90, 0).flat_map(lambda w: w.skip(1).batch(3, True)),
+    "rows, in parallel": lambda d: d.window(3, 2).interleave(lambda w: w.shard(2, 0), 3, 2, 2),
+    "zipped": lambda d: d.map(pairs).window(3, 1).interleave(lambda x, y: Dataset.zip(x.batch(2), y), 2),
+    "mapped": lambda d: d.window(3, 1).interleave(lambda w: w.batch(2).map(lambda x: x.__iadd__(1)), 2),
+    "repeated": lambda d: d.take(30).window(3, 1).repeat(2).flat_map(lambda w: w.take(2)),
+}
+NOT_IN_BULK = {
+    "misfits": lambda d: d.map(lambda x: [x] * (1 + (x == 40))).window(3, 1).interleave(lambda w: w.batch(3)),
+    "padded": lambda d: d.window(3, 1).interleave(lambda w: w.padded_batch(2), 2),
+    "maps within": lambda d: d.window(3, 1).interleave(lambda w: w.map(lambda _: random.random()).batch(2), 2),
+}
+
+
+@pytest.mark.parametrize("name", INNER | NOT_IN_BULK)
+def test_datasets_of_windows_give_the_same_rows_draws_and_states_in_bulk(name, monkeypatch):
+    def run():
+        rows = (INNER | NOT_IN_BULK)[name](Dataset.range(70)).ignore_errors(False)
+        iterator = iter(rows.map(lambda *row: (row, random.random())))
+        return [(repr(row), json.loads(iterator.state_dict()["infeed"])["position"]) for row in iterator]
+
+    streams, stream = [], Inner.stream
+    monkeypatch.setattr(Inner, "stream", lambda *arguments: streams.append(1) or stream(*arguments))
+    in_bulk, count = run(), len(streams)
+    monkeypatch.setattr(WindowDatasets, "__call__", lambda *_: [])
+    assert run() == in_bulk
+    assert name in NOT_IN_BULK or "parallel" in name or count < (len(streams) - count) / 3
 
 
 def test_a_function_that_draws_is_called_for_each_window():

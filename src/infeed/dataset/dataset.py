@@ -68,6 +68,7 @@ from infeed.ops.sources.tensor_slices import listed_paths
 from infeed.ops.split import split
 from infeed.ops.window.by_key import GroupByWindow
 from infeed.ops.window.flat_map import flat_mapped_windows
+from infeed.ops.window.interleaved import WindowDatasets
 from infeed.ops.window.sliding import SlidingBatch, Window
 from infeed.options import AUTOTUNE, Options
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node
@@ -695,6 +696,7 @@ class Dataset:
             block_length=1 if block_length is None else checks.integer("block_length", block_length, 1),
             other_arguments=tuple(other_arguments),
             listed=listed_paths(self.plan),
+            fetcher=WindowDatasets,
             **checks.execution(num_parallel_calls, deterministic, executor),
             name=name,
         )
@@ -714,7 +716,11 @@ class Dataset:
         """
         function = checks.function("map_func", map_func)
         plan = flat_mapped_windows(self.plan, function, name) or FlatMap(
-            inputs=(self.plan,), function=function, listed=listed_paths(self.plan), name=name
+            inputs=(self.plan,),
+            function=function,
+            listed=listed_paths(self.plan),
+            fetcher=WindowDatasets,
+            name=name,
         )
         return _checked(derived(plan, [self]), output_signature)
 

@@ -12,6 +12,7 @@ from infeed.io.paths import is_url
 from infeed.ops.interleave.inner import Inner, Outer, RemoteInner
 from infeed.ops.interleave.open_inputs import OpenInputs
 from infeed.ops.interleave.ordered import merge_in_order
+from infeed.ops.interleave.small import FetchMany
 from infeed.ops.interleave.unordered import merge_as_ready
 from infeed.ops.map.node import MapNode, parallel_hints
 from infeed.options import AUTOTUNE
@@ -55,6 +56,8 @@ class Interleave(Operator):
     outer_seeds: frozenset[Any] = frozenset()
     # Returns one part of an inner dataset, if several shards read each.
     cut: Callable[[Node, int], Node] | None = None
+    # Makes what runs many small inner datasets at once, besides those that `small` knows.
+    fetcher: Callable[[Context], FetchMany] | None = None
     key: Key = field(default_factory=Key)
 
     def choices(self) -> dict[str, Any]:
@@ -115,7 +118,8 @@ class Interleave(Operator):
                 open_inner, threads, latency = remote.stream, remote.threads, None
             prefetcher = StreamPrefetcher(context, threads, most_streams, least_rows, latency)
             stack.enter_context(prefetcher)
-            open_inputs = OpenInputs(context, self.input, prefetcher, open_inner, ahead, state, local)
+            many = self.fetcher(context) if self.fetcher else None
+            open_inputs = OpenInputs(context, self.input, prefetcher, open_inner, ahead, state, local, many)
             # With one open input, the block length decides nothing.
             block_length = self.block_length if self.cycle_length > 1 else 1 << 62
             if unordered:

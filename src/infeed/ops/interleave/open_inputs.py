@@ -105,9 +105,11 @@ class OpenInputs:
         ahead: int,
         state: State,
         local: Inner | None,
+        fetch_many: small.FetchMany | None,
     ) -> None:
         # `local` is the function, if its datasets run here as they are. `_bulk` calls are made at once.
         self._context, self._local, self._bulk = context, local, 0
+        self._fetch_many = fetch_many
         self.prefetcher, self._open_inner, self._ahead = prefetcher, open_inner, ahead
         self.block_bytes = context.block_bytes
         self._count: int = state["first"] if state else 0
@@ -166,10 +168,17 @@ class OpenInputs:
         sources, maps = zip(*map(small.without_maps, plans), strict=True)
         blocks: list[Block | None] = []
         # Maps are the work that a parallel interleave is there to share out.
-        if all(map(small.is_small, sources)) and not (self._ahead and any(maps)):
+        if not (self._ahead and any(maps)):
             keys = np.array([row.origin for row in rows[: len(plans)]])[:, KEY]
-            blocks = small.fetched(self._context, cast(list[Node], sources), keys)
-            blocks = small.mapped(self._context, inner.outer.first_draw_number, blocks, maps)
+            if all(map(small.is_small, sources)):
+                blocks = small.fetched(self._context, cast(list[Node], sources), keys)
+            elif self._fetch_many:
+                blocks = self._fetch_many(
+                    sources,
+                    keys,
+                    lambda index: self._open_inner(rows[index]._replace(plan=sources[index]), None),
+                )
+            blocks = small.mapped(self._context, inner.outer.first_draw_number, blocks, maps[: len(blocks)])
         quick = perf_counter() - start < _SLOW_CALL_SECONDS * len(plans)
         self._bulk = min(2 * self._bulk, _MOST_AT_ONCE) * (quick and len(blocks) == len(plans))
         for block in blocks:

@@ -1,6 +1,6 @@
 """Small inner datasets that only pick and map numbers or rows in memory. They need no stream."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from time import perf_counter
@@ -23,9 +23,14 @@ from infeed.ops.sources.range import Range
 from infeed.ops.sources.tensor_slices import TensorSlices
 from infeed.plan.context import Context
 from infeed.plan.node import Node
+from infeed.plan.stream import Stream
 
 MOST_ROWS = 256
 _MOST_SECONDS = 0.05
+
+# Does what `fetched` does for other kinds of plans, as many of the first as it can. Its last argument runs
+# plan i in the usual way.
+FetchMany = Callable[[Sequence[Node | RowError], Indices, Callable[[int], Stream]], list[Block | None]]
 
 
 def without_maps(plan: Node | RowError) -> tuple[Node | RowError, list[Map]]:
@@ -44,7 +49,7 @@ def mapped(
 
     `first_number` is the `draw_number` of an inner dataset's first map.
     """
-    if not (depth := max(map(len, maps))):
+    if not (depth := max(map(len, maps), default=0)):
         return list(blocks)
     stages = [Draws.of(context, first_number + place) for place in range(depth)]
     if any(draws.used or draws.suspects or not draws.rows for draws in stages):

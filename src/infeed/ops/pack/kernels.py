@@ -204,5 +204,5 @@ def fill(
             memcpy(values + used * itemsize, source, size * itemsize)
             used += size
         fill_with(values + used * itemsize, (width - used) * itemsize, padding, uniform)
-        for column in range(np.uint64(used), np.uint64(width)):
-            ids[row, column] = positions[row, column] = 0
+        for index in range(np.uint64(used), np.uint64(width)):
+            ids[row, index] = positions[row, index] = 0

@@ -26,7 +26,7 @@ from infeed.ops.map.calling import IN_FUNCTIONS
 from infeed.ops.map.draws import Draws
 from infeed.ops.window.recipes import Recipe, recipe_of
 from infeed.ops.window.sliding import Window
-from infeed.ops.window.windows import Windows, WindowStream, Wrap
+from infeed.ops.window.windows import WindowRows, Windows, WindowStream, Wrap
 from infeed.plan.context import Context
 from infeed.plan.node import Node, Operator, Properties, SpecOf, SpecUnknown, function_name
 from infeed.plan.retained import AutoSeed
@@ -153,7 +153,7 @@ class _Reading:
 
         def made(owner: int, rows_windows: Indices) -> Block:
             recipe: Recipe = recipes[owner]
-            return recipe.rows(self._context, windows.take(rows_windows[:: recipe.length]))
+            return recipe.rows(self._context, windows.take(rows_windows[:: recipe.length]).field_rows)
 
         seconds = IN_FUNCTIONS.seconds
         try:
@@ -174,9 +174,13 @@ class _Reading:
         row = row._replace(plan=plan)
         if isinstance(plan, RowError) or reads or Draws.of(context, node.draw_number).used:
             return row, None
-        if (recipe := recipe_of(plan, reads)) and any(each.user_function for each in plan.walk()):
+
+        def source_of(rows: WindowRows) -> Recipe | None:
+            return Recipe(rows.leaf, rows.cardinality) if rows.reads is reads else None
+
+        if (recipe := recipe_of(plan, source_of)) and any(each.user_function for each in plan.walk()):
             # The planner numbers the functions, and their draws depend on that.
-            recipe = recipe_of(cast(Node, context.planner(plan, self._inner.outer)), reads)
+            recipe = recipe_of(cast(Node, context.planner(plan, self._inner.outer)), source_of)
         return row, recipe
 
     def _read(self, window: Windows, row: Input | None) -> Iterator[Block]:

@@ -4,6 +4,7 @@ That works for the stages whose rows follow from the window's size alone: `take`
 `zip`, and a `map` that cannot have kept the window.
 """
 
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -12,28 +13,28 @@ import numpy as np
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.capturing import IMMUTABLE
-from infeed.block.hashing import hash_each
-from infeed.block.origins import KEY
 from infeed.block.stacking import BadRow
 from infeed.block.structure import Structure
 from infeed.ops.batch.batch import Batch
 from infeed.ops.batch.collate import ByFunction, Stack
-from infeed.ops.batch.in_place import copies
 from infeed.ops.combine.zip import Zip, side_by_side
 from infeed.ops.map.map import Map
 from infeed.ops.select.counting import Shard, Skip, Take
-from infeed.ops.window.windows import WindowRows, Windows, field_of
+from infeed.ops.window.windows import WindowRows
 from infeed.plan.context import Context, Scope
 from infeed.plan.node import Node
 
 _STACK = Stack()
 _MOST_STAGES = 16
 
+# Gives the rows of a recipe's source, one window after another.
+Sources = Callable[[int | None], Block]
+
 
 class Recipe(NamedTuple):
     """A stage that makes `length` rows of each window. Stages that do the same compare equal where they can.
 
-    `step` is a leaf of the window (None for all), a structure to zip, a way to collate `size` rows, a range of
+    `step` names a source, or is a structure to zip, a way to collate `size` rows, a range of
     rows to keep, or a map.
     """
 
@@ -42,49 +43,46 @@ class Recipe(NamedTuple):
     inputs: tuple["Recipe", ...] = ()
     size: int = 0
 
-    def rows(self, context: Context, windows: Windows) -> Block:
+    def rows(self, context: Context, sources: Sources) -> Block:
         """Return the rows of one window after another. Raises `BadRow` if any fails."""
-        step, count = self.step, len(windows.sizes)
+        step = self.step
         if step is None or isinstance(step, int):
-            rows = copies(field_of(windows.rows, step), windows.indices)
-            # This is the pass key that a window's own dataset would have.
-            rows.origins[:, KEY] += hash_each(windows.origins[:, KEY]).repeat(self.length)
-            return rows
+            return sources(step)
         if isinstance(step, Structure):
-            return side_by_side(step, [each.kept(context, windows, range(self.length)) for each in self.inputs])
+            return side_by_side(step, [each.kept(context, sources, range(self.length)) for each in self.inputs])
         (source,) = self.inputs
         if isinstance(step, range):
-            return source.kept(context, windows, step)
+            return source.kept(context, sources, step)
         if isinstance(step, Stack):
             sizes: Indices = np.minimum(source.length - np.arange(self.length) * self.size, self.size)
-            return step(context, source.kept(context, windows, range(sizes.sum())), np.tile(sizes, count))
-        given = WindowRows(rows=source.rows(context, windows), stride=1, leaf=None, known=None, reads=[])
+            rows = source.kept(context, sources, range(sizes.sum()))
+            return step(context, rows, np.tile(sizes, len(rows) // sizes.sum()))
+        given = WindowRows(rows=source.rows(context, sources), stride=1, leaf=None, known=None, reads=[])
         with Scope() as scope:
-            rows = step.over(given).index(context._replace(scope=scope, pass_key=0))(
-                np.arange(count * self.length)
-            )
+            fetch = step.over(given).index(context._replace(scope=scope, pass_key=0))
+            rows = fetch(np.arange(given.cardinality))
         for index, row_error in rows.error_map().items():
             raise BadRow(index, row_error.error)
         return rows
 
-    def kept(self, context: Context, windows: Windows, wanted: range) -> Block:
+    def kept(self, context: Context, sources: Sources, wanted: range) -> Block:
         """Return these rows of each window."""
-        rows = self.rows(context, windows)
+        rows = self.rows(context, sources)
         if len(wanted) == self.length:
             return rows
         return rows.take(np.ravel(np.arange(0, len(rows), self.length)[:, None] + np.array(wanted)))
 
 
-def recipe_of(plan: Node, reads: list[None], depth: int = 0) -> Recipe | None:
-    """Return the recipe of a plan over the window that `reads` belongs to, or None if it has none."""
+def recipe_of(plan: Node, source_of: Callable[[WindowRows], Recipe | None], depth: int = 0) -> Recipe | None:
+    """Return the recipe of a plan, given those of its windows, or None if it has none."""
     while plan.is_passthrough:
         plan = plan.input
     length = plan.cardinality
     if isinstance(plan, WindowRows):
-        return Recipe(plan.leaf, length) if plan.reads is reads else None
+        return source_of(plan)
     if length <= 0 or depth > _MOST_STAGES:
         return None
-    inputs = tuple(found for each in plan.inputs if (found := recipe_of(each, reads, depth + 1)))
+    inputs = tuple(found for each in plan.inputs if (found := recipe_of(each, source_of, depth + 1)))
     if len(inputs) < len(plan.inputs):
         return None
     if isinstance(plan, Zip):

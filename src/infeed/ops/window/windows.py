@@ -10,6 +10,7 @@ import numpy as np
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.columns import Objects
+from infeed.block.hashing import hash_each
 from infeed.block.origins import BATCH, KEY, SUB
 from infeed.block.positions import NO_POSITIONS, Positions
 from infeed.block.spec import Spec
@@ -50,6 +51,15 @@ class Windows(NamedTuple):
         origins = self.rows.origins[self.starts]
         origins[:, SUB] = BATCH
         return origins
+
+    def field_rows(self, leaf: int | None, keys: Indices | None = None) -> Block:
+        """Return one leaf of the windows' rows, or all for None, as inner datasets would give them.
+
+        `keys` are those of the outer rows' origins, if those rows are not the windows themselves.
+        """
+        rows = copies(field_of(self.rows, leaf), self.indices)
+        rows.origins[:, KEY] += hash_each(self.origins[:, KEY] if keys is None else keys).repeat(self.sizes)
+        return rows
 
     def take(self, numbers: Indices) -> "Windows":
         keys = None if self.keys is None else self.keys[numbers]
