@@ -1,7 +1,6 @@
-"""How a job divides its work: one rank's CPU cost among many, and a large job's state and store."""
+"""How a job divides its work: one rank's CPU cost among many."""
 
 import statistics
-import sys
 import time
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import numpy as np
 
 _RANKS, _ROWS_PER_RANK, _RUNS = 64, 8, 3
 _LINES = 400_000
-_SIMULATED, _STEPS = 256, 8
 
 
 def _text(root, seed):
@@ -48,30 +46,3 @@ def measure(root, seed):
     pairs = [(_tokens_per_cpu_second(path, 1, 400), _tokens_per_cpu_second(path, _RANKS)) for _ in range(_RUNS)]
     alone, among = map(statistics.median, zip(*pairs, strict=True))
     return {"ranks": _RANKS, "alone": alone, "among": among}
-
-
-def simulate(ranks):
-    """Run the ranks as threads around a store in memory, and print what one state and the store cost."""
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    from simulated_ranks import Store, on_ranks
-
-    import infeed
-
-    def job(rank):
-        dataset = infeed.Dataset.range(ranks * _STEPS).filter(lambda _: True).shuffle(4, 0).batch(ranks)
-        loader, cost = infeed.distribute(dataset, timeout=600), None
-        for number, _ in enumerate(loader):
-            if rank == 0 and number == _STEPS - 2:
-                start = time.thread_time()
-                cost = len(loader.state_dict()["infeed"]), time.thread_time() - start
-        return cost
-
-    store, start = Store(), time.perf_counter()
-    size, seconds = on_ranks(ranks, job, store)[0]
-    print(f"{ranks} ranks, {_STEPS} steps, {time.perf_counter() - start:.0f} s")
-    print(f"state: {size} bytes, in {seconds * 1e3:.1f} ms of CPU time")
-    print(f"store, for each rank: {store.calls / ranks:.0f} calls, {store.nbytes / ranks:.0f} bytes")
-
-
-if __name__ == "__main__":
-    simulate(int(sys.argv[1]) if sys.argv[1:] else _SIMULATED)

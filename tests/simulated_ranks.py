@@ -9,15 +9,13 @@ from infeed.distributed import cluster, loader_state
 
 class Store:
     def __init__(self):
-        self.values, self.calls, self.nbytes = {}, 0, 0
+        self.values = {}
 
     def set(self, key, value):
-        self.values[key], self.calls, self.nbytes = value, self.calls + 1, self.nbytes + len(value)
+        self.values[key] = value
 
     def get(self, key):
-        value = self.values.get(key)
-        self.calls, self.nbytes = self.calls + 1, self.nbytes + len(value or "")
-        return value
+        return self.values.get(key)
 
     def delete(self, key):
         self.values.pop(key, None)
@@ -31,9 +29,9 @@ class _Rank(threading.local):
         return self.loaders
 
 
-def on_ranks(size, job, store=None):
-    """Each rank's `job(rank)`, in a process group of its own."""
-    store, own = store or Store(), _Rank()
+def on_ranks(size, job, store=None, ranks=None):
+    """Each rank's `job(rank)`, in a process group of its own. `ranks` are those that run in this process."""
+    store, own, ranks = store or Store(), _Rank(), ranks or range(size)
 
     def main(rank):
         own.cluster = cluster.Cluster(size, rank, store)
@@ -42,6 +40,6 @@ def on_ranks(size, job, store=None):
     with (
         mock.patch.object(cluster, "discover", lambda: own.cluster),
         mock.patch.object(loader_state, "_LOADERS", own),
-        ThreadPoolExecutor(size) as pool,
+        ThreadPoolExecutor(len(ranks)) as pool,
     ):
-        return list(pool.map(main, range(size)))
+        return list(pool.map(main, ranks))

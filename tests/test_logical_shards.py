@@ -238,7 +238,7 @@ def test_a_changed_job_repeats_nothing_and_skips_only_buffered_rows(
 ):
     with block_sizes(10):
         before, states = run(ranks, lambda _: corpus.build(folder), steps=25)
-    with pytest.raises(ValueError, match=r"another pipeline|files have changed"):
+    with pytest.raises(ValueError, match="pass strict=False"):
         infeed.distribute(corpus.build(folder, **change)).load_state_dict(states[-1])
     with caplog.at_level(logging.WARNING, "infeed"):
         after, later = run(3, lambda _: corpus.build(folder, **change), states[-1], strict=False)
@@ -246,11 +246,26 @@ def test_a_changed_job_repeats_nothing_and_skips_only_buffered_rows(
         ids_in(before + after),
         [name for name, weight in change.get("weights", OLD).items() if weight],
     )
-    one_batch = max(len(ids_in([batch])) for batch in before + after)
+    # The rows of the packed row that each shard was filling count as buffered.
+    packed = max(len(ids_in([[row]])) for batch in before + after for row in batch)
     assert len(set(seen)) == len(seen) and ("waiting in buffers" in caplog.text) == bool(most_skipped)
-    assert len(set(corpus.wanted(*names)) - set(seen)) <= most_skipped * ranks + one_batch * bool(most_skipped)
+    assert len(set(corpus.wanted(*names)) - set(seen)) <= (most_skipped + packed) * ranks * bool(most_skipped)
     assert later[0] == states[-1]
     assert run(2, lambda _: corpus.build(folder, **change), later[2])[0] == after[2:]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(("buffer", "most_skipped"), [(0, 0), (5, 6)])
+def test_a_new_mixture_skips_nothing_beyond_the_buffers(ranks, buffer, most_skipped):
+    def build(weights):
+        parts = {"a": Dataset.range(300), "b": Dataset.range(300, 600)}
+        mixed = Dataset.sample_from_datasets(parts, dict(zip("ab", weights, strict=True))).filter(bool)
+        return (mixed.shuffle(buffer, 0) if buffer else mixed).batch(40).map(abs)
+
+    before, states = run(ranks, lambda _: build([1, 1]), steps=4, rows=numbers)
+    after, _ = run(ranks, lambda _: build([9, 1]), states[-1], strict=False, rows=numbers)
+    seen = ids_in(before + after)
+    assert len(seen) == len(set(seen)) >= 599 - most_skipped * ranks
 
 
 def test_a_job_that_changes_twice_in_a_later_pass():

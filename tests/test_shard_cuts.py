@@ -74,3 +74,39 @@ def test_the_batch_size_may_change_under_a_repeat():
     after, _ = run(2, lambda _: kept(42).batch(8).repeat(2), states[-1], strict=False, rows=real)
     counts = Counter(flat(before + after))
     assert max(counts.values()) == 2 and counts.total() >= 2 * 42 - 4
+
+
+@pytest.mark.parametrize("source", ["array", "generator", "seeded shuffle"])
+def test_a_function_with_a_generator_of_its_own_gets_whole_files(source, tmp_path):
+    for file, rows in enumerate([range(200), range(200, 230), range(230, 300)]):
+        (tmp_path / f"{file}.txt").write_text("".join(f"{n}\n" for n in rows))
+
+    def read(path):
+        rng = np.random.default_rng()
+        if source == "seeded shuffle":
+            return infeed.TextLineDataset(path).map(int).shuffle(300, int(rng.integers(1 << 30))).take(300)
+        rows = rng.permutation(np.loadtxt(path, int))
+        return Dataset.from_tensor_slices(rows) if source == "array" else Dataset.from_generator(rows.tolist)
+
+    def build(_):
+        return Dataset.list_files(str(tmp_path / "*.txt")).interleave(read, cycle_length=2).batch(8)
+
+    assert flat(run(4, build, rows=real)[0]) == list(range(300))
+
+
+def test_a_function_that_draws_from_numpy_has_its_files_cut(tmp_path):
+    np.savetxt(tmp_path / "0.txt", range(400), "%d")
+
+    def build(_):
+        files = Dataset.list_files(str(tmp_path / "*.txt"))
+        return files.flat_map(
+            lambda path: Dataset.from_tensor_slices(np.random.permutation(np.loadtxt(path, int)))
+        )
+
+    np.random.seed(0)
+    loaders = [
+        infeed.distribute(build(n).batch(8), num_workers=4, worker_index=n, num_shards=4) for n in range(4)
+    ]
+    rows = [[row for step in loader for row in real(step)] for loader in loaders]
+    assert list(map(len, rows)) == [100] * 4 and flat(rows) == list(range(400))
+    assert np.random.random() == np.random.RandomState(0).random()

@@ -18,6 +18,7 @@ from infeed.ops.combine.repeat import Repeat
 from infeed.ops.combine.sample import Sample
 from infeed.ops.interleave.node import Interleave
 from infeed.ops.pack.node import Pack
+from infeed.ops.select.filter import Filter
 from infeed.ops.sharding.restarts import Absent, Reached, StartAt, Tap
 from infeed.plan.context import Context
 from infeed.plan.node import Node
@@ -92,13 +93,30 @@ def described(plan: Node, seeds: Mapping[AutoSeed, int]) -> dict[str, Any]:
     }
 
 
-def differs(saved: Mapping[str, Any], job: Mapping[str, Any]) -> bool:
+def _differs(saved: Mapping[str, Any], job: Mapping[str, Any]) -> bool:
     """Whether a state is of a job with another batch size or mixture. Format 1 does not tell."""
 
     def arguments(described: Mapping[str, Any]) -> list[Any]:
         return [described[_SIZE], [(identity, weight) for _, identity, _, weight in described["sources"]]]
 
     return "job" in saved and arguments(saved["job"]) != arguments(job)
+
+
+def has_changed(saved: Mapping[str, Any], plan: Node, strict: bool) -> bool:
+    """Whether the batch size or the mixture differs from the state's. With `strict`, that is an error."""
+    job = described(plan, defaultdict(int))
+    if not _differs(saved, job):
+        return False
+    # Other differences have errors that say more.
+    sources = [{name: identity for name, identity, *_ in each["sources"]} for each in (job, saved["job"])]
+    is_same = all(sources[1].get(name, identity) == identity for name, identity in sources[0].items())
+    if strict and is_same and saved["job"]["rest"][0] == job["rest"][0]:
+        what = "mixture" if saved["job"][_SIZE] == job[_SIZE] else f"batch size, {saved['job'][_SIZE]}"
+        raise ValueError(
+            f"the state is of another pipeline, which has another {what}. If you have changed that on purpose, "
+            "pass strict=False"
+        )
+    return not strict
 
 
 def _places(plan: Node, at_mixture: bool) -> tuple[Node, list[Node]]:
@@ -162,7 +180,7 @@ class Change:
                 )
             inputs.append(sources.get(name))
             self.seeds |= zip(_auto_seeds(sources[name].walk() if name in sources else ()), seeds, strict=False)
-        self._at_mixture = differs(saved, described(plan, defaultdict(int)) | {_SIZE: job[_SIZE]})
+        self._at_mixture = _differs(saved, described(plan, defaultdict(int)) | {_SIZE: job[_SIZE]})
         for stage in _places(plan, self._at_mixture)[1]:
             if not (stage.is_shardable or isinstance(stage, Batch | Pack)) or isinstance(
                 stage, Cache | Interleave
@@ -212,15 +230,16 @@ class Change:
         heights = _heights(rows := stacked(mixture, above))
         cut, after = _places(rows, self._at_mixture)
         taps = {heights[node]: Reached() for node in [cut, *after] if node is cut or isinstance(node, Repeat)}
-        # Even a position at the very step needs one more, for the buffers to fill as they were.
-        self._old.steps_plan(with_starts(rows, starts, taps), shard).state_after(
-            context, state, max(step - first, 1)
-        )
+        tapped = dict(taps)
+        if first == step and _last_batch(after):
+            # From a position at the very step, one more row is enough for the buffers to fill as they were.
+            tapped.setdefault(heights[_places(rows, at_mixture=False)[0]], Reached()).most = 1
+        plan = self._old.steps_plan(with_starts(rows, starts, tapped), shard)
+        plan.state_after(context, state, max(step - first, 1))
         own = taps.pop(heights[cut])
         start, skipped = own.mark(), sum(map(_buffered_rows, after)) + own.absent
-        skipped += (first == step) * self._old.least_rows(shard)
-        if first == step and sum(not node.is_passthrough for node in after) == 1:
-            start, skipped = own.opened, 0
+        if first == step:
+            start, skipped = (start, skipped + 1) if any(map(_holds_rows, after)) else (own.opened, 0)
         if self._at_mixture and start is not None:
             draws, states, ended = start
             kept = [None if place is None else states[place] for place in self._old_places]
@@ -229,6 +248,11 @@ class Change:
         found = {height: each for height, each in (starts or {}).items() if int(height) > int(heights[cut])}
         found |= {height: [each.pass_key, [(each.mark() or [0])[0], None]] for height, each in taps.items()}
         return found | {heights[cut]: [own.pass_key, start]}, skipped
+
+
+def _holds_rows(node: Node) -> bool:
+    """Whether a stage may have read rows of its input that no step so far has had."""
+    return not (node.is_passthrough or node.is_pure_map or isinstance(node, Batch | Filter | Repeat))
 
 
 def _buffered_rows(node: Node) -> int:

@@ -6,7 +6,7 @@ So a rank can peek at that step, alone, and the round is still there when the ep
 
 import threading
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
@@ -21,7 +21,7 @@ from infeed.distributed.progress import Start
 from infeed.distributed.proposals import StepProposal
 from infeed.distributed.shards import Shards
 from infeed.errors import WorkerError
-from infeed.execution.data_digest import digest_of
+from infeed.ops.row_digest import digest_of
 from infeed.plan.context import Context
 from infeed.plan.metrics import apart, working
 from infeed.plan.stream import Cancelled
@@ -118,7 +118,7 @@ class FirstRound:
 
 
 class StepCoordinator:
-    """`entered` is set when the consumer asks for a second step. No later round starts before that."""
+    """`entered` is done when the consumer asks for a second step. No later round starts before that."""
 
     def __init__(
         self,
@@ -126,7 +126,7 @@ class StepCoordinator:
         local: Shards,
         rules: StepPolicy,
         first_round: FirstRound,
-        entered: threading.Event,
+        entered: Future[None],
     ) -> None:
         self._context, self._local, self._rules = context, local, rules
         self._first_round, self._group, self._entered = first_round, first_round.group, entered
@@ -170,8 +170,9 @@ class StepCoordinator:
                     yield steps
                 if ended:
                     return
-                with apart("the training loop"):
-                    self._wait(self._entered, None)
+                if not number:
+                    with apart("the training loop"):
+                        self._wait(self._entered, None)
                 number += 1
                 proposal = self._proposal(source, _MOST_STEPS_IN_A_ROUND)
                 with working(ranks):
@@ -180,7 +181,7 @@ class StepCoordinator:
             raise Cancelled from None
         finally:
             source.close()
-            if finished or self._entered.is_set():
+            if finished or self._entered.done():
                 self._group.leave(tag[0], wait=finished)
 
     def _may_peek(self) -> bool:
@@ -192,13 +193,15 @@ class StepCoordinator:
             return not rules.is_short(count)
         return not rules.drop or (self._first_round.tag[2] == 0 and count >= rules.least_own)
 
-    def _wait(self, event: "Future[StepProposal] | threading.Event", seconds: float | None) -> bool:
-        for _ in iter(int, 1) if seconds is None else range(int(seconds / 0.05)):
-            if event.wait(0.05) if isinstance(event, threading.Event) else wait([event], 0.05).done:
-                return True
-            if self._context.run.closed:
-                raise Cancelled
-        return False
+    def _wait(self, event: Future[Any], seconds: float | None) -> bool:
+        changed = threading.Event()
+        event.add_done_callback(lambda _: changed.set())
+        forget = self._context.run.on_close(changed.set)
+        changed.wait(seconds)
+        forget()
+        if self._context.run.closed and not event.done():
+            raise Cancelled
+        return event.done()
 
     def _first_count(self) -> int:
         self._group.blocked = self._group.committed = True

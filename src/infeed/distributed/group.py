@@ -28,6 +28,8 @@ _BEAT_SECONDS = 1.0
 _ARRIVAL_SECONDS = 1800.0
 _FAREWELL_SECONDS = 5.0
 _SHORTEST_POLL, _LONGEST_POLL = 1e-4, 0.05
+# One server answers every rank, so ranks that have waited long ask it no more often than this, all together.
+_POLLS_PER_SECOND = 2048
 _FIRST, _LATER = _ROUNDS = "first", "later"
 _ADVICE = (
     "every rank must make the same loaders in the same order, and read them together. For a loader that only "
@@ -192,8 +194,12 @@ class Group:
             if now - waiting_since > self._timeout and not (warned or has_begun):
                 warned = True
                 _LOGGER.warning("rank %d is waiting for rank %d to read a loader: %s", self.rank, rank, _ADVICE)
-            time.sleep(pause)
-            pause = min(1.3 * pause, _LONGEST_POLL)
+            pause = self._paused(pause)
+
+    def _paused(self, seconds: float) -> float:
+        """Sleep between two polls, and return how long to sleep the next time."""
+        time.sleep(seconds)
+        return min(1.3 * seconds, max(_LONGEST_POLL, self.size / _POLLS_PER_SECOND))
 
     def _trouble(self, rank: int, record: Any, tag: Tag | None, first: bool) -> StepProposal | None:
         closed = record.get("closed") if record else rank in self._met
@@ -218,10 +224,11 @@ class Group:
         deadline = time.monotonic() + _FAREWELL_SECONDS * wait
         with contextlib.suppress(RuntimeError):
             for child in self._children:
+                pause = _SHORTEST_POLL
                 while time.monotonic() < deadline and (record := self._read("record", child)):
                     if record["left"] >= attempt or record.get("closed"):
                         break
-                    time.sleep(0.001)
+                    pause = self._paused(pause)
             self._post(left=max(attempt, self._record["left"]))
 
     def close(self) -> None:

@@ -100,9 +100,9 @@ class Loader:
     def explain(self) -> str:
         """How the work is divided and why, the plan as written and as run, and work that workers repeat."""
         shared, local = self._shared, self._shared.local
-        scheme, own = local.scheme, local.own
+        scheme, own, replicas = local.scheme, local.own, shared.placement.replicas
         lines = [
-            f"Worker {shared.worker} of {shared.workers}, with {shared.placement.replicas} replicas.",
+            f"Worker {shared.worker} of {shared.workers}, with {replicas} replica{'s' * (replicas > 1)}.",
             f"Sharding: {shared.policy}, because {shared.reason}.",
         ]
         if shared.rules.shares_positions:

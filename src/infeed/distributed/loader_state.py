@@ -2,13 +2,12 @@
 
 import itertools
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any
 
 from infeed.block.block import Block
-from infeed.distributed.changes import Change, described, differs
+from infeed.distributed.changes import Change, described, has_changed
 from infeed.distributed.cluster import Cluster
 from infeed.distributed.coordinator import FirstRound, StepPolicy
 from infeed.distributed.group import Group
@@ -19,11 +18,12 @@ from infeed.distributed.shards import Position, Shards, packed, unpacked
 from infeed.execution.execution import evaluate
 from infeed.execution.pipeline import Pipeline
 from infeed.execution.state import KEY, StateSerializer, digest, parsed
-from infeed.ops.sharding.files import ShardFiles
+from infeed.ops.sharding.files import all_rows
 from infeed.ops.sharding.full_steps import is_short_only_at_end
 from infeed.ops.sharding.layout import Layout
 from infeed.ops.split import check_overlap
 from infeed.options import AutoShardPolicy
+from infeed.plan.node import Node
 from infeed.planner.analysis import Analysis
 from infeed.planner.describe import signature
 from infeed.planner.physical import physical
@@ -97,7 +97,7 @@ class LoaderState:
         self.pipeline.adopt(self.pipeline.fixed_seeds())
 
     def _sharder(self, analysis: Analysis) -> Sharder:
-        return Sharder(analysis.plan, partial(_names, self.pipeline, analysis))
+        return Sharder(analysis.plan, partial(_rows, self.pipeline, analysis))
 
     def _shards(self, analysis: Analysis, scheme: Scheme) -> Shards:
         replicas, padded = self.placement.replicas, self.tail == "pad"
@@ -219,12 +219,7 @@ class LoaderState:
 
     def load(self, state: Mapping[str, Any], strict: bool = True) -> None:
         saved, plan = parsed(state, self._key), self.serializer.analysis.plan
-        if (
-            not strict
-            and saved["kind"] == _KIND
-            and not self._is_personal
-            and differs(saved, described(plan, defaultdict(int)))
-        ):
+        if saved["kind"] == _KIND and not self._is_personal and has_changed(saved, plan, strict):
             self._check_owner(saved)
             position: Any = self._change(dict(state), saved)
         else:
@@ -268,10 +263,9 @@ class LoaderState:
         )
 
 
-def _names(pipeline: Pipeline, analysis: Analysis, share: ShardFiles) -> Block | None:
+def _rows(pipeline: Pipeline, analysis: Analysis, plan: Node) -> Block | None:
     # The scheme must not depend on seeds, which the ranks have yet to share.
-    planned = share.over(physical(analysis._replace(plan=share.input)))
-    return evaluate(pipeline, planned.names, pipeline.fixed_seeds())
+    return evaluate(pipeline, partial(all_rows, physical(analysis._replace(plan=plan))), pipeline.fixed_seeds())
 
 
 def _scheme(saved: Mapping[str, Any]) -> Scheme:

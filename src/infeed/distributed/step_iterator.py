@@ -1,9 +1,9 @@
 """One epoch of a distributed loader."""
 
 import copy
-import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -37,7 +37,7 @@ class _Producer:
     placement: Placement
     start: Start
     first_round: FirstRound | None
-    entered: threading.Event
+    entered: Future[None]
     requires_determinism: bool
     masked: bool
 
@@ -100,7 +100,7 @@ class StepIterator(Iterator[Any]):
         self._progress = Progress.of(self, start)
         shared.followed.begin(self._progress)
         self._queue: deque[Sent] = deque()
-        self._entered, self._failure = threading.Event(), ""
+        self._entered, self._failure = Future[None](), ""
         self._execution: Execution[list[Sent]] | None = None
         self._closed = False
 
@@ -136,7 +136,7 @@ class StepIterator(Iterator[Any]):
         if not self._progress.entered:
             self._progress.entered = True
             self._shared.enter(self._start)
-            self._entered.set()
+            self._entered.set_result(None)
 
     def _follow_loader(self) -> None:
         """Until its first step, an iterator starts wherever the loader says."""

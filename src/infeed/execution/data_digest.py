@@ -1,26 +1,21 @@
 """A cheap digest of a plan's data in memory, by which states and ranks notice other rows.
 
-It reads a sample of the rows and calls no code of the user's. States hold it, so it is a stored format.
+It reads a sample of the rows and calls no code of the user's. States hold it, so that sample must not change.
 """
 
 import os
 import re
-import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
 from infeed.block.capturing import as_array
-from infeed.io.urls import is_url
+from infeed.ops.row_digest import digest_of
 from infeed.ops.sources.iterable import IterableSource
 from infeed.ops.sources.sequence import SequenceSource
 from infeed.ops.sources.tensor_slices import TensorSlices
 from infeed.plan.node import Node
 
 _ROWS = 256
-# Of a long row, this many items from its start and as many from its middle count.
-_ITEMS = 64
 _DEPTH = 4
 _FILE_NAME = re.compile(r".*\.\w{1,8}")
 
@@ -35,29 +30,6 @@ def _sampled(node: TensorSlices | SequenceSource | IterableSource) -> Iterable[I
     if isinstance(node, TensorSlices):
         return map(_rows_of, node.columns)
     return _samples(node.function if isinstance(node, SequenceSource) else node.make, _DEPTH)
-
-
-def digest_of(samples: Iterable[Iterable[Any]]) -> str:
-    """Return a digest of some lists of rows."""
-    crc = 0
-    for sample in samples:
-        leaves = [leaf for row in sample for leaf in _leaves(row, _DEPTH)]
-        paths = [leaf for leaf in leaves if isinstance(leaf, str) and _is_path(leaf)]
-        # Files may move together, as to another job's scratch folder.
-        folder = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071
-        for leaf in leaves:
-            crc = zlib.crc32(_encoded(leaf, folder) if isinstance(leaf, str) else leaf, crc)
-    return f"{crc:08x}"
-
-
-def _is_path(text: str) -> bool:
-    return text.startswith("/") or is_url(text)
-
-
-def _encoded(text: str, folder: str) -> bytes:
-    if _is_path(text):
-        text = (text.partition("?")[0] if is_url(text) else text).removeprefix(folder)
-    return _part(text).encode(errors="surrogatepass") + b"\0"  # type: ignore[no-any-return]
 
 
 def _picks(rows: int) -> list[int]:
@@ -96,28 +68,3 @@ def _names_rows(values: list[Any], dataset: Any) -> bool:
         isinstance(name, os.PathLike) or (isinstance(name, str) and _FILE_NAME.fullmatch(name))
         for name in names
     )
-
-
-def _part(items: Any) -> Any:
-    if len(items) <= 2 * _ITEMS:
-        return items
-    first, middle = items[:_ITEMS], items[len(items) // 2 : len(items) // 2 + _ITEMS]
-    return np.concatenate([first, middle]) if isinstance(first, np.ndarray) else first + middle
-
-
-def _leaves(value: Any, depth: int) -> Iterator[str | bytes]:
-    """A row's text, and the bytes of its numbers. Other objects do not count."""
-    array = np.asarray(value) if isinstance(value, int | float | np.number | np.bool_) else as_array(value)
-    if isinstance(value, str | os.PathLike):
-        yield os.fsdecode(value)
-    elif isinstance(value, bytes):
-        yield _part(value)
-    elif array is not None and array.dtype.kind not in "OSUT":
-        yield _part(array.reshape(-1)).tobytes()
-    elif depth and (array is not None or isinstance(value, list | tuple | Mapping)):
-        if array is not None:
-            value = array.reshape(-1).tolist()
-        elif isinstance(value, Mapping):
-            value = [value[key] for key in sorted(value, key=str)]
-        for item in _part(value):
-            yield from _leaves(item, depth - 1)

@@ -12,7 +12,7 @@ from infeed.block.hashing import hash_counters
 from infeed.block.origins import RECORD, SUB
 from infeed.block.positions import State
 from infeed.plan.context import Context
-from infeed.plan.node import Operator, counted
+from infeed.plan.node import Node, Operator, counted
 from infeed.plan.storage import Inherited, inheriting
 from infeed.plan.stream import Stream
 
@@ -50,6 +50,13 @@ def _swap(sizes: Indices, owners: Indices, workers: int) -> bool:
     return True
 
 
+def all_rows(plan: Node, context: Context) -> Block | None:
+    """Return the rows of a small plan, as every shard sees them."""
+    with context._replace(requires_determinism=True, shard_key=0).open(plan) as reader:
+        blocks = list(reader)
+    return Block.join(blocks) if blocks else None
+
+
 class ShardFiles(Operator):
     """Every worker reads all the names. The state is the number of its own that have gone."""
 
@@ -68,11 +75,6 @@ class ShardFiles(Operator):
 
     def arguments(self) -> dict[str, Any]:
         return {"worker": self.worker, "workers": self.workers, "parts": self.parts if self.parts > 1 else None}
-
-    def names(self, context: Context) -> Block | None:
-        with context._replace(requires_determinism=True, shard_key=0).open(self.input) as reader:
-            blocks = list(reader)
-        return Block.join(blocks) if blocks else None
 
     def sizes(self, names: Block) -> Sequence[int | None]:
         with inheriting(self.storage):
@@ -94,7 +96,7 @@ class ShardFiles(Operator):
         return owners % self.workers
 
     def stream(self, context: Context, state: State) -> Stream:
-        if (names := self.names(context)) is not None:
+        if (names := all_rows(self.input, context)) is not None:
             files, parts = np.divmod(
                 np.flatnonzero(self.owners(names, context.pass_key) == self.worker), self.parts
             )

@@ -1,5 +1,6 @@
 """The stages through which a changed job finds where its sources were, and then starts them there."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -43,6 +44,8 @@ class Reached:
     opened: State = None
     mark: LazyState = field(default_factory=lambda: fixed(None))
     absent: int = 0
+    # The tap ends after this many rows.
+    most: float = math.inf
 
 
 class Tap(Operator):
@@ -60,9 +63,9 @@ class Tap(Operator):
         reached, count, last_real = self.reached, 0, 0
         with context.open(self.input, state) as reader:
             reached.pass_key, reached.opened, reached.mark = context.pass_key, state, reader.mark
-            while count - last_real < _MOST_ABSENT and (
-                block := reader.read(1 + count // _ROWS_PER_SKIPPED_ROW)
-            ):
+            while count - last_real < _MOST_ABSENT and count - reached.absent < reached.most:
+                if not (block := reader.read(1 + count // _ROWS_PER_SKIPPED_ROW)):
+                    return
                 reached.mark, count = reader.mark, count + len(block)
                 wanted = np.array([error is not _ABSENT for error in block.row_errors or [None] * len(block)])
                 reached.absent += len(block) - int(wanted.sum())

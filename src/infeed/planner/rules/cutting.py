@@ -19,11 +19,14 @@ from infeed.io.paths import size_of
 from infeed.ops.combine.repeat import Repeat
 from infeed.ops.interleave.inner import Input
 from infeed.ops.interleave.node import Interleave
+from infeed.ops.row_digest import digest_of
+from infeed.ops.select.counting import Take
 from infeed.ops.sharding.files import ShardFiles
 from infeed.ops.sharding.pieces import ShardPieces, ShardStride, even_pieces
 from infeed.ops.split import Split
 from infeed.plan.node import Node
 from infeed.planner.traversal import run_of, stacked
+from infeed.runtime import generators
 
 # How many pieces of a list of files each shard should get, if cutting a file costs nothing, needs its index, or
 # makes each part read all of it. Equal numbers of rows matter more if the shards' last rows are dropped.
@@ -32,7 +35,10 @@ _FREE, _INDEXED, _REREAD = (32, 256), (8, 256), (8, 16)
 _FEW_ROWS, _FEW_BYTES = 16, 1 << 10
 _MANY_ROWS = 256
 
-ReadNames = Callable[[ShardFiles], Block | None]
+_COMPARED_ROWS = 64
+
+# Returns all the rows of a small plan, with seeds that every rank knows.
+ReadRows = Callable[[Node], Block | None]
 
 
 def lists_files(plan: Node) -> bool:
@@ -44,12 +50,12 @@ def lists_files(plan: Node) -> bool:
 class Cutter:
     """Cuts plans into `shards` parts. With `even`, they get more and smaller pieces.
 
-    Without `read_names`, as in an inner dataset, lists of files are dealt whole.
+    Without `read_rows`, as in an inner dataset, lists of files are dealt whole.
     """
 
     shards: int
     even: bool = False
-    read_names: ReadNames | None = None
+    read_rows: ReadRows | None = None
     # What is the same for all the shards: each file's pieces, and each list's number of parts.
     _known: dict[Node, Any] = field(default_factory=dict)
 
@@ -103,10 +109,12 @@ class Cutter:
 
     def _parts(self, reader: Interleave, share: ShardFiles, direct: bool) -> int:
         """In how many parts to read each file."""
-        if self.read_names is None or (names := self.read_names(share)) is None:
+        if self.read_rows is None or (names := self.read_rows(share.input)) is None:
             return 1
         first, wanted = names.slice(0, 1), _REREAD
-        inner = reader.inner().plan(Input.of(0, first.shared().rows()[0], first.origins[0])) if direct else None
+        with generators.borrowed():
+            row = Input.of(0, first.shared().rows()[0], first.origins[0])
+            inner = reader.inner().plan(row) if direct else None
         for node in inner.walk() if isinstance(inner, Node) else ():
             if isinstance(node, FileSource) and len(node.pieces(2)) > 1:
                 wanted = (
@@ -115,7 +123,23 @@ class Cutter:
         sizes = np.array([size or 1 for size in share.sizes(names)], float)
         # No one part may be much of a shard's work, either.
         parts = self.shards * max(wanted[self.even] / len(sizes), 4 * sizes.max() / sizes.sum())
+        is_plain = isinstance(inner, Node) and all(_is_cut_at_file(node) for node in inner.walk())
+        if parts > 1 and not is_plain and not _is_repeatable(reader, self.read_rows):
+            return 1
         return min(math.ceil(parts), self.shards)
+
+
+def _is_cut_at_file(node: Node) -> bool:
+    return (
+        node.is_shardable and not isinstance(node, Interleave) if node.inputs else isinstance(node, FileSource)
+    )
+
+
+def _is_repeatable(reader: Interleave, read_rows: ReadRows) -> bool:
+    """Whether two calls of the function begin with the same rows. A generator of its own may prevent that."""
+    start = Take(inputs=(reader.replace(cycle_length=1, executor=None),), count=_COMPARED_ROWS)
+    first, second = (read_rows(start) for _ in range(2))
+    return not (first and second) or digest_of([first.shared().rows()]) == digest_of([second.shared().rows()])
 
 
 def _repeats(plan: Node) -> bool:

@@ -34,7 +34,7 @@ from infeed.ops.sources.tensor_slices import TensorSlices
 from infeed.options import AutoShardPolicy
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node
 from infeed.planner.rules import optimize
-from infeed.planner.rules.cutting import Cutter, ReadNames, lists_files
+from infeed.planner.rules.cutting import Cutter, ReadRows, lists_files
 from infeed.planner.traversal import run_of, stacked
 
 # AUTO takes FILE if the fullest worker has at most this much more than the mean.
@@ -64,9 +64,9 @@ class _CannotDivide(ValueError):
 class Sharder:
     """Chooses a scheme for a plan, and makes its shards' plans."""
 
-    def __init__(self, plan: Node, read_names: ReadNames) -> None:
-        self._plan, self._read_names = plan, read_names
-        self._cutter = functools.cache(partial(Cutter, read_names=read_names))
+    def __init__(self, plan: Node, read_rows: ReadRows) -> None:
+        self._plan, self._read_rows = plan, read_rows
+        self._cutter = functools.cache(partial(Cutter, read_rows=read_rows))
 
     def choose(self, policy: AutoShardPolicy, wanted: Scheme, is_asked_for: bool) -> tuple[Scheme, str]:
         """Return the scheme, and why. `wanted` has the sizes, and `is_asked_for` if the user gave them."""
@@ -77,12 +77,13 @@ class Sharder:
             return data, "it was asked for"
         try:
             if size is not None and size < (replicas := wanted.shards * wanted.replicas):
-                raise _CannotDivide(f"the batch size, {size}, is below the number of replicas, {replicas}")
+                what = "shards" if is_asked_for and wanted.replicas == 1 else "replicas"
+                raise _CannotDivide(f"the batch size, {size}, is below the number of {what}, {replicas}")
             if policy is AutoShardPolicy.AUTO:
                 return self._automatic(wanted, is_asked_for)
             scheme = wanted._replace(policy=policy.name)
             if policy is AutoShardPolicy.FILE:
-                _check_files(self.rows(scheme, 0), self._read_names, automatic=False)
+                _check_files(self.rows(scheme, 0), self._read_rows, automatic=False)
             return scheme, "it was asked for"
         except _CannotDivide as why:
             if policy is AutoShardPolicy.AUTO and not is_asked_for:
@@ -100,7 +101,7 @@ class Sharder:
         if not wanted.even or plan.endless:
             with suppress(_CannotDivide):
                 whole = wanted._replace(policy="FILE")
-                return whole, _check_files(self.rows(whole, 0), self._read_names, automatic=True)
+                return whole, _check_files(self.rows(whole, 0), self._read_rows, automatic=True)
         if culprit := next((n.input for n in plan.walk() if isinstance(n, Batch) and n.input.batch_size), None):
             raise _CannotDivide(_needs_all(culprit))
         scheme = wanted._replace(policy="PIECES")
@@ -118,9 +119,7 @@ class Sharder:
                 )
             if plan.cardinality >= 0 > self.length(scheme):
                 raise _CannotDivide("the number of steps would be unknown")
-        return scheme, "whole files would not divide the work evenly" if plan.walk()[
-            0
-        ].files else "that divides the work"
+        return scheme, "each shard then does only its share of the work"
 
     def rows(self, scheme: Scheme, shard: int) -> Node:
         """Return the plan of the batches that one shard's rows make."""
@@ -219,9 +218,9 @@ def _divide_files(node: Node, layout: Layout, reader: Interleave | None = None) 
     return node.over(*[_divide_files(each, layout, reader) for each in node.inputs])
 
 
-def _check_files(plan: Node, read_names: ReadNames, automatic: bool) -> str:
+def _check_files(plan: Node, read_rows: ReadRows, automatic: bool) -> str:
     shares = [node for node in plan.walk() if isinstance(node, ShardFiles)]
-    dealt = [_files_and_bytes(share, read_names, automatic) for share in shares]
+    dealt = [_files_and_bytes(share, read_rows, automatic) for share in shares]
     counts, loads = sum(dealt[1:], dealt[0])
     # A worker that mixes sources must have some of each, or the mixture's weights would change.
     mixes = any(len(node.inputs) > 1 and not isinstance(node, Concatenate) for node in plan.walk())
@@ -241,9 +240,9 @@ def _check_files(plan: Node, read_names: ReadNames, automatic: bool) -> str:
     return f"the {int(counts.sum())} files balance within {imbalance:.1%}"
 
 
-def _files_and_bytes(share: ShardFiles, read_names: ReadNames, automatic: bool) -> Array:
+def _files_and_bytes(share: ShardFiles, read_rows: ReadRows, automatic: bool) -> Array:
     """What each worker gets in the first pass."""
-    if (names := read_names(share)) is None:
+    if (names := read_rows(share.input)) is None:
         return np.zeros((2, share.workers))
     sizes = share.sizes(names)
     if automatic and None in sizes:
