@@ -5,7 +5,7 @@ from typing import Any
 
 from infeed.block.block import Block
 from infeed.block.capturing import capture
-from infeed.block.origins import RECORD
+from infeed.block.origins import KEY, RECORD
 from infeed.block.positions import Positions, State
 from infeed.block.row_errors import RowError
 from infeed.dataset import checks
@@ -16,7 +16,7 @@ from infeed.plan.node import Operator, Properties, Source, SpecUnknown
 from infeed.plan.stream import Reader, Stream
 
 __all__ = [
-    "RECORD", "Block", "Context", "MapNode", "Operator", "Positions", "Properties", "Reader", "RowError",
+    "KEY", "RECORD", "Block", "Context", "MapNode", "Operator", "Positions", "Properties", "Reader", "RowError",
     "Source", "SpecUnknown", "State", "Stream", "dataset", "with_rows",
 ]  # fmt: skip
 _HINTS = {"name", "parallelism", "executor", "deterministic"}

@@ -7,7 +7,7 @@ import numpy as np
 
 from infeed.block.arrays import Indices, inverse
 from infeed.block.block import Block
-from infeed.block.columns import Ragged
+from infeed.block.columns import Objects
 from infeed.block.positions import State
 from infeed.block.row_errors import RowError
 from infeed.block.spec import Spec, TensorSpec
@@ -30,6 +30,7 @@ class ArrayRecordFile(IndexableFile):
     """The records of one ArrayRecord file, or only `rows` of a file that should hold `length`."""
 
     kind = "ArrayRecordDataset"
+    holds_gil = True
 
     rows: range | None = None
     length: int | None = None
@@ -103,7 +104,7 @@ class _OpenFile:
 def _block(values: list[Any], origins: Indices) -> Block:
     if RowError in set(map(type, values)):
         return Block.of_rows(values, origins)
-    return Block(LEAF, [Ragged.of_bytes(values)], origins)
+    return Block(LEAF, [Objects(values, text=True)], origins)
 
 
 class _Access:
@@ -133,7 +134,7 @@ class _Reader:
         return values
 
     def __call__(self, files: Indices, records: Indices, origins: Indices) -> Block:
-        order = np.lexsort([records, files])
+        order = (files * (int(records.max()) + 1) + records).argsort()
         groups = np.split(order, np.flatnonzero(np.diff(files[order])) + 1)
         values = [value for group in groups for value in self._read(int(files[group[0]]), records[group])]
         return _block(values, origins[order]).take(inverse(order))

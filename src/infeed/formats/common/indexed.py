@@ -7,7 +7,7 @@ number, and so does not depend on how the records are found.
 from collections.abc import Callable, Sequence
 from dataclasses import field
 from functools import partial
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -42,6 +42,9 @@ class RandomAccess(Protocol):
 
 class IndexableFile(FileSource):
     """A format whose records can be read by number, unless `why_no_index` says otherwise of a file."""
+
+    # Its reader holds the GIL throughout, so threads would only get in each other's way.
+    holds_gil: ClassVar[bool] = False
 
     def why_no_index(self) -> str | None:
         return None
@@ -142,7 +145,7 @@ def indexed_files(sources: Sequence[IndexableFile], keys: Sequence[int], skip: i
         inputs=(rows,),
         sources=tuple(sources),
         access=access,
-        parallelism=AUTOTUNE,
+        parallelism=None if sources[0].holds_gil else AUTOTUNE,
         deterministic=True,
         name=sources[0].name,
     )

@@ -7,11 +7,12 @@ from llvmlite import ir
 from numba.core import types
 
 from infeed.block.arrays import Indices
-from infeed.block.jit import kernel, native
+from infeed.block.jit import kernel, native, prefetch
 from infeed.formats.common.wire import call_function, load_64
 
 _INT, _LONG = ir.IntType(32), ir.IntType(64)
 _POINTER = ir.IntType(8).as_pointer()
+_ROWS_AHEAD = 16
 _FLAGS = os.O_RDONLY | os.O_CLOEXEC
 # The columns of the table of files: the addresses of the path and of the offsets, and the sizes of the file and
 # of the offsets.
@@ -56,6 +57,8 @@ def look_up(table: Indices, files: Indices, records: Indices, starts: Indices, e
     """Fill in where each record begins in its file, and the `edges` of the records when they lie end to end."""
     edges[0] = 0
     for row in range(len(files)):
+        ahead = min(row + _ROWS_AHEAD, len(files) - 1)
+        prefetch(table[files[ahead], OFFSETS] + 8 * records[ahead])
         offsets = table[files[row], OFFSETS]
         at, end = offsets + 8 * records[row], offsets + table[files[row], OFFSET_BYTES]
         starts[row] = load_64(at, end)
