@@ -1,10 +1,12 @@
+import os
 import shutil
+import sys
+import traceback
 
 import keras
 import numpy as np
 import pytest
 
-import infeed
 from frameworks import data
 from frameworks.data import BATCH, KINDS, NUMBERS, rank, ranks, rows
 from infeed import Dataset
@@ -22,8 +24,8 @@ def make_model(weight=0.0, accumulate=None, **options):
     return model
 
 
-def pairs(dataset):
-    return dataset.map(lambda x: (np.float32([x]), np.float32([0]))).batch(BATCH)
+def pairs(dataset, size=BATCH):
+    return dataset.map(lambda x: (np.float32([x]), np.float32([0]))).batch(size)
 
 
 class Watcher(keras.callbacks.Callback):
@@ -68,7 +70,7 @@ def check_resumes(dataset, backup, places, model=make_model, save_freq=1, **opti
 def built_model():
     """Keras would build it from the first batch, and that would look like a replay."""
     model = make_model(accumulate=2)
-    model.test_on_batch(np.zeros((1, 1)), np.zeros((1, 1)))
+    model.test_on_batch(np.zeros((4, 1)), np.zeros((4, 1)))
     return model
 
 
@@ -88,15 +90,35 @@ def training(folder):
         assert [weight for _, weight in whole.weights] == pytest.approx(-np.cumsum(means))
 
 
+def measured(**options):
+    """A model that gives back its input and learns nothing. One metric counts the rows."""
+    model, count = make_model(1.0), keras.metrics.FalsePositives(0.0, name="rows")
+    metrics = {"metrics": ["mae", count], "weighted_metrics": ["mse"]}
+    model.compile(keras.optimizers.SGD(0.0), model.loss, **metrics, **options)
+    return model
+
+
+METRICS = pytest.approx({"loss": 7, "mae": 7, "mse": 63, "rows": 13})
+
+
+def check_metrics(dataset, model):
+    """Each of the 13 rows counts once, also in what the last training step logs."""
+    logged = []
+    watcher = keras.callbacks.LambdaCallback(on_train_batch_end=lambda _, logs: logged.append(logs))
+    batches = adapt(dataset, training=False)
+    found = model.fit(adapt(dataset, training=True), validation_data=batches, callbacks=[watcher], verbose=0)
+    found = {name: values[0] for name, values in found.history.items()}
+    assert {name: found[name] for name in METRICS.expected} == METRICS
+    assert {name: found[f"val_{name}"] for name in METRICS.expected} == METRICS
+    assert {name: float(value) for name, value in logged[-1].items()} == METRICS
+    assert model.evaluate(batches, verbose=0, return_dict=True) == METRICS
+    assert model.predict(batches, verbose=0)[:, 0].tolist() == NUMBERS
+
+
 def evaluation(folder):
-    for kind in KINDS:
-        batches, model = adapt(pairs(rows(kind, folder)), training=False), make_model(1.0, metrics=["mae"])
-        assert model.evaluate(batches, verbose=0) == pytest.approx([7, 7])
-        assert model.predict(batches, verbose=0)[:, 0].tolist() == NUMBERS
-    if keras.backend.backend() == "torch":
-        model = make_model(1.0, metrics=[keras.metrics.FalsePositives()])
-        batches = adapt(pairs(rows("sized", folder).map(lambda _: 1.0)), training=False)
-        assert model.evaluate(batches, verbose=0)[1] == len(NUMBERS)
+    model = measured()
+    for kind, size in ("sized", BATCH), ("stream", BATCH), ("sized", 1), ("stream", 5), ("sized", 16):
+        check_metrics(pairs(rows(kind, folder), size), model)
     if ranks() > 1:
         with pytest.raises(ValueError, match="training=True"):
             adapt(pairs(rows("sized", folder)))
@@ -149,13 +171,12 @@ def everything(folder):
 
 def on_jax_ranks(folder):
     """For `ranks.launch`. Each process has two devices."""
+    os.environ.update(RANK=str(sys.modules["jax"].process_index()), LOCAL_WORLD_SIZE="2")
     keras.distribution.set_distribution(keras.distribution.DataParallel())
-    for kind in KINDS:
-        dataset, model = rows(kind, folder, True), make_model()
-        model.fit(adapt(pairs(dataset), training=True), verbose=0)
-        loader = infeed.distribute(rows(kind, folder, True).batch(BATCH))
-        epoch = [(None, loader.gather(step.batch, step)) for step in loader]
-        assert model.get_weights()[0].item() == pytest.approx(data.descent([epoch]))
-        found = make_model(1.0).evaluate(adapt(pairs(rows(kind, folder).take(12)), training=False), verbose=0)
-        assert found == pytest.approx(6.5)
+    try:
+        everything(folder)
+        check_metrics(pairs(rows("sized", folder), 3), measured(steps_per_execution=2))
+        check_metrics(pairs(rows("sized", folder), 7), measured(run_eagerly=True))
+    except Exception:
+        return traceback.format_exc()
     return "passed"

@@ -2,17 +2,19 @@
 
 import json
 import sys
+import traceback
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import keras
-import numpy as np
 from keras.src.trainers.data_adapters.generator_data_adapter import GeneratorDataAdapter
 from keras.src.utils import file_utils
 
 from infeed import INFINITE_CARDINALITY, Dataset, Step
 from infeed.integrations.epochs import Epochs, Item, start_of
+from infeed.integrations.keras_steps import follow_notes, for_ddp, for_mesh
 
 _KEY = "infeed"
 
@@ -20,16 +22,33 @@ _KEY = "infeed"
 def adapt(dataset: Dataset, *, training: bool | None = None) -> "Batches":
     """What Keras takes as `x` or `validation_data`, from batches of `x`, `(x, y)` or `(x, y, sample_weight)`.
 
-    On several ranks, `training` must say what it is for. If true, the ranks share each batch, and sample
-    weights mask its filler rows. If false, every rank gets every row, since Keras's metrics cannot be masked.
+    On several ranks, `training` must say whether it is for `fit`. Each row counts once in the loss and in the
+    metrics, and `predict` gives every rank all the rows, in order.
     """
     workers, worker = _share()
     if training is None and workers > 1:
         raise ValueError("on several ranks, pass training=True for fit, or training=False for anything else")
-    is_shared = training and (workers > 1 or keras.distribution.distribution() is not None)
-    share = (workers, worker) if is_shared else (1, 0)
-    epochs = Epochs(dataset, "numpy", *share, training is not False, "pad" if is_shared else "short")
-    return Batches(epochs, bool(is_shared), dataset.cardinality() == INFINITE_CARDINALITY)
+    distribution, is_jax = keras.distribution.distribution(), keras.backend.backend() == "jax"
+    prepare: Callable[[Step], Any] | None = None
+    if distribution and (is_jax or (training and isinstance(distribution, keras.distribution.ModelParallel))):
+        epochs = Epochs(dataset, "numpy", workers, worker, training is not False, "pad")
+        devices = distribution.num_model_replicas // workers
+        prepare = partial(for_mesh, epochs=epochs, worker=worker, devices=devices)
+    elif training and workers > 1:
+        epochs = Epochs(dataset, "numpy", workers, worker, True)
+        prepare = partial(for_ddp, epochs=epochs, batch_size=dataset.plan.batch_size)
+    else:
+        # Keras does not gather the torch ranks' predictions, so each gets every row.
+        epochs = Epochs(dataset, "numpy", 1, 0, training is not False)
+    return Batches(epochs, prepare, dataset.cardinality() == INFINITE_CARDINALITY)
+
+
+def _caller() -> tuple[str, Any]:
+    """Which of `fit`, `evaluate` and `predict` is running, and the model that it belongs to."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name in ("fit", "evaluate", "predict"):
+            return frame.f_code.co_name, frame.f_locals.get("self")
+    return "", None
 
 
 def _share() -> tuple[int, int]:
@@ -45,8 +64,8 @@ def _share() -> tuple[int, int]:
 class Batches(GeneratorDataAdapter):
     """A Keras data adapter. Keras tells those nothing about `fit`'s arguments, so this looks at its caller."""
 
-    def __init__(self, epochs: Epochs, is_padded: bool, is_endless: bool) -> None:
-        self.epochs, self._is_padded, self._is_endless = epochs, is_padded, is_endless
+    def __init__(self, epochs: Epochs, prepare: Callable[[Step], Any] | None, is_endless: bool) -> None:
+        self.epochs, self._prepare, self._is_endless = epochs, prepare, is_endless
         # For `BackupAndRestore`: the items read and not yet trained on, and a resumed epoch's earlier steps.
         self.waiting: deque[Item] = deque(maxlen=0)
         self.steps_before = 0
@@ -58,19 +77,7 @@ class Batches(GeneratorDataAdapter):
             self.waiting.append(item)
             if item.is_last and self.waiting.maxlen == 0:
                 self.epochs.trained_on(item)
-            yield self._weighted(item.step) if self._is_padded else item.step.batch
-
-    def _weighted(self, step: Step) -> Any:
-        x, y, given = keras.utils.unpack_x_y_sample_weight(step.batch)
-        weights = (step.mask * len(step.mask) * self.epochs.workers / step.count).astype("float32")
-
-        def along(axes: int) -> Any:
-            return weights.reshape(-1, *[1] * (axes - 1))
-
-        if given is not None:
-            return x, y, keras.tree.map_structure(lambda each: np.asarray(each) * along(each.ndim), given)
-        # A loss has as many axes as its target, or one fewer. Keras drops the weights' last axis if it must.
-        return x, y, weights if y is None else keras.tree.map_structure(lambda each: along(each.ndim), y)
+            yield self._prepare(item.step) if self._prepare else item.step.batch
 
     @property
     def num_batches(self) -> int | None:
@@ -86,6 +93,8 @@ class Batches(GeneratorDataAdapter):
 
     def on_epoch_begin(self) -> None:
         loop = sys._getframe(1).f_locals["self"]
+        if self._prepare and (model := _caller()[1]) is not None:
+            follow_notes(model)
         # Keras would cut every epoch of a stream to the length of the first.
         loop._num_batches = self.num_batches
         if self.steps_per_epoch and self.waiting.maxlen is None:
@@ -97,11 +106,9 @@ class Batches(GeneratorDataAdapter):
         """Keras adds up the torch ranks' metrics. Each has seen every row, so only the first keeps its own."""
         if self.epochs.training or keras.backend.backend() != "torch" or not _share()[1]:
             return
-        frame: Any = sys._getframe(1)
-        while frame and frame.f_code.co_name not in ("evaluate", "predict", "fit"):
-            frame = frame.f_back
-        if frame and frame.f_code.co_name == "evaluate":
-            frame.f_locals["self"].reset_metrics()
+        name, model = _caller()
+        if name == "evaluate":
+            model.reset_metrics()
 
 
 class BackupAndRestore(keras.callbacks.BackupAndRestore):
