@@ -14,6 +14,7 @@ JOBS = {
     "torch": [
         *(f"with_{name}:everything {size}" for name in FRAMEWORKS for size in (1, 2)),
         *(f"with_{name}:other_settings 1" for name in ("lightning", "transformers", "keras")),
+        "with_keras:on_a_torch_mesh 2",
         "manual:recipes 1",
         "plain_torch:gather 2",
     ],

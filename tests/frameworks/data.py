@@ -6,11 +6,14 @@ import numpy as np
 
 import infeed
 from infeed import Dataset
+from infeed.distributed import coordinator
 
 NUMBERS, BATCH = list(range(1, 14)), 4
 KINDS = "sized", "stream"
 # The numbers that have been parsed, to tell a seek from a replay.
 PARSED = []
+# A state is as old as the ranks' last exchange of positions, and these runs are shorter than the interval.
+coordinator.SNAPSHOT_SECONDS = 0.0
 
 
 def rank():
@@ -36,7 +39,8 @@ def rows(kind, folder, shuffled=False):
     for name, part in ("a", NUMBERS[:7]), ("b", NUMBERS[7:]):
         (files / f"{name}.txt").write_text("".join(f"{number:02}\n" for number in part))
     dataset = infeed.TextLineDataset([files / "a.txt", files / "b.txt"])
-    return (dataset.shuffle(5, seed=1) if shuffled else dataset).map(parse)
+    # A replay leaves out the maps of the rows that it discards, but it must run a filter.
+    return (dataset.shuffle(5, seed=1).filter(lambda line: parse(line) > 0) if shuffled else dataset).map(parse)
 
 
 def expected_epochs(kind, folder, count=3):
@@ -58,9 +62,12 @@ def descent(epochs, accumulate=1):
 
 
 def assert_sought(kind, epochs, step):
-    """A resume from this step of the last epoch has parsed none of that epoch's first rows."""
-    if kind == "sized":
-        assert not set(PARSED) & {row for _, real in epochs[-1][:step] for row in real}, PARSED
+    """A resume from this step of the last epoch has not gone through that epoch's first rows."""
+    parsed = PARSED
+    if kind == "stream" and ranks() > 1:
+        # Only the exchange after the first step is certain. Filler rows come from that step, later.
+        parsed, step = PARSED[:1], 1
+    assert parsed and not set(parsed) & {row for _, real in epochs[-1][:step] for row in real}, (kind, PARSED)
 
 
 def from_all_ranks(value):

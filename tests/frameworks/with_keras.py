@@ -122,6 +122,9 @@ def evaluation(folder):
     if ranks() > 1:
         with pytest.raises(ValueError, match="training=True"):
             adapt(pairs(rows("sized", folder)))
+    if ranks() > 1 and keras.backend.backend() == "torch":
+        with pytest.raises(ValueError, match="predict would see only this rank's rows"):
+            model.predict(adapt(pairs(rows("sized", folder)), training=True))
 
 
 def other_settings(folder):
@@ -163,10 +166,35 @@ def sequence_targets():
     assert model.get_weights()[0].item() == pytest.approx(-inputs.mean())
 
 
+def structures(folder):
+    """Named inputs, two outputs and sample weights count each row once, and the model still saves."""
+    x, given = np.float32(NUMBERS)[:, None], keras.Input((1,), name="x")
+    layers = [keras.layers.Dense(1, use_bias=False, kernel_initializer="ones", name=name) for name in "ab"]
+    model = keras.Model({"x": given}, {layer.name: layer(given) for layer in layers})
+    found = model.predict(adapt(Dataset.from_tensor_slices({"x": x}).batch(6), training=False), verbose=0)
+    assert found["a"].tolist() == found["b"].tolist() == x.tolist()
+    model.compile(keras.optimizers.SGD(0.0), {"a": "mae", "b": "mse"})
+    dataset = Dataset.from_tensor_slices(({"x": x}, {"a": x * 0, "b": x * 0}, x[:, 0] % 2)).batch(6)
+    found = model.fit(adapt(dataset, training=True), verbose=0).history
+    expected = {"a_loss": 49 / 13, "b_loss": 455 / 13, "loss": 504 / 13}
+    assert {name: values[0] for name, values in found.items()} == pytest.approx(expected)
+    model.save(folder / f"{rank()}.keras")
+
+
 def everything(folder):
+    structures(folder)
     sequence_targets()
     training(folder)
     evaluation(folder)
+
+
+def on_a_torch_mesh(folder):
+    mesh = keras.distribution.DeviceMesh((2, 1), ["batch", "model"], keras.distribution.list_devices())
+    layouts = keras.distribution.LayoutMap(mesh)
+    keras.distribution.set_distribution(keras.distribution.ModelParallel(layout_map=layouts))
+    model = make_model()
+    model.fit(adapt(pairs(rows("sized", folder)), training=True), verbose=0)
+    assert model.get_weights()[0].item() == pytest.approx(-(2.5 + 6.5 + 10.5 + 13))
 
 
 def on_jax_ranks(folder):

@@ -93,8 +93,16 @@ class Batches(GeneratorDataAdapter):
 
     def on_epoch_begin(self) -> None:
         loop = sys._getframe(1).f_locals["self"]
-        if self._prepare and (model := _caller()[1]) is not None:
+        if self._prepare:
+            name, model = _caller()
+            if name != "fit" and keras.backend.backend() == "torch":
+                raise ValueError(f"{name} would see only this rank's rows: pass training=False to adapt")
             follow_notes(model)
+            if keras.backend.backend() == "torch":
+                from keras.src.backend.torch.trainer import _distribute_data
+
+                # For `ModelParallel`, Keras would take every batch to have the type of the first.
+                loop._get_distributed_iterator = lambda _: map(_distribute_data, self.generator())
         # Keras would cut every epoch of a stream to the length of the first.
         loop._num_batches = self.num_batches
         if self.steps_per_epoch and self.waiting.maxlen is None:

@@ -59,7 +59,7 @@ def for_mesh(step: Step, epochs: Epochs, worker: int, devices: int) -> Any:
 
 def _real_rows(batch: Any, rows: tuple[int, ...], place: Any = lambda leaf: leaf) -> Any:
     def select(leaf: Any) -> Any:
-        return leaf if leaf.shape[0] == len(rows) else place(keras.ops.take(leaf, np.array(rows), axis=0))
+        return leaf if leaf.shape[0] == len(rows) else place(leaf[np.array(rows)])
 
     return keras.tree.map_structure(select, batch, none_is_leaf=False)
 
@@ -85,15 +85,16 @@ def _step_on_jax(step: Any, state: Any, data: Any) -> Any:
     if rows is None:
         return step(state, batch)
     distribution = keras.distribution.distribution()
+    constrain: Any = jax.lax.with_sharding_constraint
 
     def spread(leaf: Any) -> Any:
         layout = distribution.get_data_layout(leaf.shape).backend_layout
-        return jax.lax.with_sharding_constraint(leaf, layout) if isinstance(leaf, jax.core.Tracer) else leaf
+        return constrain(leaf, layout) if isinstance(leaf, jax.core.Tracer) else leaf
 
     outputs, state = step(state, _real_rows(batch, rows, spread))
     # `predict` needs every row in every process.
     everywhere = keras.distribution.TensorLayout((), distribution.device_mesh).backend_layout
-    return jax.lax.with_sharding_constraint(outputs, everywhere), state
+    return constrain(outputs, everywhere), state
 
 
 def _train_on_torch(model: Any, train: Any, batches: Any) -> Any:
