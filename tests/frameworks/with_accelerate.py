@@ -63,10 +63,18 @@ def evaluation(folder):
         )
         numbers, texts, losses = [], [], []
         for batch in loader:
-            numbers += accelerator.gather_for_metrics({"both": (batch, batch)})["both"][1].tolist()
+            gathered = accelerator.gather_for_metrics({"both": (batch, batch)})["both"][1]
+            numbers += gathered.tolist()
             texts += accelerator.gather_for_metrics([str(int(number)) for number in batch])
             assert len(accelerator.gather_for_metrics(torch.zeros(len(batch) * 8))) % 8 == 0
             losses += accelerator.gather_for_metrics(batch.mean().repeat(size)).tolist()
+            own_size = -(-size // data.ranks())
+            if size % data.ranks() == 0:
+                assert len(accelerator.gather_for_metrics(batch.mean().repeat(own_size))) == len(gathered)
+            # Any other length is a value for the step, which comes whole from each rank that has rows.
+            with_rows = len(accelerator.gather_for_metrics(torch.tensor(1)))
+            for length in set(range(1, 8)) - {size, own_size}:
+                assert len(accelerator.gather_for_metrics(torch.ones(length))) == length * with_rows
         assert numbers == NUMBERS and texts == list(map(str, NUMBERS))
         assert len(losses) == 13 and sum(losses) == pytest.approx(sum(NUMBERS))
     assert len(accelerator.gather_for_metrics(torch.zeros(2))) == 2 * data.ranks()

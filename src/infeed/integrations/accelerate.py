@@ -42,7 +42,9 @@ class Batches(Epochs):
 
     def __init__(self, accelerator: Any, dataset: Dataset, training: bool, tail: str = "short") -> None:
         super().__init__(dataset, accelerator.device, *share_of(accelerator), training, tail)
-        self._device, self._batch_size = accelerator.device, dataset.plan.batch_size
+        self._device, size = accelerator.device, dataset.plan.batch_size
+        # The batch size, as a program may count it: for all ranks, or for one.
+        self._batch_sizes = (size, -(-size // self.workers)) if size else ()
         self.item: Item
         self.scale: Any = 1
         self.has_trained = False
@@ -84,8 +86,8 @@ class Batches(Epochs):
         rows = int(step.mask.sum())
         if isinstance(values, torch.Tensor):
             values = values if values.ndim else values[None]
-            # `loss.repeat(batch_size)` stands for each row's loss, but this batch may be shorter.
-            may_be_loss = values.ndim == 1 and len(values) <= (self._batch_size or len(values))
+            # `loss.repeat(batch_size)` stands for each row's loss. Accelerate, too, cuts it to the real rows.
+            may_be_loss = values.ndim == 1 and len(values) in self._batch_sizes
             if may_be_loss and values.is_floating_point() and len(values.nan_to_num().unique()) == 1:
                 values = values[:rows]
         return self.loader.gather(values, Step(None, np.full(len(values), rows > 0), step.count))
