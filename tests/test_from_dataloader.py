@@ -37,6 +37,8 @@ def numbers(batches):
         (ROWS, {"batch_size": 2, "collate_fn": lambda rows: torch.cat([row[0] for row in rows])}),
         (ROWS, {"batch_size": 2, "sampler": [5, 1, 1]}),
         (ROWS, {"batch_sampler": data.BatchSampler(data.SequentialSampler(range(5)), 2, True)}),
+        (ROWS, {"batch_sampler": [[4, 0, 0], [6], (1, 2)]}),
+        (data.Subset(ROWS, [3, 2, 1]), {"batch_sampler": ([2], [0, 1]), "collate_fn": lambda rows: rows[0][0]}),
         (Streamed(), {"batch_size": 3}),
         (Streamed(), {"batch_size": None, "collate_fn": lambda row: row[0] * 2}),
     ],
@@ -95,11 +97,20 @@ def test_distribute_divides_its_batches():
     assert [(step.batch[0].shape, step.batch[1]["n"].is_meta) for step in loader] == [((2, 2), True)] * 2
 
 
+def test_listed_batches_are_divided_and_resume():
+    dataset = Dataset.from_dataloader(data.DataLoader(range(9), batch_sampler=[[4, 0, 8, 1], [6], [2, 3]]))
+    loaders = [infeed.distribute(dataset, num_workers=2, worker_index=index) for index in range(2)]
+    steps = [numbers(each.batch[each.mask] for each in step) for step in zip(*loaders, strict=True)]
+    assert steps == [[4, 0, 8, 1], [6], [2, 3]]
+    next(iterator := iter(dataset))
+    assert numbers(restored(dataset, iterator.state_dict())) == [6, 2, 3]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"sampler": Reversed(ROWS)}, "a Reversed cannot be translated"),
-        ({"batch_sampler": [[0, 1]]}, "a list cannot be translated"),
+        ({"batch_sampler": iter([[0, 1]])}, "a list_iterator as the batch_sampler cannot be translated"),
         ({"sampler": data.WeightedRandomSampler([1, 1], 1, False)}, "Sampler without replacement"),
         ({"sampler": data.DistributedSampler(ROWS, 2, 0)}, "DistributedSampler.*twice"),
         ({"num_workers": 1, "worker_init_fn": print}, "worker_init_fn"),

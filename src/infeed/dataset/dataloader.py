@@ -25,6 +25,11 @@ class _Converted:
         return map(self._convert, self._items)
 
 
+def _batch(items: Any, collate: Callable[[Any], Any], indices: Any) -> Any:
+    fetch = getattr(items, "__getitems__", None)
+    return collate(fetch(indices) if fetch else [items[index] for index in indices])
+
+
 def from_dataloader(sources: Any, loader: Any) -> Any:
     """The dataset of the loader's batches."""
     data = import_extra("torch.utils.data", "torch")
@@ -36,15 +41,20 @@ def from_dataloader(sources: Any, loader: Any) -> Any:
             "open anything else on first use, in the dataset"
         )
     batches = loader.batch_sampler
+    read = sources.from_sequence
+    if loader.num_workers:
+        read = partial(read, num_parallel_calls=loader.num_workers, executor="processes")
+    if type(batches) in (list, tuple):
+        return read(_Converted(batches, partial(_batch, loader.dataset, loader.collate_fn)))
     if batches is not None and type(batches) is not data.BatchSampler:
-        raise _untranslatable(batches)
+        raise ValueError(
+            f"a {type(batches).__name__} as the batch_sampler cannot be translated: "
+            "if its batches are the same in every epoch, pass list(batch_sampler)"
+        )
     items = loader.dataset if batches is not None else _Converted(loader.dataset, loader.collate_fn)
     if isinstance(loader.dataset, data.IterableDataset):
         rows = sources.from_iterable(items)
     else:
-        read = sources.from_sequence
-        if loader.num_workers:
-            read = partial(read, num_parallel_calls=loader.num_workers, executor="processes")
         rows = _sampled(data, read, items, loader.sampler if batches is None else batches.sampler)
     if batches is None:
         return rows
@@ -78,12 +88,8 @@ def _sampled(data: Any, read: Callable[[Any], Any], items: Any, sampler: Any) ->
             "with a DistributedSampler, the rows would be sharded twice: leave it out, multiply the batch size "
             "by the number of ranks, and pass the dataset to distribute"
         )
-    raise _untranslatable(sampler)
-
-
-def _untranslatable(sampler: Any) -> ValueError:
     detail = " without replacement" if getattr(sampler, "replacement", None) is False else ""
-    return ValueError(
+    raise ValueError(
         f"a {type(sampler).__name__}{detail} cannot be translated: make a dataset of its indices, "
         "and map the torch dataset's __getitem__ over it"
     )
