@@ -1,5 +1,6 @@
 """Write docs/api.md from the docstrings of `infeed.__all__`. Run it with `python docs/build_api.py`."""
 
+import ast
 import enum
 import inspect
 import re
@@ -38,6 +39,12 @@ PROTOCOL = {
     testing.Contract: "",
     testing.Case: "",
 }
+ADAPTERS = {
+    "accelerate": "prepare",
+    "keras": "adapt BackupAndRestore",
+    "lightning": "DataModule",
+    "transformers": "Trainer",
+}
 
 
 def signature(name, function):
@@ -47,7 +54,10 @@ def signature(name, function):
         for parameter in inspect.signature(function).parameters.values()
         if parameter.name != "self"
     ]
-    call = re.sub(r"<class '(.*?)'>", r"\1", f"{name}{inspect.Signature(parameters)}")
+    return call_block(re.sub(r"<class '(.*?)'>", r"\1", f"{name}{inspect.Signature(parameters)}"))
+
+
+def call_block(call):
     return f"```text\n{textwrap.fill(call, 100, subsequent_indent='    ')}\n```"
 
 
@@ -106,12 +116,33 @@ def protocol():
         yield from entries({key: getattr(value, key) for key in names.split()}, f"{value.__name__}.", 4)
 
 
+def adapters():
+    """The paragraphs for `infeed.integrations`, from the source, since importing a framework takes seconds."""
+    yield from ["## integrations", *prose(infeed.integrations)]
+    yield "[Training frameworks](frameworks.md) shows how to use them."
+    for module, names in ADAPTERS.items():
+        source = Path(infeed.integrations.__file__).with_name(f"{module}.py").read_text("utf-8")
+        found = definitions(ast.parse(source))
+        for node in map(found.__getitem__, names.split()):
+            name = f"integrations.{module}.{node.name}"
+            yield f"### {name}"
+            if function := node if isinstance(node, ast.FunctionDef) else definitions(node).get("__init__"):
+                for each in ast.walk(function.args):
+                    each.annotation = None
+                yield call_block(f"{name}({ast.unparse(function.args).removeprefix('self, ')})")
+            yield ast.get_docstring(node)
+
+
+def definitions(node):
+    return {each.name: each for each in node.body if isinstance(each, ast.ClassDef | ast.FunctionDef)}
+
+
 def page():
     values = {name: getattr(infeed, name) for name in sorted(infeed.__all__, key=str.lower)}
     values = {"Dataset": infeed.Dataset} | values | {kind.__name__: kind for kind in RETURNED}
     links = [f"[{name}](#{name.lower()})" for name, value in values.items() if not isinstance(value, int)]
-    contents = textwrap.fill(", ".join([*links, "[extend](#extend)"]), 112)
-    return "\n\n".join([INTRODUCTION, contents, *entries(values), *protocol()]) + "\n"
+    contents = textwrap.fill(", ".join([*links, "[integrations](#integrations)", "[extend](#extend)"]), 112)
+    return "\n\n".join([INTRODUCTION, contents, *entries(values), *adapters(), *protocol()]) + "\n"
 
 
 if __name__ == "__main__":
