@@ -33,10 +33,10 @@ def blank_bytes(size: int) -> bytes:
     return value
 
 
-def bytes_at(address: int, count: int) -> Array:
-    """A read-only view of memory, which the caller must keep alive."""
+def bytes_at(address: int, count: int, owner: object = None) -> Array:
+    """A read-only view of memory, which `owner` or else the caller must keep alive."""
     layout = {"data": (address, True), "shape": (count,), "typestr": "|u1", "version": 3}
-    return np.asarray(SimpleNamespace(__array_interface__=layout))
+    return np.asarray(SimpleNamespace(__array_interface__=layout, owner=owner))
 
 
 def starts_of(sizes: Indices) -> Indices:

@@ -191,6 +191,10 @@ class Block:
         """The same rows, for someone who may change them while this block is kept."""
         return self.with_values(self.structure, [storage.shared(column) for column in self.columns])
 
+    def lent(self) -> "Block":
+        """As `shared`, for someone who is done with them before this block is handed on."""
+        return self.with_values(self.structure, [storage.lent(column) for column in self.columns])
+
     def detached(self) -> "Block":
         """The same rows without positions, holding on to no memory but their own."""
         columns = [detaching.detached(column) for column in self.columns]

@@ -166,18 +166,25 @@ class Ragged:
         """The same rows, to be copied by whoever wants to write to them."""
         return Ragged(self.dtype, self.addresses, self.shapes, self.owners, is_bytes=self.is_bytes)
 
+    def views(self) -> list[Array]:
+        """The rows as read-only arrays, without a copy."""
+        dtype, places = self.dtype, zip(self.addresses.tolist(), self.shapes.tolist(), strict=True)
+        return [
+            bytes_at(address, math.prod(shape) * dtype.itemsize, self.owners).view(dtype).reshape(shape)
+            for address, shape in places
+        ]
+
     def each_copy(self, pooled: bool = True) -> Iterator[Any]:
         """The rows, each copied when it is asked for. A row that is soon dropped is quicker not `pooled`."""
-        for address, shape in zip(self.addresses.tolist(), self.shapes.tolist(), strict=True):
-            data = bytes_at(address, math.prod(shape) * self.dtype.itemsize)
+        for view in self.views():
             if self.is_bytes:
-                yield data.tobytes()
-            elif not pooled and len(data) < MALLOC_REUSES_BYTES:
-                yield data.view(self.dtype).reshape(shape).copy()
+                yield view.tobytes()
+            elif not pooled and view.nbytes < MALLOC_REUSES_BYTES:
+                yield view.copy()
             else:
-                row = HOST.empty(len(data))
-                row[:] = data
-                yield row.view(self.dtype).reshape(shape)
+                row = HOST.empty(view.size, self.dtype).reshape(view.shape)
+                row[...] = view
+                yield row
 
     def _large_bytes(self) -> list[bytes]:
         """The rows, copied without the GIL."""
@@ -303,6 +310,12 @@ def each_row(column: Column) -> Iterable[Any]:
 def shared(column: Column) -> Column:
     """A column with the same values that its receiver may change without changing `column`."""
     return column.borrowed() if isinstance(column, Ragged) else column.copied()
+
+
+def lent(column: Column) -> Column:
+    """As `shared`, for a receiver that is done before `column` changes. Large rows are copied late."""
+    is_plain = isinstance(column, Dense) and column.array.dtype.isnative and not column.array.dtype.hasobject
+    return shared(column.ragged() if isinstance(column, Dense) and is_plain and is_large(column) else column)
 
 
 def is_cheap_to_share(column: Column) -> bool:

@@ -1,7 +1,8 @@
 """Taking each value that a user's code gives, before that code runs again and perhaps reuses its buffers."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
+from operator import attrgetter, countOf
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -17,6 +18,31 @@ from infeed.block.row_errors import RowError
 from infeed.block.structure import LEAF
 
 Take = Callable[[Any], Any]
+# Reading the clock costs a quarter of a tiny row. Once this many rows have been in time, some go without.
+_QUICK_ROWS, _UNCHECKED_ROWS = 512, 7
+
+
+def _joined(like: Array, parts: Sequence[Any], length_of_item: int) -> Column:
+    """The buffers of arrays like this one, as a column. Only vectors may differ from it in length."""
+    flat = np.frombuffer(bytearray().join(parts), like.dtype)
+    if like.ndim == 1:
+        sizes = np.fromiter(map(len, parts), np.int64, len(parts)) // length_of_item
+        if (sizes != like.size).any():
+            return Ragged.packed(flat, sizes[:, None])
+    return Dense(flat.reshape(len(parts), *like.shape))
+
+
+def column_of_small_arrays(values: Sequence[Any]) -> Column | None:
+    """Return a copy of values that all exist already, if they are small arrays of one kind."""
+    if not is_small_array(like := values[0]) or set(map(type, values)) != {np.ndarray}:
+        return None
+    for name in ("dtype", "shape" if like.ndim > 1 else "ndim"):
+        if countOf(map(attrgetter(name), values), getattr(like, name)) < len(values):
+            return None
+    try:
+        return _joined(like, values, 1)
+    except TypeError:  # One is not contiguous.
+        return None
 
 
 class BatchCapacity(NamedTuple):
@@ -125,6 +151,7 @@ class Results:
         """As `extend`, but None once a value has turned out to be of another kind."""
         append, now, array = self._bytes.append, perf_counter, np.ndarray
         dtype = shape = None
+        unchecked = 0
         for value in values:
             if not (
                 type(value) is array
@@ -138,8 +165,12 @@ class Results:
                     return None if self._extend_rows((held.pop() for _ in [0]), deadline) else False
                 self._like, dtype, shape = value.copy(), value.dtype, value.shape if value.ndim > 1 else None
             append(value.tobytes())
-            if now() > deadline:
+            if unchecked:
+                unchecked -= 1
+            elif now() > deadline:
                 return False
+            elif len(self._bytes) > _QUICK_ROWS:
+                unchecked = _UNCHECKED_ROWS
         return True
 
     def append(self, row: Any) -> None:
@@ -152,12 +183,7 @@ class Results:
 
     def _column(self) -> Column:
         assert self._like is not None
-        like, count = self._like, len(self._bytes)
-        flat = np.frombuffer(bytearray().join(self._bytes), like.dtype)
-        sizes = np.fromiter(map(len, self._bytes), np.int64, count) // like.itemsize
-        if (sizes == like.size).all():
-            return Dense(flat.reshape(count, *like.shape))
-        return Ragged.packed(flat, sizes[:, None])
+        return _joined(self._like, self._bytes, self._like.itemsize)
 
     def block(self, origins: Indices) -> Block:
         """The rows so far, of which this object lets go. There may be more origins than rows."""

@@ -22,6 +22,7 @@ from infeed.ops.map.calling import EachRow
 from infeed.ops.map.chain import Chain
 from infeed.ops.map.chain_runner import ChainRunner, in_turn
 from infeed.ops.map.draws import Draws, Seeded
+from infeed.ops.map.read_only import ReadOnlyRows
 from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.node import SpecUnknown, function_name
@@ -251,8 +252,15 @@ def _groups(rows: Block, sizes: Indices) -> list[Any]:
     return [list(islice(values, size)) for size in sizes.tolist()]
 
 
-def _call_on_group(function: Callable[[list[Any]], Any], group: Any) -> Any:
-    return function(list(group.rows.shared().each_row()) if type(group) is _LazyGroup else group)
+def _call_on_group(function: Callable[[list[Any]], Any], read_only: ReadOnlyRows, group: Any) -> Any:
+    if type(group) is not _LazyGroup:
+        return function(group)
+    if views := read_only.of(group.rows):
+        try:
+            return function(list(views.each_row()))
+        except Exception:
+            read_only.has_failed = True
+    return function(list(group.rows.shared().each_row()))
 
 
 @dataclass(frozen=True, eq=False)
@@ -277,6 +285,7 @@ class ByFunction(Stack):
 
     def _runner(self, context: Context) -> ChainRunner:
         stage = context.metrics.name
-        step = EachRow(partial(_call_on_group, self.function), self.signature, stage, BatchCapacity())
+        call = partial(_call_on_group, self.function, ReadOnlyRows(self.function))
+        step = EachRow(call, self.signature, stage, BatchCapacity())
         seeded = Seeded(step, Draws.of(context, self.draw_number), not context.nested)
         return ChainRunner(context, Chain([seeded], [stage]))

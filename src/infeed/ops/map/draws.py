@@ -18,6 +18,7 @@ from infeed.block.hashing import hash_counters, hash_ints
 from infeed.block.origins import KEY
 from infeed.ops.map.calling import BEFORE_ROW
 from infeed.ops.map.chain import BlockFunction
+from infeed.ops.map.read_only import ReadOnlyRows
 from infeed.plan.context import Context
 from infeed.plan.gate import Gate
 from infeed.runtime import generators
@@ -130,9 +131,15 @@ class Seeded:
     draws: Draws
     alone: bool
     pure: bool = True
+    read_only: ReadOnlyRows | None = None
 
     def __call__(self, block: Block) -> Block:
         draws = self.draws
+        # A function that may get views cannot draw.
+        if self.read_only and (views := self.read_only.of(block)):
+            if (result := self.step(views)).row_errors is None:
+                return result
+            self.read_only.has_failed = True
         if draws.gate.is_nested:
             return self.step(block)
         if draws.used or draws.suspects:

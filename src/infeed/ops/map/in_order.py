@@ -10,6 +10,7 @@ from infeed.ops.map.calling import EachRow
 from infeed.ops.map.chain import Chain
 from infeed.ops.map.chain_runner import ChainRunner
 from infeed.ops.map.draws import Draws, Seeded
+from infeed.ops.map.read_only import ReadOnlyRows
 from infeed.plan.context import Context
 from infeed.plan.node import Node, Operator, Properties, SpecOf, SpecUnknown
 from infeed.runtime.threads.task_queue import Task
@@ -39,9 +40,10 @@ class InOrder:
     def __init__(
         self, context: Context, node: Node, take: Take | None, function: Any = None, pure: bool = True
     ) -> None:
-        stage = context.metrics.name
-        step = EachRow.within(context._replace(numpy=False), function or node.user_function, take, stage)
-        seeded = Seeded(step, Draws.of(context, node.draw_number), not context.nested, pure)
+        stage, function = context.metrics.name, function or node.user_function
+        step = EachRow.within(context._replace(numpy=False), function, take, stage)
+        draws = Draws.of(context, node.draw_number)
+        seeded = Seeded(step, draws, not context.nested, pure, ReadOnlyRows(function, pure))
         self._runner, self._done = ChainRunner(context, Chain([seeded], [stage])), 0
 
     def results(self, blocks: Iterable[Block]) -> Iterator[tuple[Block, Block]]:
@@ -49,7 +51,7 @@ class InOrder:
         for block in blocks:
             start = 0
             while start < len(block):
-                task = Task(block.slice(start, start + self._runner.task_rows(self._done)).shared())
+                task = Task(block.slice(start, start + self._runner.task_rows(self._done)).lent())
                 self._runner.work(task)
                 self._done += len(task.block)
                 yield block.slice(start, start := start + len(task.block)), task.block

@@ -8,9 +8,11 @@ from typing import Any, ClassVar, Self
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
 from infeed.block.positions import State
+from infeed.ops.map.calling import EachRow
 from infeed.ops.map.chain import BlockFunction, Chain
 from infeed.ops.map.chain_runner import ChainRunner, Tasks, in_turn
 from infeed.ops.map.draws import Draws, Seeded
+from infeed.ops.map.read_only import ReadOnlyRows
 from infeed.options import AUTOTUNE
 from infeed.plan.context import Context
 from infeed.plan.node import Fetch, Node, Operator, Properties
@@ -76,9 +78,10 @@ class MapNode(Operator):
         step, function = self.step(context), self.user_function
         if function is None:
             return step
+        read_only = ReadOnlyRows(function) if isinstance(step, EachRow) else None
         if self.is_serial or (self.unopened and not context.nested):
             step = OneAtATime(step, function, self.unopened)
-        return Seeded(step, Draws.of(context, self.draw_number), alone)
+        return Seeded(step, Draws.of(context, self.draw_number), alone, read_only=read_only)
 
     def detached(self, **changes: Any) -> Self:
         """Return a copy without its input, to be fused, so that workers are not sent the whole plan."""

@@ -1,10 +1,13 @@
 """Map-style datasets: a stage that asks an object for the rows at some indices."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from infeed.block.block import Block
 from infeed.block.columns import Dense
+from infeed.block.results import column_of_small_arrays
+from infeed.block.structure import LEAF
 from infeed.ops.map.calling import BEFORE_ROW, EachRow, call_each
 from infeed.ops.map.chain import BlockFunction
 from infeed.ops.map.map import Map
@@ -54,6 +57,11 @@ class _GetItems:
         return self._at_once(indices, block) or self.one_by_one.on(zip(indices), block)
 
     def _at_once(self, indices: list[int], block: Block) -> Block | None:
+        is_plain = type(self.sequence) in (list, tuple) and self.one_by_one.take is None
+        # The list may have become shorter, and that is an error of the rows that are gone.
+        with suppress(IndexError):
+            if is_plain and (column := column_of_small_arrays(list(map(self.sequence.__getitem__, indices)))):
+                return Block(LEAF, [column], block.origins)
         if BEFORE_ROW.call or not getattr(self.sequence, "__getitems__", None):
             return None
         (rows,) = call_each(self.sequence.__getitems__, [(indices,)], _unpacked, self.one_by_one.stage)

@@ -1,0 +1,107 @@
+"""Sparing a function the copies of large rows, where it cannot write to the rows themselves.
+
+NumPy heeds an array's read-only flag, but torch and other native code may not. So only a function that can
+reach nothing but NumPy gets read-only views. If it fails on them, it gets copies from then on.
+"""
+
+import builtins
+import dis
+import math
+import operator
+from collections.abc import Iterator
+from functools import cached_property, partial
+from types import CodeType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from infeed.block.block import Block
+from infeed.block.capturing import IMMUTABLE
+from infeed.block.columns import Column, Objects, Ragged, is_large
+from infeed.block.structure import MIXED
+
+_BUILTINS = (
+    "abs all any bool dict enumerate float int isinstance len list max min range round sorted sum tuple zip"
+)
+_HARMLESS = [np, math, operator, *(getattr(builtins, name) for name in _BUILTINS.split())]
+# These reach memory by its address, the global generator, or files.
+_UNSAFE_NAMES = frozenset({"ctypes", "ctypeslib", "lib", "flags", "random", "save", "savez", "tofile", "dump"})
+_UNSAFE_OPERATIONS = frozenset({"IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "PUSH_EXC_INFO"})
+_MOST_NESTING = 6
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def _reached(function: FunctionType) -> Iterator[Any]:
+    """The values from outside that a function names, and `NotImplemented` for what may do anything."""
+    yield from (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:
+            yield NotImplemented
+    for each in _instructions(function.__code__):
+        name = each.argval if each.opcode in dis.hasname else ""
+        is_nonlocal = each.opname == "STORE_DEREF" and each.argval in function.__code__.co_freevars
+        if is_nonlocal or each.opname in _UNSAFE_OPERATIONS or name in _UNSAFE_NAMES or name.startswith("_"):
+            yield NotImplemented
+        elif each.opname == "LOAD_GLOBAL":
+            yield function.__globals__.get(name, getattr(builtins, name, NotImplemented))
+
+
+def uses_only_numpy(value: Any, may_hold_arrays: bool, depth: int = _MOST_NESTING) -> bool:
+    """Whether a function, and all that it can reach, is NumPy or plain Python with no state but arrays."""
+    if type(value) in IMMUTABLE or isinstance(value, np.dtype) or any(value is each for each in _HARMLESS):
+        return True
+    if type(value) is np.ndarray:
+        return may_hold_arrays and not value.dtype.hasobject
+    name = getattr(value, "__name__", None) if callable(value) else None
+    if isinstance(name, str) and vars(np).get(name) is value:
+        return name not in _UNSAFE_NAMES
+    parts: Any
+    if type(value) is FunctionType:
+        parts = _reached(value)
+    elif type(value) is partial:
+        parts = value.func, *value.args, *value.keywords.values()
+    elif type(value) is tuple:
+        parts = value
+    else:
+        return False
+    return depth > 0 and all(uses_only_numpy(part, may_hold_arrays, depth - 1) for part in parts)
+
+
+def _is_copied(column: Column) -> bool:
+    return isinstance(column, Ragged) and column.flat is None and not column.is_bytes and is_large(column)
+
+
+class ReadOnlyRows:
+    """Gives read-only views of the rows that `function` would otherwise get copies of.
+
+    Only a `pure` function may keep arrays of its own, since a second call could change them again.
+    """
+
+    def __init__(self, function: Any, pure: bool = True) -> None:
+        self._function, self._pure, self.has_failed = function, pure, False
+
+    @cached_property
+    def _is_safe(self) -> bool:
+        return uses_only_numpy(self._function, self._pure)
+
+    def of(self, block: Block) -> Block | None:
+        """Return the same rows as views, if that is safe and saves a copy."""
+        if self.has_failed or not any(map(_is_copied, block.columns)) or not self._is_safe:
+            return None
+        # The methods of a tensor or an object could be handed a view.
+        has_objects = any(isinstance(column, Objects) and not column.text for column in block.columns)
+        if has_objects or block.structure == MIXED or any(isinstance(t, type) for t in block.structure.tags()):
+            return None
+        columns = [
+            Objects(column.views()) if isinstance(column, Ragged) and _is_copied(column) else column
+            for column in block.lent().columns
+        ]
+        return block.with_values(block.structure, columns)

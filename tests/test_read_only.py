@@ -1,0 +1,146 @@
+"""Large rows reach a NumPy-only function without a copy, and no function can change the source."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from infeed import Dataset
+from infeed.ops.map.read_only import uses_only_numpy
+
+MEAN, SEEN = np.ones(3), []
+
+
+def source():
+    return np.arange(40, dtype=np.float32)[:, None].repeat(1 << 14, axis=1)
+
+
+def address(row):
+    return row.__array_interface__["data"][0]
+
+
+def helper(row):
+    return np.clip(row, 0, 1) - MEAN[0]
+
+
+def guarded(row):
+    try:
+        row += 1
+    except ValueError:
+        return
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        np.stack,
+        len,
+        helper,
+        lambda row: helper(row)[0] > 0,
+        partial(np.sum, axis=0),
+        lambda r: [x + 1 for x in r],
+    ],
+)
+def test_plain_numpy_is_recognised(function):
+    assert uses_only_numpy(function, True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.from_numpy,
+        lambda row: torch.from_numpy(row).add_(1),
+        lambda row, convert=torch.as_tensor: convert(row),
+        lambda row: SEEN.append(row),
+        lambda row: row + np.random.rand(),
+        lambda row: row.ctypes,
+        address,
+        guarded,
+        partial(lambda convert, row: convert(row), torch.as_tensor),
+    ],
+)
+def test_anything_else_gets_copies(function):
+    assert not uses_only_numpy(function, True)
+
+
+def test_a_stateful_function_with_arrays_gets_copies():
+    assert not uses_only_numpy(helper, False)
+
+
+def late_writer(row):
+    if row[0] == 30:
+        row += 0.5
+    return row
+
+
+def torch_writer(row):
+    if row[0] == 30:
+        torch.from_numpy(row).add_(0.5)
+    return row
+
+
+@pytest.mark.parametrize("writer", [late_writer, torch_writer, lambda row: np.add(row, (row == 30) / 2, row)])
+@pytest.mark.parametrize("stage", ["map", "random_map", "stateful", "filter", "collate"])
+def test_a_function_that_writes_changes_only_its_own_row(stage, writer):
+    rows = Dataset.from_tensor_slices(data := source())
+    batches = {
+        "map": lambda: rows.map(writer).batch(4),
+        "random_map": lambda: rows.random_map(lambda row, _: writer(row)).batch(4),
+        "stateful": lambda: rows.map(writer, stateful=True).batch(4),
+        "filter": lambda: rows.filter(lambda row: writer(row)[0] >= 0).batch(4),
+        "collate": lambda: rows.batch(4, collate_fn=lambda group: np.stack([writer(row) for row in group])),
+    }[stage]()
+    wanted = source()
+    wanted[30] += 0.5 * (stage != "filter")
+    for _ in range(2):
+        assert np.array_equal(np.concatenate(list(batches)), wanted)
+    assert np.array_equal(data, source())
+
+
+@pytest.mark.parametrize("stage", ["map", "collate"])
+def test_a_row_that_is_handed_on_belongs_to_its_receiver(stage):
+    rows = Dataset.from_tensor_slices({"x": (data := source())})
+    results = list(rows.map(lambda row: row) if stage == "map" else rows.batch(1, collate_fn=lambda g: g[0]))
+    for row in results:
+        row["x"] += 1
+    assert np.array_equal(data, source()) and np.array_equal([row["x"] for row in results], data + 1)
+
+
+def test_the_function_sees_the_source_itself():
+    data = source()
+    rows = Dataset.from_tensor_slices(data)
+    assert all(rows.map(lambda row: np.shares_memory(row, data)))
+    assert len(list(rows.filter(lambda row: np.shares_memory(row, data)))) == len(data)
+    assert all(rows.batch(4, collate_fn=lambda group: np.shares_memory(group[0], data)))
+
+
+def test_draws_are_the_same_after_a_failed_attempt():
+    def noisy(row, rng):
+        noise = rng.random()
+        row += noise
+        return row[0]
+
+    rows = Dataset.from_tensor_slices(source())
+    found = list(rows.random_map(noisy, seed=1).iterator(epoch=0))
+    assert found == list(rows.random_map(lambda row, rng: (row + rng.random())[0], seed=1).iterator(epoch=0))
+
+
+def test_a_real_error_stays_at_its_row():
+    rows = Dataset.from_tensor_slices(source()).map(lambda row: 1 // (int(row[0]) - 7)).ignore_errors()
+    assert list(rows) == [1 // (n - 7) for n in range(40) if n != 7]
+
+
+@pytest.mark.parametrize(
+    "odd", [np.arange(3), np.arange(8)[::2], np.arange(4.0), np.zeros((2, 2), int), np.array(1), [1, 2], "text"]
+)
+def test_a_list_of_small_arrays_is_copied_at_once_whatever_lies_among_them(odd):
+    items = [np.arange(4) + n for n in range(100)]
+    items[70] = odd
+    found = list(Dataset.from_sequence(items))
+    assert all(
+        np.array_equal(a, b) and np.asarray(a).dtype == np.asarray(b).dtype
+        for a, b in zip(found, items, strict=True)
+    )
+    found[5] += 1
+    assert items[5].tolist() == [5, 6, 7, 8]
