@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import indexes, memory, ranks, results, start
+from benchmarks import indexes, large_job, memory, ranks, results, start
 from benchmarks.report import tables
 from benchmarks.resume import compare as resume
 from benchmarks.runner import compare, data_folder, show
@@ -19,6 +19,7 @@ MEASUREMENTS = {
     "memory": (memory.measure, tables.memory_table),
     "indexes": (indexes.measure, tables.indexes_table),
     "ranks": (ranks.measure, tables.ranks_line),
+    "large-job": (large_job.measure, tables.large_job_table),
     "resume": (resume.measure, tables.resume_table),
 }
 

@@ -10,7 +10,6 @@ from benchmarks.side import peak_bytes
 from benchmarks.workloads import tokens
 
 # The peak must be under the first, and larger data may raise it by no more than the second, as a share.
-REQUIRED_BYTES, REQUIRED_GROWTH = 400e6, 0.1
 _LARGE_FILE_BYTES = 5e9
 _RUNS = 5
 

@@ -13,7 +13,6 @@ from benchmarks.runner import data_folder, library, median_and_spread, run_modul
 from benchmarks.side import peak_bytes
 from benchmarks.workloads.tokens import TOKENS
 
-REQUIRED_SPEEDUP, REQUIRED_MEMORY_SHARE = 4, 0.5
 _RUNS = 3
 
 

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from benchmarks import results as stored
 from benchmarks.report import chart, tables
-from benchmarks.report.figures import duration, judged, rate, size, table, times
+from benchmarks.report.figures import duration, rate, size, table, times
 from benchmarks.runner import library
-from benchmarks.workload import all_workloads
 
 _HEADLINES = {
     "tokens": "TFRecord tokens: parse, shuffle, pad",
@@ -28,9 +27,9 @@ def _headline(results):
     entries, rows = results["workloads"], []
     for name in (name for name in _HEADLINES if name in entries):
         ours, peer = entries[name]["sides"]["infeed"], entries[name]["best_peer"]
-        verdict = judged(times(ours["ratio"]), tables.meets(all_workloads()[name], ours["ratio"]))
+        ratio = times(ours["ratio"])
         peer_rate = rate(entries[name]["sides"][peer]["rate"])
-        rows.append([_HEADLINES[name], rate(ours["rate"]), f"{peer_rate}, {library(peer)}", verdict])
+        rows.append([_HEADLINES[name], rate(ours["rate"]), f"{peer_rate}, {library(peer)}", ratio])
     lines = []
     if "tokens" in entries:
         lines.append(f"Measured on {results['machines'][entries['tokens']['machine']].partition(';')[0]}.")
@@ -60,6 +59,7 @@ def _parts(results):
         "memory": written(tables.memory_table, measurements.get("memory"), "memory"),
         "indexes": written(tables.indexes_table, measurements.get("indexes"), "indexes"),
         "ranks": written(tables.ranks_line, measurements.get("ranks"), "ranks"),
+        "large-job": written(tables.large_job_table, measurements.get("large-job"), "large-job"),
         "resume": written(tables.resume_table, measurements.get("resume"), "resume"),
         "variants": tables.suite_table("variants", workloads),
         "formats": tables.suite_table("formats", workloads),

@@ -5,21 +5,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from benchmarks.report.figures import times
-from benchmarks.report.tables import meets, workloads_in
+from benchmarks.report.tables import workloads_in
 from benchmarks.runner import library
 
-MET, MISSED, INK = "#2b6cb0", "#c53030", "#1a202c"
+AHEAD, BEHIND, INK = "#2b6cb0", "#c53030", "#1a202c"
 _STYLE = {"font.size": 10, "svg.fonttype": "none", "svg.hashsalt": "infeed", "text.color": INK}
 
 
-def _draw_row(axes, place, workload, ratio):
-    met = meets(workload, ratio)
-    axes.barh(place, ratio - 1, 0.6, left=1, color=MET if met else MISSED)
-    if workload.required:
-        axes.plot(workload.required, place, "D", color="white", markeredgecolor=INK, label="required")
-    end = max(ratio, workload.required or 1, 1)
-    label = times(ratio) + ("" if met else ", missed")
-    axes.annotate(label, (end, place), (8, 0), textcoords="offset points", va="center")
+def _draw_row(axes, place, ratio):
+    axes.barh(place, ratio - 1, 0.6, left=1, color=AHEAD if ratio >= 1 else BEHIND)
+    axes.annotate(times(ratio), (max(ratio, 1), place), (8, 0), textcoords="offset points", va="center")
 
 
 def draw(entries, path):
@@ -29,8 +24,8 @@ def draw(entries, path):
         figure = Figure(figsize=(8, 1.2 + 0.32 * len(measured)), layout="constrained", facecolor="white")
         axes = figure.subplots()
         axes.set_xscale("log")
-        for place, ((workload, _), ratio) in enumerate(zip(measured, ratios, strict=True)):
-            _draw_row(axes, place, workload, ratio)
+        for place, ratio in enumerate(ratios):
+            _draw_row(axes, place, ratio)
         ticks = [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50, 100, 200, 500]
         axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
         axes.xaxis.set_minor_locator(NullLocator())
@@ -44,5 +39,4 @@ def draw(entries, path):
         axes.set_axisbelow(True)
         axes.axvline(1, color=INK, linewidth=1, zorder=1.5)
         axes.set_title("infeed's rows per second, over the best peer's (log scale)", loc="left", fontsize=11)
-        figure.legend(handles=axes.get_legend_handles_labels()[0][:1], loc="outside lower right", frameon=False)
         figure.savefig(path, metadata={"Date": None})

@@ -29,10 +29,6 @@ def times(ratio):
     return f"{ratio:.2f}x" if ratio < 10 else f"{significant(ratio)}x"
 
 
-def judged(text, met):
-    return text if met else f"**{text}, missed**"
-
-
 def peer_name(side):
     """As "library (spelling)"."""
     return side if side == library(side) else side.replace(": ", " (", 1) + ")"

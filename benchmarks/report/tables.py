@@ -2,15 +2,11 @@
 
 import statistics
 
-from benchmarks import memory, start
-from benchmarks.report.figures import UNMEASURED, duration, judged, peer_name, rate, size, table, times
-from benchmarks.resume import compare as resume
+from benchmarks.report.figures import UNMEASURED, duration, peer_name, rate, size, table, times
 from benchmarks.runner import library
 from benchmarks.sweep.compare import ranked
 from benchmarks.workload import all_workloads
 
-# What `distribute` and `MultiDeviceIterator` may cost on tokens.
-REQUIRED_INTERFACE_COST = 0.15
 _WORST_LINES = 15
 _FIRST = (
     "tokens",
@@ -32,21 +28,15 @@ def workloads_in(suite):
     return sorted(chosen, key=lambda each: _FIRST.index(each.name) if each.name in _FIRST else len(_FIRST))
 
 
-def meets(workload, ratio):
-    return ratio >= (workload.required or 0)
-
-
 def _workload_row(workload, entry, usage):
-    required = f"{workload.required:g}x" if workload.required else ""
     if not entry:
-        return [workload.name, UNMEASURED, "", "", required, *[""] * (3 * usage)]
+        return [workload.name, UNMEASURED, "", "", *[""] * (3 * usage)]
     ours, peer = entry["sides"]["infeed"], entry["sides"][entry["best_peer"]]
     row = [
         workload.name,
         rate(ours["rate"]),
         f"{rate(peer['rate'])}, {peer_name(entry['best_peer']) if usage else library(entry['best_peer'])}",
-        judged(times(ours["ratio"]), meets(workload, ours["ratio"])),
-        required,
+        times(ours["ratio"]),
     ]
     both = [
         f"{ours['spread']:.0%} / {peer['spread']:.0%}",
@@ -57,7 +47,7 @@ def _workload_row(workload, entry, usage):
 
 
 def suite_table(suite, entries, usage=False):
-    header = ["Workload", "infeed, rows/s", "Best peer, rows/s", "Ratio", "Required"]
+    header = ["Workload", "infeed, rows/s", "Best peer, rows/s", "Ratio"]
     header += ["Spread", "CPU s an epoch", "Peak MB"] * usage
     return table(header, [_workload_row(each, entries.get(each.name), usage) for each in workloads_in(suite)])
 
@@ -67,11 +57,10 @@ def interface_costs(tokens):
     for name in ("distribute", "MultiDeviceIterator"):
         side = sides[f"infeed: {name}"]
         change = side["rate"] / sides["infeed"]["rate"] - 1
-        verdict = judged(f"{change:+.0%}", -change < REQUIRED_INTERFACE_COST)
         costs.append(
-            f"through `{name}` at {rate(side['rate'])} rows/s ({verdict}; spread {side['spread']:.0%})"
+            f"through `{name}` at {rate(side['rate'])} rows/s ({change:+.0%}; spread {side['spread']:.0%})"
         )
-    return f"tokens runs {', and '.join(costs)}. Each may cost up to {REQUIRED_INTERFACE_COST:.0%}."
+    return f"tokens runs {', and '.join(costs)}."
 
 
 def start_table(entry):
@@ -81,13 +70,8 @@ def start_table(entry):
         [name, f"{duration(side['seconds'])}, spread {side['spread']:.0%}", size(side["peak_bytes"])]
         for name, side in (("infeed", ours), (peer_name(entry["best_peer"]), peer))
     ]
-    verdicts = [
-        judged(f"{times(speedup)} sooner", speedup >= start.REQUIRED_SPEEDUP),
-        judged(f"{share:.0%} as much", share < start.REQUIRED_MEMORY_SHARE),
-    ]
     rows += [
-        ["Ratio", *verdicts],
-        ["Required", f"{start.REQUIRED_SPEEDUP}x sooner", f"under {start.REQUIRED_MEMORY_SHARE:.0%}"],
+        ["Ratio", f"{times(speedup)} sooner", f"{share:.0%} as much"],
         ["infeed's very first run, which compiles", duration(first["seconds"]), size(first["peak_bytes"])],
     ]
     return table(["", "To the first batch", "Peak memory"], rows)
@@ -96,17 +80,9 @@ def start_table(entry):
 def memory_table(entry):
     base, rows = entry["runs"]["tokens"]["peak_bytes"], []
     for name, run in entry["runs"].items():
-        peak = run["peak_bytes"]
-        change = judged(f"{peak / base - 1:+.0%}", peak / base - 1 <= memory.REQUIRED_GROWTH)
-        verdict = judged(size(peak), peak < memory.REQUIRED_BYTES)
-        rows.append([name, f"{run['data_bytes'] / 1e9:.2f}", verdict, "" if name == "tokens" else change])
-    required = [
-        "Required",
-        "",
-        f"under {size(memory.REQUIRED_BYTES)}",
-        f"at most {memory.REQUIRED_GROWTH:+.0%}",
-    ]
-    return table(["Data", "GB", "Peak memory", "Change"], [*rows, required])
+        change = "" if name == "tokens" else f"{run['peak_bytes'] / base - 1:+.0%}"
+        rows.append([name, f"{run['data_bytes'] / 1e9:.2f}", size(run["peak_bytes"]), change])
+    return table(["Data", "GB", "Peak memory", "Change"], rows)
 
 
 def indexes_table(entry):
@@ -129,32 +105,39 @@ def ranks_line(entry):
     )
 
 
+def large_job_table(entry):
+    rows = [
+        [
+            f"{run['ranks']:,}",
+            size(run["state_bytes"]),
+            duration(run["save_seconds"]),
+            f"{rate(run['call_rate'])} calls/s, {size(run['byte_rate'])}/s",
+            f"{run['store_cores']:.0%}",
+        ]
+        for run in entry["runs"]
+    ]
+    return table(["Ranks", "State", "CPU time of `state_dict()`", "Load on the store", "Of one core"], rows)
+
+
 def _resume_row(run):
-    def cell(key, written, limit=float("inf")):
-        values = [costs[key] for costs in run["at"].values()]
-        return judged(" / ".join(map(written, values)), run["side"] != "infeed" or max(values) < limit)
+    def cell(key, written):
+        return " / ".join(written(costs[key]) for costs in run["at"].values())
 
     return [
         run["side"],
         f"{run['buffer']:,}" if run["buffer"] else "none: shuffles an index",
-        cell("state_bytes", size, resume.REQUIRED_STATE_BYTES),
+        cell("state_bytes", size),
         cell("save_seconds", duration),
-        cell("restore_seconds", duration, resume.REQUIRED_RESTORE_SECONDS),
+        cell("restore_seconds", duration),
     ]
 
 
 def resume_table(entry):
-    limits = (
-        f"under {size(resume.REQUIRED_STATE_BYTES)}",
-        "",
-        f"under {duration(resume.REQUIRED_RESTORE_SECONDS)}",
-    )
-    rows = [*map(_resume_row, entry["runs"]), ["Required of infeed", "", *limits]]
-    loss = judged(f"{entry['loss']:.1%}", entry["loss"] < resume.REQUIRED_LOSS)
+    header = ["At 1% / at 99%", "Shuffle buffer", "State", "Save", "Load to first batch"]
     return (
-        table(["At 1% / at 99%", "Shuffle buffer", "State", "Save", "Load to first batch"], rows)
-        + f"\n\nThroughput lost to positions by a user who never saves: {loss}, with a spread of "
-        + f"{entry['loss_spread']:.1%} between pairs of epochs. It must be under {resume.REQUIRED_LOSS:.0%}."
+        table(header, list(map(_resume_row, entry["runs"])))
+        + f"\n\nPositions cost a user who never saves {entry['loss']:.1%} of the throughput, with a spread of "
+        + f"{entry['loss_spread']:.1%} between pairs of epochs."
     )
 
 

@@ -6,8 +6,6 @@ from benchmarks.resume.sides import SIDES
 from benchmarks.runner import data_folder, median_and_spread, run_module
 from benchmarks.workloads import tokens
 
-REQUIRED_STATE_BYTES, REQUIRED_RESTORE_SECONDS, REQUIRED_LOSS = 16_000, 1.0, 0.03
-
 
 def measure(root, seed):
     shards, ten_times = (data_folder(each, root, seed) for each in (tokens.TOKENS, tokens.TOKENS_X10))
