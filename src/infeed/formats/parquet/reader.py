@@ -165,13 +165,14 @@ class ParquetFile(TableFile):
                 row, end = end, end + group.num_rows
                 if end <= max(row, state or 0) or (self.groups and index not in self.groups):
                     continue
-                batches = reader.iter_batches(_batch_rows(group), [index], stored, threads)
+                batches = _batches(reader, index, stored, threads)
                 try:
                     while row < end:
                         with self._damage_named(row):
                             if (batch := next(batches, None)) is None:
                                 raise DataLossError("the row group has fewer rows than it claims")
-                            wanted = batch.slice(min(max((state or 0) - row, 0), len(batch)))
+                            passed = min(max((state or 0) - row, 0), len(batch))
+                            wanted = batch.slice(passed) if passed else batch
                             values = len(wanted) and values_of(
                                 columns.names, columns.arrays(wanted), self.fills
                             )
@@ -183,6 +184,15 @@ class ParquetFile(TableFile):
                     error.args = (f"{error}; records {row} to {end - 1}, the rest of its row group, are lost",)
                     row_error = RowError(error, self.label, marks_lost_rows=True).locate(None, {})
                     yield Block.of_rows([row_error], self.origins(context, row, 1), Positions.of(int, 1, end))
+
+
+def _batches(reader: Any, index: int, columns: list[str] | None, threads: bool) -> Iterator[Any]:
+    """Yield a row group's rows. Arrow decodes a whole one more quickly than the same rows as a batch."""
+    group = reader.metadata.row_group(index)
+    if (rows := _batch_rows(group)) < group.num_rows or columns == []:
+        yield from reader.iter_batches(rows, [index], columns, threads)
+    else:
+        yield from reader.read_row_group(index, columns, threads).to_batches()
 
 
 def _batch_rows(group: Any) -> int:

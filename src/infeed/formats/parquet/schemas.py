@@ -77,10 +77,11 @@ class Columns:
         self.names, self._kinds, self._constants = list(kinds), kinds, constants
         self._stored = dict(zip(schema.names, schema.types, strict=True))
         self._are_as_stored = kinds.items() <= self._stored.items()
+        self._are_all = self.names == schema.names
 
     def arrays(self, batch: Any) -> Sequence[Any]:
         if self._are_as_stored:
-            return list(batch.select(self.names).columns)
+            return list((batch if self._are_all else batch.select(self.names)).columns)
         return [self._array(batch, name, kind) for name, kind in self._kinds.items()]
 
     def _array(self, batch: Any, name: str, kind: Any) -> Any:
