@@ -8,6 +8,8 @@ from infeed.block.kernels import fill_with
 
 # An open row is overdue once this many times the waiting inputs have been read since its first.
 _PATIENCE = 16
+# The bits of a bin's rank that hold its age. The rest hold its number of items.
+_AGE_BITS = 28
 # How many items of a piece are numbered between the requests for its values.
 _RUN = 128
 
@@ -63,23 +65,12 @@ def arrange(
 
 
 @inline
-def _first_largest(values: Indices, count: int) -> int:
-    """Return the place of the largest of the first `count` values, or `count` if all are negative."""
-    largest, place = 0, count
+def _largest_below(values: Indices, count: int, bound: int) -> int:
+    """Return the largest of the first `count` values that is below `bound`, or -1. It has no branch."""
+    largest = -1
     for each in range(count):
-        largest = max(largest, values[each])
-    # No early exit, so that it is vectorised.
-    for each in range(count):
-        place = min(place, each if values[each] == largest else count)
-    return place
-
-
-@inline
-def _remove(values: Indices, place: int, count: int, last: int) -> None:
-    """Close the gap at `place` among the first `count` values, and put `last` behind them."""
-    for each in range(np.uint64(place), np.uint64(count - 1)):
-        values[each] = values[each + np.uint64(1)]
-    values[count - 1] = last
+        largest = max(largest, values[each] if values[each] < bound else -1)
+    return largest
 
 
 @kernel
@@ -99,62 +90,65 @@ def best_fit(
     Closed bin r has the inputs `gone[ends[r - 1] : ends[r]]`, and was closed by input `closers[r]`. Saved
     states depend on these choices, so they never change. None depends on which number a bin has.
     """
-    fields, whole = len(limits), limits.sum()
-    slots = min(most, len(bins)) + 1
+    fields, whole, inputs = len(limits), limits.sum(), len(bins)
+    slots = min(most, inputs) + 1
     for index in range(held):
         slots = max(slots, bins[index] + 1)
-    # The open bins, oldest first, and then the free ones. Each has a linked list of its inputs.
-    order, firsts, lasts = np.empty(slots, np.int64), np.full(slots, -1), np.empty(slots, np.int64)
-    following, places = np.empty(len(bins), np.int64), np.empty(slots, np.int64)
-    # These go with `order`, so that the searches read consecutive memory.
-    used, total = np.zeros((fields, slots), np.int64), np.zeros(slots, np.int64)
-    scores = np.empty(slots, np.int64)
-    count = closed = done = 0
-    for index in range(len(bins)):
+    # Each bin has a linked list of its inputs.
+    firsts, lasts, following = np.full(slots, -1), np.empty(slots, np.int64), np.empty(inputs, np.int64)
+    # A fuller bin ranks higher, and then an older one: the low bits count down from its first input.
+    ranks, fitting, low = np.full(slots, -1), np.empty(slots, np.int64), (1 << _AGE_BITS) - 1
+    used, free = np.zeros((fields, slots), np.int64), np.empty(slots, np.int64)
+    count = closed = done = oldest = spare = top = 0
+    for index in range(inputs):
         if index == held:
-            free = count
-            for slot in range(slots):
-                if firsts[slot] < 0:
-                    order[free] = slot
-                    free += 1
+            for slot in range(slots - 1, -1, -1):
+                free[spare] = slot
+                spare += firsts[slot] < 0
+        size = 0
+        for field in range(fields):
+            size += lengths[index, field]
         if index >= held:
-            for each in range(count):
-                scores[each] = total[each]
-            for field in range(fields):
-                room = limits[field] - lengths[index, field]
-                for each in range(count):
-                    scores[each] |= -1 if used[field, each] > room else 0
-            place = _first_largest(scores, count)
-            own = bins[index] = order[place]
-        else:
-            own = bins[index]
-            place = places[own] = count if firsts[own] < 0 else places[own]
+            bound = (whole - size + 1) << _AGE_BITS
+            if fields == 1:
+                best = _largest_below(ranks, top, bound)
+            else:
+                for slot in range(top):
+                    fitting[slot] = ranks[slot]
+                for field in range(fields):
+                    room = limits[field] - lengths[index, field]
+                    for slot in range(top):
+                        fitting[slot] |= -1 if used[field, slot] > room else 0
+                best = _largest_below(fitting, top, bound)
+            spare -= best < 0
+            bins[index] = free[spare] if best < 0 else bins[low - (best & low)]
+        own = bins[index]
         if firsts[own] < 0:
-            firsts[own], order[count] = index, own
+            firsts[own], ranks[own], top = index, low - index, max(top, own + 1)
             count += 1
         else:
             following[lasts[own]] = index
         lasts[own], following[index] = index, -1
+        ranks[own] += size << _AGE_BITS
         for field in range(fields):
-            used[field, place] += lengths[index, field]
-            total[place] += lengths[index, field]
+            used[field, own] += lengths[index, field]
         if index < held:
             continue
-        if total[place] < whole:
-            place = 0
-            if numbers[index] - numbers[firsts[order[0]]] <= _PATIENCE * max(index + 1 - done, most):
+        if ranks[own] >> _AGE_BITS < whole:
+            while firsts[bins[oldest]] != oldest:
+                oldest += 1
+            own = bins[oldest]
+            if numbers[index] - numbers[oldest] <= _PATIENCE * max(index + 1 - done, most):
                 if count <= most:
                     continue
-                place = _first_largest(total, count)
-        own = order[place]
+                own = bins[low - (_largest_below(ranks, top, whole << _AGE_BITS) & low)]
         while firsts[own] >= 0:
             gone[done], firsts[own] = firsts[own], following[firsts[own]]
             done += 1
-        _remove(order, place, count, own)
-        _remove(total, place, count, 0)
         for field in range(fields):
-            _remove(used[field], place, count, 0)
-        count -= 1
+            used[field, own] = 0
+        ranks[own], free[spare] = -1, own
+        count, spare = count - 1, spare + 1
         ends[closed], closers[closed] = done, index
         closed += 1
     return closed
