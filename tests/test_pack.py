@@ -132,3 +132,18 @@ def test_workers_share_each_batch():
 def test_bad_arguments_are_refused_at_once(fields, length, text):
     with pytest.raises(ValueError, match=text):
         Dataset.from_tensor_slices(fields).pack(length)
+
+
+@pytest.mark.parametrize("bins", [1, 16])
+def test_large_blocks_are_the_same_when_threads_fill_them(bins):
+    rng = np.random.default_rng(0)
+    rows = [rng.integers(1, 999, length, np.int16) for length in rng.integers(0, 4097, 2500)]
+    packed = Dataset.from_tensor_slices({"x": rows}).pack(4096, bins=bins, padding_values=-2).batch(8)
+    alone, threaded = (list(packed.with_options(infeed.Options(cpu_budget=cores))) for cores in (1, 4))
+    found = []
+    for batch, other in zip(alone, threaded, strict=True):
+        assert all(np.array_equal(batch[key], other[key]) for key in batch)
+        real = batch["x_segment_ids"] > 0
+        assert (batch["x"][~real] == -2).all()
+        found += np.split(batch["x"][real], np.flatnonzero(batch["x_positions"][real] == 0))[1:]
+    assert sorted(row.tobytes() for row in found) == sorted(row.tobytes() for row in rows if len(row))

@@ -40,6 +40,10 @@ class Memory:
         """Call `work(start, stop)` on ranges that cover `rows`; `parallel=None` decides by `nbytes`."""
         work(0, rows)
 
+    def start_copy(self, work: Callable[[int, int], None], rows: int, nbytes: int) -> Callable[[], None]:
+        """As `copy`, but it is complete only after a call of the result. `work` must keep its memory alive."""
+        return functools.partial(work, 0, rows)
+
 
 def _mapped(nbytes: int) -> mmap.mmap:
     """Pages of its own: `malloc` would keep them, in a heap for each thread, when they are freed."""

@@ -150,14 +150,19 @@ class _ThreadedMemory(Memory, WorkerThreads[Callable[[], None]]):
         run.on_close(self._stop)
 
     def copy(self, work: Callable[[int, int], None], rows: int, nbytes: int, parallel: bool | None) -> None:
+        self.start_copy(work, rows, nbytes, parallel)()
+
+    def start_copy(
+        self, work: Callable[[int, int], None], rows: int, nbytes: int, parallel: bool | None = None
+    ) -> Callable[[], None]:
         cores_idle = len(self._run_threads) - self._threads < self._run.cpu_budget
         share = _BYTES_PER_IDLE_COPIER if cores_idle else _BYTES_PER_COPIER
         wanted = nbytes // share if parallel is None else rows * parallel
         count = min(wanted, rows, self._run.cpu_budget)
         if count < 2:
-            return work(0, rows)
+            return super().start_copy(work, rows, nbytes)
         parts = [(Future[None](), span) for span in pairwise(rows * part // count for part in range(count + 1))]
-        unclaimed = iter(parts)
+        unclaimed, pid = iter(parts), os.getpid()
 
         def copy_parts() -> None:
             for future, span in unclaimed:
@@ -172,10 +177,16 @@ class _ThreadedMemory(Memory, WorkerThreads[Callable[[], None]]):
             for _ in range(count - 1):
                 self._jobs.append(copy_parts)
                 self._wake_worker()
-        copy_parts()
-        for future, _span in parts:
-            future.result()
-        return None
+
+        def finish() -> None:
+            if os.getpid() != pid:  # A forked child has none of the helpers.
+                work(0, rows)
+                return
+            copy_parts()
+            for future, _span in parts:
+                future.result()
+
+        return finish
 
     def _most_threads(self) -> int:
         return self._helpers

@@ -171,15 +171,22 @@ class WaitingRows:
         owners = owners.repeat(np.diff(self._edges()))[places]
         return rows_by_owner(owners, wanted, lambda owner, numbers: chunks[owner].rows(numbers))
 
-    def remove(self, places: Indices) -> None:
-        self.numbers, self.buckets = np.delete(self.numbers, places), np.delete(self.buckets, places)
+    def remove(self, places: Indices) -> Indices:
+        """Forget the rows at these places, and return the places that the others had."""
+        waits = np.ones(len(self.numbers), bool)
+        waits[places] = False
+        kept = waits.nonzero()[0]
+        self.numbers, self.buckets = self.numbers[kept], self.buckets[kept]
+        return kept
 
-    def tidy(self) -> None:
+    def tidy(self, *, spare_last: bool = False) -> None:
         """Copy the waiting rows out of the blocks that are mostly gone."""
         edges = self._edges().tolist()
         for (start, chunk), low, high in zip(list(self._chunks.items()), edges, edges[1:], strict=False):
             if low == high:
                 del self._chunks[start]
+            elif spare_last and start == next(reversed(self._chunks)):
+                break
             elif not chunk.compact or 2 * (high - low) <= len(chunk.numbers):
                 live = self.numbers[low:high].copy()
                 self._chunks[start] = _Chunk(chunk.rows(live).detached(), live, chunk.before, compact=True)

@@ -5,6 +5,7 @@ fullest if too many are open. At the end, the rest go out, oldest first. An erro
 it is read. The state is that of the inputs that wait in the open bins.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -85,18 +86,24 @@ class _BestFit:
             yield from self._rows(
                 gone, ends, waiting.positions(gone, ends, closers[:closed], rows.positions, first)
             )
-            waiting.remove(gone)
-            lengths = np.delete(lengths, gone, axis=0)
+            lengths = lengths[waiting.remove(gone)]
         self._lengths = lengths
-        waiting.tidy()
+        # Nearly all the inputs that wait now leave with the next block.
+        waiting.tidy(spare_last=True)
 
     def _rows(self, gone: Indices, ends: Indices, positions: Positions) -> Stream:
         """Yield the packed rows. Row r has the waiting inputs at `gone[ends[r - 1] : ends[r]]`."""
         inputs, starts, row = self._waiting.rows(gone).uniform(), np.append(0, ends), 0
         origins = rekeyed(inputs.origins[starts[:-1]], 0)
+        ready: Iterable[Block] = ()
         while row < len(ends):
-            stop = min(row + self._filler.wanted, len(ends))
+            # A few last rows are not worth a block of their own.
+            wanted = self._filler.wanted
+            stop = row + wanted if len(ends) - row > wanted + wanted // 4 else len(ends)
             pieces = inputs.slice(starts[row], starts[stop]).values
             at = positions.slice(row, stop)
-            yield from self._filler.rows(*pieces, ends[row:stop] - starts[row], origins[row:stop], at)
-            row = stop
+            # These are filled while the ones before are read.
+            following = self._filler.rows(*pieces, ends[row:stop] - starts[row], origins[row:stop], at)
+            yield from ready
+            ready, row = following, stop
+        yield from ready

@@ -1,7 +1,6 @@
 """Making packed rows out of their pieces."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -35,47 +34,76 @@ class Filler:
     def rows(
         self, structure: Structure, pieces: Sequence[Column], ends: Indices, origins: Indices, at: Positions
     ) -> Stream:
-        """Yield the rows that end before the pieces `ends`. One whose values no dtype holds is an error row."""
+        """Yield the rows that end before the pieces `ends`. One whose values no dtype holds is an error row.
+
+        Other threads may fill them from this call on, before the stream is read.
+        """
         limits = fields.limits_of(structure, self._length)
         paddings = fields.per_field(structure, self._padding, "padding_values")
-        columns: list[Column] = []
         try:
-            for own, limit, padding, field in zip(pieces, limits, paddings, structure.fields(), strict=True):
-                columns += self._filled(own.slice(0, int(ends[-1])), ends, limit, padding, field)
+            filled = [
+                self._filled(own.slice(0, int(ends[-1])), ends, limit, padding, field)
+                for own, limit, padding, field in zip(pieces, limits, paddings, structure.fields(), strict=True)
+            ]
         except BadRow as bad:
-            if len(ends) == 1:
-                yield with_errors(self._context, Block(LEAF, [], origins, at), bad.error)
-                return
-            for row, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
-                alone, end = [piece.slice(start, stop) for piece in pieces], np.array([stop - start])
-                yield from self.rows(structure, alone, end, origins[row : row + 1], at.slice(row, row + 1))
-            return
+            return self._one_by_one(structure, pieces, ends, origins, at, bad.error)
+        columns = [column for own, _ in filled for column in own]
         block = Block(fields.packed_structure(structure.keys), columns, origins, at)
         self._sizer.update(len(block), block.nbytes)
         self._made += len(block)
-        yield block
+        return _finished(block, [finish for _, finish in filled])
 
-    def _filled(self, pieces: Column, ends: Indices, width: int, padding: Any, field: str) -> Sequence[Column]:
-        """Return one field's values, segment ids and positions."""
+    def _one_by_one(
+        self,
+        structure: Structure,
+        pieces: Sequence[Column],
+        ends: Indices,
+        origins: Indices,
+        at: Positions,
+        error: Exception,
+    ) -> Stream:
+        if len(ends) == 1:
+            yield with_errors(self._context, Block(LEAF, [], origins, at), error)
+            return
+        for row, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
+            alone, end = [piece.slice(start, stop) for piece in pieces], np.array([stop - start])
+            yield from self.rows(structure, alone, end, origins[row : row + 1], at.slice(row, row + 1))
+
+    def _filled(
+        self, column: Column, ends: Indices, width: int, padding: Any, field: str
+    ) -> tuple[Sequence[Column], Callable[[], None]]:
+        """Return one field's values, segment ids and positions, and the function that completes them."""
         from infeed.ops.pack import kernels
 
-        pieces = fields.by_address(pieces)
+        pieces = fields.by_address(column)
         if isinstance(pieces, Objects):
             rows = []
             for row, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
                 alike = _promoted(pieces.slice(start, stop), field, row)
-                rows.append(self._filled(alike, np.array([stop - start]), width, padding, field))
-            return [join(columns) for columns in zip(*rows, strict=True)]
+                own, finish = self._filled(alike, np.array([stop - start]), width, padding, field)
+                finish()
+                rows.append(own)
+            return [join(columns) for columns in zip(*rows, strict=True)], lambda: None
         memory = self._context.run.memory
         values, ids, positions = (
             memory.empty(len(ends) * width, dtype).reshape(-1, width)
             for dtype in (pieces.dtype, fields.COUNTER_DTYPE, fields.COUNTER_DTYPE)
         )
-        sources, sizes = np.ascontiguousarray(pieces.addresses), np.ascontiguousarray(pieces.shapes[:, 0])
         item = fields.item_bytes(padding, pieces.dtype, field)
-        fill = partial(kernels.fill, sources, sizes, ends, address_of(values), item, ids, positions)
-        memory.copy(fill, len(ends), values.nbytes + ids.nbytes + positions.nbytes, None)
-        return [Dense(values), Dense(ids), Dense(positions)]
+
+        # It refers to the pieces and the values, which so outlive a stream that is closed meanwhile.
+        def fill(start: int, stop: int) -> None:
+            sources, sizes = np.ascontiguousarray(pieces.addresses), np.ascontiguousarray(pieces.shapes[:, 0])
+            kernels.fill(sources, sizes, ends, address_of(values), item, ids, positions, start, stop)
+
+        finish = memory.start_copy(fill, len(ends), values.nbytes + ids.nbytes + positions.nbytes)
+        return [Dense(values), Dense(ids), Dense(positions)], finish
+
+
+def _finished(block: Block, finishers: list[Callable[[], None]]) -> Stream:
+    while finishers:
+        finishers.pop(0)()
+    yield block
 
 
 def _promoted(pieces: Objects, field: str, row: int) -> Ragged:

@@ -10,8 +10,8 @@ from infeed.block.kernels import fill_with
 _PATIENCE = 16
 # The bits of a bin's rank that hold its age. The rest hold its number of items.
 _AGE_BITS = 28
-# How many items of a piece are numbered between the requests for its values.
-_RUN = 128
+# Pieces are written in runs of this many items, and asked for this many bytes before they are copied.
+_RUN, _AHEAD_BYTES = 128, 4096
 
 
 @kernel
@@ -183,19 +183,29 @@ def fill(
     itemsize, width, uniform = len(padding), ids.shape[1], True
     for byte in padding:
         uniform &= byte == padding[0]
+    # The next cache line to ask for, the end of its piece, and the piece after that.
+    line = end = 0
+    asked, wanted = ends[start - 1] if start else 0, _AHEAD_BYTES
     for row in range(start, stop):
         first, values, used = ends[row - 1] if row else 0, target + row * width * itemsize, 0
         for piece in range(first, ends[row]):
             source, size = sources[piece], sizes[piece]
-            # The piece comes from memory while it is numbered. Unsigned indices let the loop be vectorised.
             for low in range(0, size, _RUN):
-                high = min(low + _RUN, size)
-                for line in range(source + low * itemsize, source + high * itemsize, 64):
+                count = min(_RUN, size - low)
+                # Pieces lie anywhere, so the CPU cannot guess the next. A steady trickle hides the wait.
+                wanted += count * itemsize
+                while wanted > 0 and (line < end or asked < len(sizes)):
+                    if line >= end:
+                        line, end = sources[asked] & -64, sources[asked] + sizes[asked] * itemsize
+                        wanted += sources[asked] - line + -end % 64
+                        asked += 1
                     prefetch(line)
-                for index in range(np.uint64(low), np.uint64(high)):
+                    line, wanted = line + 64, wanted - 64
+                # Unsigned indices let the loop be vectorised.
+                for index in range(np.uint64(low), np.uint64(low + count)):
                     column = np.uint64(used) + index
                     ids[row, column], positions[row, column] = piece - first + 1, index
-            memcpy(values + used * itemsize, source, size * itemsize)
+                memcpy(values + (used + low) * itemsize, source + low * itemsize, count * itemsize)
             used += size
         fill_with(values + used * itemsize, (width - used) * itemsize, padding, uniform)
         for index in range(np.uint64(used), np.uint64(width)):
