@@ -106,9 +106,13 @@ class _Pool:
                 self._idle_bytes += len(buffer)
             while len(self._idle) > always_kept:
                 oldest, since = next(iter(self._idle.items()))
-                if self._idle_bytes <= most_bytes and self._requests - since < _IDLE_REQUESTS:
+                if self._requests - since >= _IDLE_REQUESTS:
+                    self._remove(oldest)
+                elif self._idle_bytes > most_bytes:
+                    # Huge pages are several times cheaper to get again.
+                    self._remove(next((each for each in self._idle if len(each) >= _HUGE_PAGE), oldest))
+                else:
                     break
-                self._remove(oldest)
 
 
 # glibc hands freed memory back to the system, to be faulted in again, until it has seen a large block freed.
