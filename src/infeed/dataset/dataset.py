@@ -1,10 +1,10 @@
-"""`Dataset`: the argument checks and the docstring of each source and operator."""
+"""`Dataset`: its sources, and the operators that order, select and combine rows. It inherits the others."""
 
 import builtins
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial, reduce
-from itertools import islice, pairwise
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,26 +13,15 @@ from infeed.block.copying import copy_of
 from infeed.block.spec import Spec, common_spec
 from infeed.block.structure import flatten
 from infeed.dataset import checks, dataloader, indexing
-from infeed.dataset.image_checks import check_decoder, checked_key, checked_options
+from infeed.dataset.base import validated, with_signature
+from infeed.dataset.batching import Batching
+from infeed.dataset.decoding import Decoding
+from infeed.dataset.row_functions import RowFunctions
 from infeed.execution.execution import element_spec
 from infeed.execution.iterator import DatasetIterator
 from infeed.execution.pipeline import EpochCounter, Pipeline
-from infeed.formats.example.features import Feature
-from infeed.formats.example.parser import ParseExample
-from infeed.formats.example.sequence_parser import ParseSequenceExample
-from infeed.formats.images.augment import Augmentation
-from infeed.formats.images.geometry import Crop, Size
-from infeed.formats.images.node import DecodeImage, TransformImage
-from infeed.formats.images.options import ImageOptions
 from infeed.io.paths import PathLike, find_files
 from infeed.io.urls import is_url
-from infeed.ops.batch.batch import Batch, PaddedBatch
-from infeed.ops.batch.collate import ByFunction, Pad, Stack
-from infeed.ops.batch.ragged import KeepRagged, RaggedBatch
-from infeed.ops.batch.rebatch import Rebatch, SplitBatches
-from infeed.ops.batch.unbatch import Unbatch
-from infeed.ops.bucket.by_size import BatchBySize
-from infeed.ops.bucket.node import Bucket
 from infeed.ops.cache.node import Cache
 from infeed.ops.combine.choose import Choose, choice_weights
 from infeed.ops.combine.concatenate import Concatenate
@@ -41,21 +30,10 @@ from infeed.ops.combine.sample import Sample, checked_weights
 from infeed.ops.combine.sample_by_size import SampleBySize
 from infeed.ops.combine.zip import Zip
 from infeed.ops.interleave.node import DEFAULT_CYCLE_LENGTH, FlatMap, Interleave
-from infeed.ops.map.map import BatchedMap, Map, SignatureCheck
-from infeed.ops.map.random_map import RandomMap
-from infeed.ops.map.stateful_map import StatefulMap
-from infeed.ops.pack.best_fit import BestFitPack
-from infeed.ops.pack.inputs import PackInputs
-from infeed.ops.pack.node import Pack
 from infeed.ops.prefetch import Prefetch
-from infeed.ops.resample import RejectionResample, checked_shares
-from infeed.ops.scan import Scan
 from infeed.ops.select.assert_cardinality import AssertCardinality
 from infeed.ops.select.by_index import Draw, Slice
 from infeed.ops.select.counting import Enumerate, Shard, Skip, Take, unseeded_order
-from infeed.ops.select.filter import Filter, TakeWhile
-from infeed.ops.select.ignore_errors import IgnoreErrors
-from infeed.ops.select.unique import Unique
 from infeed.ops.shuffle.node import Shuffle
 from infeed.ops.sources import tensor_slices
 from infeed.ops.sources.endless import Counter, Random
@@ -69,7 +47,7 @@ from infeed.ops.split import split
 from infeed.ops.window.by_key import GroupByWindow
 from infeed.ops.window.flat_map import flat_mapped_windows
 from infeed.ops.window.interleaved import WindowDatasets
-from infeed.ops.window.sliding import SlidingBatch, Window
+from infeed.ops.window.sliding import Window
 from infeed.options import AUTOTUNE, Options
 from infeed.plan.node import INFINITE_CARDINALITY, UNKNOWN_CARDINALITY, Node
 from infeed.plan.specs import static_spec
@@ -83,7 +61,7 @@ from infeed.runtime.generators import NAMES
 _NO_OPTIONS = Options().freeze()
 
 
-class Dataset:
+class Dataset(RowFunctions["Dataset"], Batching["Dataset"], Decoding["Dataset"]):
     """An immutable description of a sequence of elements. Each `iter` runs its next epoch.
 
     Elements are tuples, named tuples and dicts around NumPy values, `bytes`, `str` and other objects.
@@ -91,10 +69,6 @@ class Dataset:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
-
-    @property
-    def plan(self) -> Node:
-        return self.pipeline.plan
 
     def _then(self, node: Callable[..., Node], *, random: bool = False, **fields: Any) -> "Dataset":
         return derived(node(inputs=(self.plan,), **fields), [self], random=random)
@@ -419,107 +393,6 @@ class Dataset:
         plans = tuple(each.plan for each in inputs)
         return derived(Choose(inputs=plans, stop_on_empty=bool(stop_on_empty_dataset), name=name), inputs)
 
-    def map(
-        self,
-        map_func: Callable[..., Any],
-        num_parallel_calls: int | None = None,
-        deterministic: bool | None = None,
-        name: str | None = None,
-        *,
-        batched: bool = False,
-        stateful: bool = False,
-        executor: str | None = None,
-        output_signature: Spec | None = None,
-        synchronous: bool | None = None,
-        use_unbounded_threadpool: bool = False,
-    ) -> "Dataset":
-        """Apply a function to each row. A tuple is unpacked into its arguments.
-
-        The function is taken to be pure: it may run early, out of order, again, or not at all for an unwanted
-        row. It gets lists, tensors and mappings as they were made. Its draws from `random`, `np.random` and
-        torch are seeded for each row.
-
-        `stateful=True` calls it on every row, in order. With `batched=True` it takes and returns columns
-        (arrays, or lists for text and for rows whose size may vary), and must treat each row on its own.
-        `executor` is "threads", "processes" or "ray". With None, a number of parallel calls means threads, and
-        `AUTOTUNE` makes one call at a time in each process, in as many processes as help.
-
-        As in tf.data, `synchronous=True` refuses parallel calls, and `use_unbounded_threadpool=True` runs
-        them on threads.
-
-        >>> [int(x) for x in Dataset.range(3).map(lambda x: x * x)]
-        [0, 1, 4]
-        """
-        fields = {
-            "function": checks.function("map_func", map_func),
-            "signature": checks.signature(output_signature),
-        }
-        if synchronous and (num_parallel_calls is not None or executor):
-            raise ValueError("synchronous=True cannot go with num_parallel_calls or an executor")
-        if use_unbounded_threadpool and num_parallel_calls is not None:
-            executor = executor or "threads"
-        how = checks.execution(num_parallel_calls, deterministic, executor)
-        if stateful:
-            if how["parallelism"] not in (None, 1, AUTOTUNE) or executor or batched:
-                raise ValueError("a stateful map sees one row at a time, so it cannot be parallel or batched")
-            return self._then(StatefulMap, **fields, name=name)
-        if not batched:
-            return self._then(Map, **fields, **how, name=name)
-        structure, leaves = flatten(static_spec(self.plan) or ())
-        ragged = {path: None in leaf.shape for path, leaf in zip(structure.paths(), leaves, strict=True)}
-        return self._then(BatchedMap, **fields, **how, ragged=ragged, name=name)
-
-    def random_map(
-        self,
-        map_func: Callable[..., Any],
-        seed: int | None = None,
-        num_parallel_calls: int | None = None,
-        deterministic: bool | None = None,
-        name: str | None = None,
-        *,
-        executor: str | None = None,
-        output_signature: Spec | None = None,
-    ) -> "Dataset":
-        """As `map`, with a `numpy.random.Generator` for this row and epoch as the last argument.
-
-        The values are the same under any executor, sharding or resume. Use the generator only in the call.
-
-        >>> noisy = Dataset.range(3).random_map(lambda x, rng: x + rng.random(), seed=0)
-        >>> list(noisy.iterator(epoch=0)) == list(noisy.iterator(epoch=0))
-        True
-        """
-        return self._then(
-            RandomMap,
-            function=checks.function("map_func", map_func),
-            signature=checks.signature(output_signature),
-            seed=checks.seed(seed),
-            **checks.execution(num_parallel_calls, deterministic, executor),
-            name=name,
-            random=True,
-        )
-
-    def scan(
-        self,
-        initial_state: Any,
-        scan_func: Callable[[Any, Any], tuple[Any, Any]],
-        name: str | None = None,
-        *,
-        output_signature: Spec | None = None,
-    ) -> "Dataset":
-        """Map with a memory: `scan_func(state, row)` returns the next state and the row to give.
-
-        Each pass begins with a copy of `initial_state`. A checkpoint holds the state if it is made of numbers,
-        text and NumPy arrays, in tuples, lists, sets and dicts. With any other state, a restore replays the
-        pass.
-
-        >>> [int(x) for x in Dataset.range(5).scan(0, lambda total, x: (total + x, total + x))]
-        [0, 1, 3, 6, 10]
-        """
-        function, signature = checks.function("scan_func", scan_func), checks.signature(output_signature)
-        return self._then(
-            Scan, initial=copy_of(initial_state), function=function, signature=signature, name=name
-        )
-
     def reduce(
         self, initial_state: Any, reduce_func: Callable[[Any, Any], Any], name: str | None = None
     ) -> Any:
@@ -542,66 +415,6 @@ class Dataset:
         if len(found) != 1:
             raise ValueError(f"the dataset has {'more than one element' if found else 'no element'}")
         return found[0]
-
-    def filter(
-        self, predicate: Callable[..., Any], name: str | None = None, *, output_signature: Spec | None = None
-    ) -> "Dataset":
-        """Keep the rows for which `predicate` is true.
-
-        >>> [int(x) for x in Dataset.range(5).filter(lambda x: x % 2)]
-        [1, 3]
-        """
-        kept = self._then(Filter, function=checks.function("predicate", predicate), name=name)
-        return _checked(kept, output_signature)
-
-    def take_while(
-        self, predicate: Callable[..., Any], name: str | None = None, *, output_signature: Spec | None = None
-    ) -> "Dataset":
-        """End before the first row for which `predicate` is false.
-
-        >>> [int(x) for x in Dataset.range(9).take_while(lambda x: x < 2)]
-        [0, 1]
-        """
-        kept = self._then(TakeWhile, function=checks.function("predicate", predicate), name=name)
-        return _checked(kept, output_signature)
-
-    def unique(self, name: str | None = None) -> "Dataset":
-        """Keep the first row with each value. Each row must be one integer or one text.
-
-        The values are held in memory, and a restore reads the pass again to find them.
-
-        >>> list(Dataset.from_tensor_slices(["b", "a", "b"]).unique())
-        ['b', 'a']
-        """
-        return validated(self._then(Unique, name=name))
-
-    def rejection_resample(
-        self,
-        class_func: Callable[..., Any],
-        target_dist: Iterable[float],
-        initial_dist: Iterable[float] | None = None,
-        seed: int | None = None,
-        name: str | None = None,
-    ) -> "Dataset":
-        """Drop rows at random so that the classes have the shares in `target_dist`. Gives `(class, row)` pairs.
-
-        `class_func` returns a row's class, from 0. `initial_dist` has the classes' shares in this dataset,
-        which are otherwise estimated from the rows so far. No row is repeated.
-
-        >>> odd = Dataset.range(6).rejection_resample(lambda x: x % 2, [0, 1], [0.5, 0.5])
-        >>> [int(x) for _, x in odd]
-        [1, 3, 5]
-        """
-        target, initial = checked_shares(target_dist, initial_dist)
-        return self._then(
-            RejectionResample,
-            function=checks.function("class_func", class_func),
-            target=target,
-            initial=initial,
-            seed=checks.seed(seed),
-            name=name,
-            random=True,
-        )
 
     def window(
         self,
@@ -700,7 +513,7 @@ class Dataset:
             **checks.execution(num_parallel_calls, deterministic, executor),
             name=name,
         )
-        return _checked(merged, output_signature)
+        return with_signature(merged, output_signature)
 
     def flat_map(
         self,
@@ -722,20 +535,7 @@ class Dataset:
             fetcher=WindowDatasets,
             name=name,
         )
-        return _checked(derived(plan, [self]), output_signature)
-
-    def ignore_errors(
-        self, log_warning: bool = True, name: str | None = None, *, max_errors: int | None = None
-    ) -> "Dataset":
-        """Skip the rows that failed, and no others. The one after `max_errors` in an epoch is raised.
-
-        Each is logged to the "infeed" logger and counted in `stats()`. A damaged file counts as one.
-
-        >>> [int(x) for x in Dataset.from_tensor_slices(["1", "?", "3"]).map(int).ignore_errors(False)]
-        [1, 3]
-        """
-        most = None if max_errors is None else checks.integer("max_errors", max_errors, 0)
-        return self._then(IgnoreErrors, log_warning=bool(log_warning), max_errors=most, name=name)
+        return with_signature(derived(plan, [self]), output_signature)
 
     def shuffle(
         self,
@@ -893,273 +693,6 @@ class Dataset:
         size = AUTOTUNE if buffer_size is None else checks.integer("buffer_size", buffer_size, AUTOTUNE)
         return self._then(Prefetch, buffer_size=size, name=name) if size else Dataset(self.pipeline)
 
-    def batch(
-        self,
-        batch_size: int,
-        drop_remainder: bool = False,
-        num_parallel_calls: int | None = None,
-        deterministic: bool | None = None,
-        name: str | None = None,
-        *,
-        shift: int | None = None,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
-        output_signature: Spec | None = None,
-    ) -> "Dataset":
-        """Stack `batch_size` rows by field. Numbers and tensors become arrays, and text object arrays.
-
-        A list of numbers is one field, and a list of tensors has a field for each. `collate_fn` gets a list of
-        the rows as they were made instead; when distributed, one replica's rows. Its result is not converted.
-        Large batches are copied on several threads and in order, whatever `num_parallel_calls` and
-        `deterministic` say.
-
-        With `shift`, a batch begins every `shift` rows, so that the batches are sliding windows.
-
-        >>> [batch.tolist() for batch in Dataset.range(3).batch(2)]
-        [[0, 1], [2]]
-        >>> [batch.tolist() for batch in Dataset.range(4).batch(3, drop_remainder=True, shift=1)]
-        [[0, 1, 2], [1, 2, 3]]
-        """
-        checks.execution(num_parallel_calls, deterministic, None)
-        if collate_fn is None and output_signature is not None:
-            raise ValueError("output_signature describes the result of collate_fn, and there is none")
-        collate = Stack()
-        if collate_fn is not None:
-            collate = ByFunction(checks.function("collate_fn", collate_fn), checks.signature(output_signature))
-        size = checks.integer("batch_size", batch_size, 1)
-        step = size if shift is None else checks.integer("shift", shift, 1)
-        node = Batch if step == size else partial(SlidingBatch, shift=step)
-        return self._then(node, size=size, drop_remainder=bool(drop_remainder), collate=collate, name=name)
-
-    def ragged_batch(
-        self,
-        batch_size: int,
-        drop_remainder: bool = False,
-        row_splits_dtype: Any = np.int64,
-        name: str | None = None,
-    ) -> "Dataset":
-        """As `batch`, but a field whose `element_spec` has an unknown size becomes an object array of its rows.
-
-        There are no row splits, so `row_splits_dtype` has no effect.
-
-        >>> rows = Dataset.from_tensor_slices([[1], [2, 3]])
-        >>> [[row.tolist() for row in batch] for batch in rows.ragged_batch(2)]
-        [[[1], [2, 3]]]
-        """
-        size, keep = checks.integer("batch_size", batch_size, 1), KeepRagged(static_spec(self.plan))
-        return self._then(RaggedBatch, size=size, drop_remainder=bool(drop_remainder), collate=keep, name=name)
-
-    def padded_batch(
-        self,
-        batch_size: int,
-        padded_shapes: Any = None,
-        padding_values: Any = None,
-        drop_remainder: bool = False,
-        name: str | None = None,
-        *,
-        parallel_copy: bool | None = None,
-        pad_to_multiple_of: int | None = None,
-        padding_side: str = "right",
-    ) -> "Dataset":
-        """Pad each field's rows to one shape, and stack them.
-
-        In `padded_shapes`, None or -1 is the largest size in the batch, rounded up to `pad_to_multiple_of`.
-        A dict may name only some fields. A padding value is any scalar that its field holds exactly; the
-        default is zero or empty text. Nothing is truncated: a row that is too long is an error.
-        `parallel_copy` says whether to copy on several threads; None decides by size.
-
-        >>> [batch.tolist() for batch in Dataset.from_tensor_slices([[1], [2, 3]]).padded_batch(2)]
-        [[[1, 0], [2, 3]]]
-        """
-        size = checks.integer("batch_size", batch_size, 1)
-        pad = self._padding(padded_shapes, padding_values, pad_to_multiple_of, padding_side, parallel_copy)
-        return self._then(PaddedBatch, size=size, drop_remainder=bool(drop_remainder), collate=pad, name=name)
-
-    def _padding(
-        self, shapes: Any, values: Any, multiple: int | None, side: str, parallel: bool | None = None
-    ) -> Pad:
-        if side not in ("left", "right"):
-            raise ValueError(f"padding_side must be 'left' or 'right', not {side!r}")
-        multiple = 1 if multiple is None else checks.integer("pad_to_multiple_of", multiple, 1)
-        return Pad(shapes, values, multiple, side == "left", static_spec(self.plan), parallel=parallel)
-
-    def unbatch(self, name: str | None = None) -> "Dataset":
-        """The rows of each batch, one by one.
-
-        >>> [int(x) for x in Dataset.range(3).batch(2).unbatch()]
-        [0, 1, 2]
-        """
-        return validated(self._then(Unbatch, name=name))
-
-    def rebatch(
-        self,
-        batch_size: int | Iterable[int] | None = None,
-        drop_remainder: bool = False,
-        name: str | None = None,
-        *,
-        num_replicas: int | None = None,
-        use_fallback: bool = True,
-    ) -> "Dataset":
-        """Cut the rows of the batches anew, by a size or a cycle of sizes. The pieces are views where possible.
-
-        With `num_replicas` instead, each batch becomes that many pieces of ceil(rows / num_replicas) rows,
-        the last ones short or empty. `use_fallback=False` then refuses a dataset with no known batch size.
-
-        >>> [batch.tolist() for batch in Dataset.range(6).batch(4).rebatch([1, 2])]
-        [[0], [1, 2], [3], [4, 5]]
-        """
-        if (batch_size is None) == (num_replicas is None):
-            raise TypeError("rebatch needs either batch_size or num_replicas")
-        if batch_size is None:
-            replicas = checks.integer("num_replicas", num_replicas, 1, checks.MOST_PARTS)
-            if drop_remainder:
-                raise ValueError("drop_remainder goes with batch_size, not with num_replicas")
-            if not use_fallback and self.plan.batch_size is None:
-                raise ValueError(f"{self.plan.label} has no known batch size, and use_fallback is False")
-            return validated(self._then(SplitBatches, replicas=replicas, name=name))
-        given = batch_size if isinstance(batch_size, Iterable) else [batch_size]
-        sizes = tuple(checks.integer("batch_size", size, 0) for size in given)
-        if not any(sizes):
-            raise ValueError(f"batch_size needs a size above 0, but it is {batch_size!r}")
-        return validated(self._then(Rebatch, sizes=sizes, drop_remainder=bool(drop_remainder), name=name))
-
-    def bucket_by_sequence_length(
-        self,
-        element_length_func: Callable[..., Any],
-        bucket_boundaries: Iterable[int],
-        bucket_batch_sizes: Iterable[int],
-        padded_shapes: Any = None,
-        padding_values: Any = None,
-        pad_to_bucket_boundary: bool = False,
-        no_padding: bool = False,
-        drop_remainder: bool = False,
-        name: str | None = None,
-        *,
-        pad_to_multiple_of: int | None = None,
-        padding_side: str = "right",
-    ) -> "Dataset":
-        """Make padded batches of rows that are about equally long.
-
-        Bucket i takes the lengths from `bucket_boundaries[i - 1]` up to, but not including,
-        `bucket_boundaries[i]`, and gives a batch whenever it has `bucket_batch_sizes[i]` rows. At the end,
-        the buckets give what is left, in order. Padding is as in `padded_batch`. `pad_to_bucket_boundary`
-        pads every unknown size to the bucket's boundary less one; a row beyond the last boundary is then
-        an error. `no_padding` stacks the rows as `batch` does.
-
-        >>> rows = Dataset.from_tensor_slices([[1], [2, 3, 4], [5, 6], [7, 8, 9]])
-        >>> [batch.tolist() for batch in rows.bucket_by_sequence_length(len, [3], [2, 2])]
-        [[[1, 0], [5, 6]], [[2, 3, 4], [7, 8, 9]]]
-        """
-        least = 1 if pad_to_bucket_boundary else None
-        boundaries = tuple(checks.integer("a bucket boundary", each, least) for each in bucket_boundaries)
-        sizes = tuple(checks.integer("a bucket's batch size", each, 1) for each in bucket_batch_sizes)
-        if len(sizes) != len(boundaries) + 1:
-            raise ValueError(
-                f"{len(boundaries)} bucket_boundaries need {len(boundaries) + 1} bucket_batch_sizes, "
-                f"not {len(sizes)}"
-            )
-        if any(low > high for low, high in pairwise(boundaries)):
-            raise ValueError(f"bucket_boundaries must ascend, but they are {list(boundaries)}")
-        to_boundary = bool(pad_to_bucket_boundary and not no_padding)
-        if to_boundary and not boundaries:
-            raise ValueError("pad_to_bucket_boundary needs at least one boundary")
-        collate = Stack()
-        if not no_padding:
-            collate = self._padding(padded_shapes, padding_values, pad_to_multiple_of, padding_side)
-        return self._then(
-            Bucket,
-            function=checks.function("element_length_func", element_length_func),
-            boundaries=boundaries,
-            sizes=sizes,
-            collate=collate,
-            to_boundary=to_boundary,
-            drop_remainder=bool(drop_remainder),
-            name=name,
-        )
-
-    def batch_by_size(
-        self,
-        max_size: int,
-        length_fn: Callable[..., Any],
-        *,
-        buffer_size: int | None = None,
-        seed: int | None = None,
-        batch_size_multiple: int = 1,
-        padding_values: Any = None,
-        pad_to_multiple_of: int | None = None,
-        padding_side: str = "right",
-        name: str | None = None,
-    ) -> "Dataset":
-        """Make padded batches in which the number of rows times the longest length is at most `max_size`.
-
-        Each `buffer_size` rows are sorted by `length_fn` and cut into batches, which come in a random order.
-        By default a buffer holds about 64 batches, and batches are split if they still need 6% of padding.
-        A batch's number of rows is rounded down to `batch_size_multiple`, unless it has fewer. Padding is as in
-        `padded_batch`. A row that is longer than `max_size` is an error.
-
-        >>> rows = Dataset.from_tensor_slices([[1], [2, 3, 4], [5, 6], [7]])
-        >>> sorted(batch.tolist() for batch in rows.batch_by_size(6, len))
-        [[[1], [7]], [[2, 3, 4], [5, 6, 0]]]
-        """
-        return self._then(
-            BatchBySize,
-            function=checks.function("length_fn", length_fn),
-            max_size=checks.integer("max_size", max_size, 1, 2**63 - 1),
-            buffer_size=None if buffer_size is None else checks.integer("buffer_size", buffer_size, 1),
-            size_multiple=checks.integer("batch_size_multiple", batch_size_multiple, 1),
-            seed=checks.seed(seed),
-            collate=self._padding(None, padding_values, pad_to_multiple_of, padding_side),
-            name=name,
-            random=True,
-        )
-
-    def pack(
-        self,
-        length: int | Mapping[Any, int],
-        *,
-        bins: int = 1,
-        padding_values: Any = 0,
-        truncate: bool = False,
-        eos: Any = None,
-        split: bool = False,
-        drop_remainder: bool = False,
-        name: str | None = None,
-    ) -> "Dataset":
-        """Join dicts of 1-D arrays into rows of `length`, which may be a dict by field.
-
-        Each input goes into the fullest of `bins` open rows that has room; one bin keeps the inputs' order.
-        Each field gains `<field>_segment_ids` (from 1; 0 is padding) and `<field>_positions` (from 0 in each
-        segment). `padding_values` may be a dict that names some fields. `eos` is appended to each input; with
-        several fields, it is a dict that has a value, or None, for each.
-
-        An input above `length` is an error, unless `truncate` shortens it or `split` cuts it into pieces. With
-        one bin, `split` also cuts whichever input does not fit, so that rows are full. `drop_remainder` drops
-        the rows that are still open at the end.
-
-        >>> rows = Dataset.from_tensor_slices({"x": [[5, 6], [7], [8, 9]]}).pack(4)
-        >>> [(row["x"].tolist(), row["x_segment_ids"].tolist()) for row in rows]
-        [([5, 6, 7, 0], [1, 1, 2, 0]), ([8, 9, 0, 0], [1, 1, 0, 0])]
-        """
-        lengths = (
-            {key: checks.pack_length(each) for key, each in length.items()}
-            if isinstance(length, Mapping)
-            else checks.pack_length(length)
-        )
-        bins, eos = checks.integer("bins", bins, 1, checks.MOST_PARTS), checks.numbers_by_field("eos", eos)
-        if truncate and split:
-            raise ValueError("pass truncate=True or split=True, not both")
-        inputs, early = self, bool(split) and bins > 1
-        if bins > 1 or truncate or eos is not None:
-            inputs = self._then(PackInputs, length=lengths, eos=eos, truncate=bool(truncate), split=early)
-        packed = inputs._then(
-            Pack if bins == 1 else partial(BestFitPack, bins=bins),
-            length=lengths,
-            split=bool(split) and not early,
-            drop_remainder=bool(drop_remainder),
-            padding=checks.numbers_by_field("padding_values", padding_values) or None,
-            name=name,
-        )
-        return validated(packed)
-
     def cache(
         self, filename: PathLike = "", name: str | None = None, *, version: str | None = None
     ) -> "Dataset":
@@ -1191,140 +724,6 @@ class Dataset:
         prefix = os.path.abspath(os.path.join(path, "cache") if path.endswith(os.sep) else path)
         return self._then(Cache, location=(prefix, fingerprints(self.plan, version)), filename=path, name=name)
 
-    def parse_example(
-        self,
-        features: Mapping[str, Feature],
-        num_parallel_calls: int | None = AUTOTUNE,
-        name: str | None = None,
-    ) -> "Dataset":
-        """Parse serialised Examples into dicts, on as many threads as there are cores.
-
-        >>> records = Dataset.from_tensors(encode_example({"tokens": [1, 2]}))
-        >>> list(records.parse_example({"tokens": VarLenFeature("int64")}))
-        [{'tokens': array([1, 2])}]
-        """
-        if not (checked := checks.features("features", features)):
-            raise ValueError("parse_example needs at least one feature")
-        return self._then(
-            ParseExample, features=checked, **checks.execution(num_parallel_calls, True, None), name=name
-        )
-
-    def parse_sequence_example(
-        self,
-        context_features: Mapping[str, Feature] | None = None,
-        sequence_features: Mapping[str, Feature] | None = None,
-        num_parallel_calls: int | None = AUTOTUNE,
-        name: str | None = None,
-    ) -> "Dataset":
-        """Parse serialised SequenceExamples into pairs of dicts: `(context, sequences)`.
-
-        A sequence feature describes one step. `FixedLenFeature` and `FixedLenSequenceFeature` give an array
-        with the steps on axis 0; `VarLenFeature` gives an object array with a 1-D array for each step. A
-        missing list has no steps, except that `FixedLenSequenceFeature` asks for `allow_missing=True`.
-
-        >>> record = bytes.fromhex("12170a150a017812100a061a040a0201020a061a040a020304")
-        >>> steps = {"x": FixedLenFeature((2,), "int64")}
-        >>> [lists["x"].tolist() for _, lists in Dataset.from_tensors(record).parse_sequence_example({}, steps)]
-        [[[1, 2], [3, 4]]]
-        """
-        context = checks.features("context_features", {} if context_features is None else context_features)
-        lists = checks.features("sequence_features", {} if sequence_features is None else sequence_features)
-        if not context and not lists:
-            raise ValueError("parse_sequence_example needs at least one feature")
-        execution = checks.execution(num_parallel_calls, True, None)
-        return self._then(ParseSequenceExample, features=context, lists=lists, **execution, name=name)
-
-    def decode_image(
-        self,
-        key: Any = None,
-        *,
-        size: int | Size | None = None,
-        short_side: int | None = None,
-        crop: Crop | None = None,
-        flip: bool = False,
-        augment: Sequence[Augmentation] = (),
-        normalize: tuple[Any, Any] | None = None,
-        dtype: Any = None,
-        channels_first: bool = False,
-        interpolation: str | Mapping[Any, str] = "bilinear",
-        mode: str | Mapping[Any, str] = "RGB",
-        seed: int | None = None,
-        decoder: str = "cpu",
-        num_parallel_calls: int | None = AUTOTUNE,
-        executor: str | None = None,
-        name: str | None = None,
-    ) -> "Dataset":
-        """Decode an image file's bytes to upright pixels, and transform them, on a thread for each core.
-
-        `key` names the field: a dict's key, a tuple's index, or a tuple of them for a nested field. None means
-        the element itself. Several fields, such as `("image", "mask")`, get one crop and flip.
-
-        The `crop` is resized to `size`, which is one side or (height, width). `short_side` resizes and keeps
-        the aspect ratio. `flip` mirrors half of the images, and `augment` lists classes of `infeed.image`.
-        `normalize=(mean, std)` gives `(pixel / 255 - mean) / std` as `dtype`: float32, float16 or bfloat16.
-        The result is (height, width, channels), unless `channels_first`.
-
-        `interpolation` is "nearest", "bilinear", "bicubic" or "lanczos". `mode` is "RGB", "L" or "unchanged".
-        Both may be dicts by field. A field that a dict gives "nearest" holds labels, which keep their values.
-        With `decoder="nvjpeg"`, images stay encoded until `infeed.image.on_device` gets their batch.
-
-        >>> import io, PIL.Image
-        >>> PIL.Image.new("RGB", (64, 48), "red").save(file := io.BytesIO(), "PNG")
-        >>> rows = Dataset.from_tensors({"image": file.getvalue(), "label": 3})
-        >>> [row["image"].shape for row in rows.decode_image("image", size=32, crop=RandomResizedCrop())]
-        [(32, 32, 3)]
-        """
-        options = checked_options(
-            size, short_side, crop, flip, interpolation, mode, augment, normalize, dtype, channels_first
-        )
-        check_decoder(decoder, options)
-        how = checks.execution(num_parallel_calls, True, executor)
-        return self._then_images(DecodeImage, key, options, seed, decoder=decoder, **how, name=name)
-
-    def transform_image(
-        self,
-        key: Any = None,
-        *,
-        size: int | Size | None = None,
-        short_side: int | None = None,
-        crop: Crop | None = None,
-        flip: bool = False,
-        augment: Sequence[Augmentation] = (),
-        normalize: tuple[Any, Any] | None = None,
-        dtype: Any = None,
-        channels_first: bool = False,
-        interpolation: str | Mapping[Any, str] = "bilinear",
-        mode: str | Mapping[Any, str] | None = None,
-        seed: int | None = None,
-        num_parallel_calls: int | None = AUTOTUNE,
-        executor: str | None = None,
-        name: str | None = None,
-    ) -> "Dataset":
-        """Crop, resize, flip, augment and normalise decoded images, as `decode_image` does with files.
-
-        An image is a PIL image, or an array or CPU tensor: (height, width), (height, width, channels), or
-        torchvision's (channels, height, width). Without a `mode`, arrays keep their channels, and PIL images
-        become RGB.
-
-        >>> rows = Dataset.from_tensor_slices(np.zeros((4, 32, 32, 3), np.uint8))
-        >>> rows = rows.transform_image(size=32, crop=RandomCrop(4), normalize=(0.5, 0.2), channels_first=True)
-        >>> rows.element_spec
-        TensorSpec(shape=(3, 32, 32), dtype=float32)
-        """
-        options = checked_options(
-            size, short_side, crop, flip, interpolation, mode, augment, normalize, dtype, channels_first
-        )
-        how = checks.execution(num_parallel_calls, True, executor)
-        return self._then_images(TransformImage, key, options, seed, **how, name=name)
-
-    def _then_images(
-        self, node: type[Node], key: Any, options: ImageOptions, seed: Any, **more: Any
-    ) -> "Dataset":
-        is_random, checked_seed = options.draws > 0, checks.seed(seed)
-        path, own_seed = checked_key(key, options), checked_seed if is_random else None
-        # Where the fields are known, this refuses a wrong key.
-        return validated(self._then(node, path=path, options=options, seed=own_seed, random=is_random, **more))
-
 
 class _Window(Dataset):
     """The rows of one window. Windows are many, so each makes its plan only when it is used."""
@@ -1355,12 +754,6 @@ def _alike(method: str, datasets: Iterable[Dataset]) -> list[Dataset]:
     return inputs
 
 
-def validated(dataset: Dataset) -> Dataset:
-    """Raise now what the static shapes already reveal."""
-    static_spec(dataset.plan)
-    return dataset
-
-
 def derived(plan: Node, inputs: Sequence[Dataset] = (), *, random: bool = False) -> Dataset:
     """Return a dataset for `plan`, which inherits from its inputs. `random` rows depend on the epoch."""
     if plan.name is not None and not isinstance(plan.name, str):
@@ -1378,12 +771,4 @@ def derived(plan: Node, inputs: Sequence[Dataset] = (), *, random: bool = False)
     workers = IdleWorkers() if parallel and not parents[0].is_parallel else parents[0].idle_workers
     return Dataset(
         Pipeline(plan, options, counters or parents[0].counters, workers, parallel or parents[0].is_parallel)
-    )
-
-
-def _checked(dataset: Dataset, output_signature: Spec | None) -> Dataset:
-    if output_signature is None:
-        return dataset
-    return dataset._then(
-        SignatureCheck, function=None, signature=checks.signature(output_signature), name=dataset.plan.name
     )
