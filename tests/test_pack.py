@@ -147,3 +147,23 @@ def test_large_blocks_are_the_same_when_threads_fill_them(bins):
         assert (batch["x"][~real] == -2).all()
         found += np.split(batch["x"][real], np.flatnonzero(batch["x_positions"][real] == 0))[1:]
     assert sorted(row.tobytes() for row in found) == sorted(row.tobytes() for row in rows if len(row))
+
+
+def test_rows_that_are_filled_ahead_keep_their_place_among_errors():
+    lengths = np.random.default_rng(0).integers(1, 4097, 2000)
+    lengths[[900, 1700]] = 5000
+    rows = Dataset.from_tensor_slices({"x": [np.full(length, row) for row, length in enumerate(lengths)]})
+
+    def first_values(inputs):
+        iterator, found = iter(inputs.pack(4096, bins=8)), []
+        while True:
+            try:
+                found.append(int(next(iterator)["x"][0]))
+            except ValueError:
+                found.append(None)
+            except StopIteration:
+                return found
+
+    # Rows are not held back for an input that cannot be read by index.
+    assert (found := first_values(rows)) == first_values(rows.filter(lambda _: True))
+    assert found.count(None) == 2

@@ -23,6 +23,9 @@ from infeed.ops.pack.node import Pack
 from infeed.plan.context import Context
 from infeed.plan.stream import Stream
 
+# The rows made of an input block of this size take long enough to fill for the next to be read meanwhile.
+_LARGE_BYTES = 1 << 20
+
 
 class BestFitPack(Pack):
     """Packs over `bins` open rows. Its input is a `PackInputs`, so none is empty and none needs splitting."""
@@ -48,17 +51,30 @@ class _BestFit:
         # The waiting inputs' fields in sorted order, and a line with their lengths for each input.
         self._structure = LEAF
         self._lengths: Indices = np.empty((0, 0), np.int64)
+        # The latest packed rows. Other threads fill them while those before are read and the next are chosen.
+        self._latest: Iterable[Block] = ()
 
     def stream(self, state: State) -> Stream:
-        waiting = self._waiting
+        try:
+            yield from self._pack(state)
+        except Exception:
+            yield from self._latest
+            raise
+        yield from self._latest
+
+    def _pack(self, state: State) -> Stream:
+        # Any other input might keep the latest rows waiting for ever.
+        waiting, on_demand = self._waiting, all(each.indexable for each in self._node.input.inputs)
         with waiting.opened(self._context, state) as reader:
             if count := len(waiting.numbers):
                 self._structure, _, self._lengths = self._checked(waiting.rows(np.arange(count)).uniform())
             for rows, parts, _, _ in split_rows(self._context, reader, self._checked):
+                if parts is not None:
+                    yield from self._add(rows, parts)
+                if parts is None or not on_demand or rows.nbytes < _LARGE_BYTES:
+                    yield from self._latest
                 if parts is None:
                     yield waiting.passed(rows)
-                else:
-                    yield from self._add(rows, parts)
         if len(waiting.numbers) and not self._node.drop_remainder:
             _, firsts, bins = np.unique(waiting.buckets, return_index=True, return_inverse=True)
             gone, sizes = ready_groups(firsts[bins], None, len(firsts))
@@ -92,18 +108,15 @@ class _BestFit:
         waiting.tidy(spare_last=True)
 
     def _rows(self, gone: Indices, ends: Indices, positions: Positions) -> Stream:
-        """Yield the packed rows. Row r has the waiting inputs at `gone[ends[r - 1] : ends[r]]`."""
+        """Make rows, and yield all but the latest. Row r has the inputs `gone[ends[r - 1] : ends[r]]`."""
         inputs, starts, row = self._waiting.rows(gone).uniform(), np.append(0, ends), 0
         origins = rekeyed(inputs.origins[starts[:-1]], 0)
-        ready: Iterable[Block] = ()
         while row < len(ends):
             # A few last rows are not worth a block of their own.
             wanted = self._filler.wanted
             stop = row + wanted if len(ends) - row > wanted + wanted // 4 else len(ends)
             pieces = inputs.slice(starts[row], starts[stop]).values
             at = positions.slice(row, stop)
-            # These are filled while the ones before are read.
             following = self._filler.rows(*pieces, ends[row:stop] - starts[row], origins[row:stop], at)
-            yield from ready
-            ready, row = following, stop
-        yield from ready
+            yield from self._latest
+            self._latest, row = following, stop
