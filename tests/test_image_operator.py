@@ -274,3 +274,25 @@ def test_an_image_that_cuda_could_not_shrink_enough_is_decoded_on_the_cpu(interp
 def test_nvjpeg_on_a_gpu():
     pytest.importorskip("torchcodec", reason="nvJPEG needs the nvjpeg extra")
     _check_against_the_cpu_decoder("cuda", "bilinear", mean=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (lambda: {"size": 32, "crop": infeed.RandomCrop(32)}, "first argument is the padding"),
+        (lambda: {"size": 32, "crop": infeed.RandomResizedCrop}, r"write RandomResizedCrop\(\)"),
+        (lambda: {"augment": [infeed.image.RandAugment]}, r"write RandAugment\(\)"),
+        (lambda: {"crop": infeed.CenterCrop(224)}, "goes in size="),
+        (lambda: {"crop": infeed.RandomResizedCrop(224)}, "goes in size="),
+        (lambda: {"normalize": ((123, 116, 103), (58, 57, 57))}, "by 255"),
+        (lambda: {"normalize": ((0.5,) * 3, (0.2,) * 3)}, "if it is a mask"),
+    ],
+)
+def test_habits_from_torchvision_get_advice(arguments, advice):
+    with pytest.raises((TypeError, ValueError), match=advice):
+        Dataset.from_tensor_slices(np.zeros((8, 32, 32), np.uint8)).transform_image(**arguments())
+
+
+def test_a_batch_of_grey_images_is_not_taken_for_one_image():
+    with pytest.raises(ValueError, match="transform before you batch"):
+        Dataset.from_tensor_slices(np.zeros((8, 32, 32), np.uint8)).batch(8).prefetch().transform_image(size=28)

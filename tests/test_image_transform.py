@@ -489,7 +489,7 @@ def test_a_bad_image_fails_at_its_row_and_takes_no_other(rows):
         (PIXELS, None, {"crop": RandomCrop()}, ValueError, "needs a size"),
         (PIXELS, None, {"size": 4, "short_side": 5}, ValueError, "go together only"),
         (PIXELS, None, {"size": 4, "short_side": 5, "crop": CenterCrop(1)}, ValueError, "only one of them"),
-        (PIXELS, None, {"augment": [T.RandAugment()]}, TypeError, "classes of infeed.image"),
+        (PIXELS, None, {"augment": [T.RandAugment()]}, TypeError, "not torchvision's RandAugment"),
         (PIXELS, None, {"augment": [RandomErasing(), ColorJitter()]}, ValueError, "must come last"),
         (PIXELS, None, {"augment": [RandomErasing(value="random")]}, ValueError, "needs normalize"),
         (PIXELS, None, {"normalize": MEAN}, TypeError, r"\(mean, std\)"),

@@ -56,6 +56,7 @@ def test_plain_numpy_is_recognised(function):
         lambda row: row + np.random.rand(),
         lambda row: row.ctypes,
         address,
+        lambda row: (part for part in row),
         guarded,
         partial(lambda convert, row: convert(row), torch.as_tensor),
     ],
@@ -80,7 +81,14 @@ def torch_writer(row):
     return row
 
 
-@pytest.mark.parametrize("writer", [late_writer, torch_writer, lambda row: np.add(row, (row == 30) / 2, row)])
+def scatter_writer(row):
+    np.add.at(row, np.flatnonzero(row == 30), 0.5)
+    return row
+
+
+@pytest.mark.parametrize(
+    "writer", [late_writer, torch_writer, scatter_writer, lambda row: np.add(row, (row == 30) / 2, row)]
+)
 @pytest.mark.parametrize("stage", ["map", "random_map", "stateful", "filter", "collate"])
 def test_a_function_that_writes_changes_only_its_own_row(stage, writer):
     rows = Dataset.from_tensor_slices(data := source())
@@ -144,3 +152,8 @@ def test_a_list_of_small_arrays_is_copied_at_once_whatever_lies_among_them(odd):
     )
     found[5] += 1
     assert items[5].tolist() == [5, 6, 7, 8]
+
+
+def test_a_large_record_stays_a_scalar():
+    rows = Dataset.from_tensor_slices(np.zeros(2, [("a", "f8", 9000)]))
+    assert list(rows.map(lambda row: type(row) is np.void, stateful=True)) == [True, True]

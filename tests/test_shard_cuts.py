@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -76,7 +77,7 @@ def test_the_batch_size_may_change_under_a_repeat():
     assert max(counts.values()) == 2 and counts.total() >= 2 * 42 - 4
 
 
-@pytest.mark.parametrize("source", ["array", "generator", "seeded shuffle"])
+@pytest.mark.parametrize("source", ["array", "generator", "seeded shuffle", "objects"])
 def test_a_function_with_a_generator_of_its_own_gets_whole_files(source, tmp_path):
     for file, rows in enumerate([range(200), range(200, 230), range(230, 300)]):
         (tmp_path / f"{file}.txt").write_text("".join(f"{n}\n" for n in rows))
@@ -86,6 +87,8 @@ def test_a_function_with_a_generator_of_its_own_gets_whole_files(source, tmp_pat
         if source == "seeded shuffle":
             return infeed.TextLineDataset(path).map(int).shuffle(300, int(rng.integers(1 << 30))).take(300)
         rows = rng.permutation(np.loadtxt(path, int))
+        if source == "objects":
+            return Dataset.from_generator(lambda: map(Fraction, rows.tolist())).map(int)
         return Dataset.from_tensor_slices(rows) if source == "array" else Dataset.from_generator(rows.tolist)
 
     def build(_):
@@ -110,3 +113,19 @@ def test_a_function_that_draws_from_numpy_has_its_files_cut(tmp_path):
     rows = [[row for step in loader for row in real(step)] for loader in loaders]
     assert list(map(len, rows)) == [100] * 4 and flat(rows) == list(range(400))
     assert np.random.random() == np.random.RandomState(0).random()
+
+
+def test_a_function_that_gives_each_rank_another_order_is_found_out(tmp_path):
+    (tmp_path / "0.txt").write_text("text")
+
+    def job(rank):
+        files = Dataset.list_files(str(tmp_path / "*.txt"))
+        # As a set of strings does, whose order depends on the process.
+        rows = files.flat_map(lambda _: Dataset.from_tensor_slices(random.Random(rank).sample(range(40), 40)))
+        with (
+            infeed.distribute(rows.batch(8)) as loader,
+            pytest.raises(infeed.WorkerError, match="Sort any set"),
+        ):
+            list(loader)
+
+    on_ranks(2, job)

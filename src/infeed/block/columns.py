@@ -314,8 +314,13 @@ def shared(column: Column) -> Column:
 
 def lent(column: Column) -> Column:
     """As `shared`, for a receiver that is done before `column` changes. Large rows are copied late."""
-    is_plain = isinstance(column, Dense) and column.array.dtype.isnative and not column.array.dtype.hasobject
-    return shared(column.ragged() if isinstance(column, Dense) and is_plain and is_large(column) else column)
+    if isinstance(column, Dense) and _may_be_borrowed(column.array) and is_large(column):
+        return column.ragged().borrowed()
+    return shared(column)
+
+
+def _may_be_borrowed(array: Array) -> bool:
+    return array.ndim > 1 and array.dtype.isnative and not array.dtype.hasobject
 
 
 def is_cheap_to_share(column: Column) -> bool:
@@ -329,8 +334,7 @@ def take_borrowed(column: Column, indices: Indices) -> Column:
     if not isinstance(column, Dense):
         return shared(column.take(indices))
     array = column.array
-    plain = array.dtype.isnative and not array.dtype.hasobject
-    if plain and array.ndim > 1 and array[:1].nbytes >= BORROWED_ROW_BYTES and array[:1].flags.c_contiguous:
+    if _may_be_borrowed(array) and array[:1].nbytes >= BORROWED_ROW_BYTES and array[:1].flags.c_contiguous:
         return Ragged.borrowing(array, indices)
     # `take` would first copy the whole of an array that is not contiguous.
     return column.take(indices) if array.flags.c_contiguous else Dense(np.ascontiguousarray(array[indices]))

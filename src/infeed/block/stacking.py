@@ -113,7 +113,9 @@ class Stacker:
             raise BadRow(row, ValueError(f"{self.field} {problem}"))
         if row >= 0:
             got, before = (tuple(shape) for shape in shapes[[row, row - 1]].tolist())
-            problem = f"has shape {got}, but {before} in the rows before it in its batch: use padded_batch"
+            problem = (
+                f"has shape {got}, but {before} in the rows before it in its batch: use padded_batch, or resize"
+            )
             raise BadRow(row, ValueError(f"{self.field} {problem}"))
         if starts[-1] < 0:
             raise ValueError(

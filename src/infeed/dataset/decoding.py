@@ -13,8 +13,10 @@ from infeed.formats.images.augment import Augmentation
 from infeed.formats.images.geometry import Crop, Size
 from infeed.formats.images.node import DecodeImage, TransformImage
 from infeed.formats.images.options import ImageOptions
+from infeed.ops.batch.batch import Batch
 from infeed.options import AUTOTUNE
 from infeed.plan.node import Node
+from infeed.planner.traversal import run_of
 
 
 class Decoding(DatasetBase[D]):
@@ -87,7 +89,7 @@ class Decoding(DatasetBase[D]):
         the element itself. Several fields, such as `("image", "mask")`, get one crop and flip.
 
         The `crop` is resized to `size`, which is one side or (height, width). `short_side` resizes and keeps
-        the aspect ratio. `flip` mirrors half of the images, and `augment` lists classes of `infeed.image`.
+        the aspect ratio. `flip` mirrors half of the images, and `augment` lists objects from `infeed.image`.
         `normalize=(mean, std)` gives `(pixel / 255 - mean) / std` as `dtype`: float32, float16 or bfloat16.
         The result is (height, width, channels), unless `channels_first`.
 
@@ -133,6 +135,7 @@ class Decoding(DatasetBase[D]):
         torchvision's (channels, height, width). Without a `mode`, arrays keep their channels, and PIL images
         become RGB.
 
+        >>> import numpy as np
         >>> rows = Dataset.from_tensor_slices(np.zeros((4, 32, 32, 3), np.uint8))
         >>> rows = rows.transform_image(size=32, crop=RandomCrop(4), normalize=(0.5, 0.2), channels_first=True)
         >>> rows.element_spec
@@ -142,6 +145,10 @@ class Decoding(DatasetBase[D]):
             size, short_side, crop, flip, interpolation, mode, augment, normalize, dtype, channels_first
         )
         how = checks.execution(num_parallel_calls, True, executor)
+        # A batch of grey images would pass for one image with many channels.
+        last, _ = run_of(self.plan, lambda each: each.is_passthrough)
+        if isinstance(last, Batch) and last.user_function is None:
+            raise ValueError("transform_image takes one image a row, not a batch: transform before you batch")
         return self._then_images(TransformImage, key, options, seed, **how, name=name)
 
     def _then_images(self, node: type[Node], key: Any, options: ImageOptions, seed: Any, **more: Any) -> D:

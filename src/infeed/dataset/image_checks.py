@@ -17,6 +17,14 @@ from infeed.formats.images.pictures import checked_size
 _DTYPES = ("float32", "float16", "bfloat16")
 
 
+def _instead(given: Any) -> str:
+    """The end of a message about a wrong crop or augmentation."""
+    name = (given if isinstance(given, type) else type(given)).__name__
+    if getattr(given, "__module__", "").startswith("torchvision"):
+        return f"not torchvision's {name}"
+    return f"not the class itself: write {name}()" if isinstance(given, type) else f"not {given!r}"
+
+
 def _geometry(size: Any, short_side: Any, crop: Any) -> dict[str, Any]:
     if size is not None:
         sides = size if isinstance(size, tuple | list) else (size, size)
@@ -26,9 +34,14 @@ def _geometry(size: Any, short_side: Any, crop: Any) -> dict[str, Any]:
     if short_side is not None:
         short_side = checked_size(*[checks.integer("short_side", short_side, 1)] * 2)[0]
     if not isinstance(crop, Crop | None):
-        raise TypeError(f"crop must be infeed's CenterCrop, RandomCrop or RandomResizedCrop, not {crop!r}")
+        raise TypeError(f"crop must be infeed's CenterCrop, RandomCrop or RandomResizedCrop, {_instead(crop)}")
     if isinstance(crop, RandomCrop) and not size:
         raise ValueError("RandomCrop needs a size")
+    if isinstance(crop, RandomCrop) and crop.padding_mode == "constant" and np.min(crop.padding) >= max(size):
+        raise ValueError(
+            f"with a padding of {np.min(crop.padding)}, a crop of {size} may miss the image. RandomCrop's "
+            "first argument is the padding: torchvision's RandomCrop(32, 4) is size=32, crop=RandomCrop(4)"
+        )
     if size and short_side and not isinstance(crop, CenterCrop | RandomCrop):
         raise ValueError("size and short_side go together only with a CenterCrop or a RandomCrop")
     if size and short_side and isinstance(crop, CenterCrop) and crop != CenterCrop():
@@ -64,6 +77,10 @@ def _values(normalize: Any, dtype: Any) -> dict[str, Any]:
     mean, std = map(checked_colour, ("normalize's mean", "normalize's std"), normalize or (0, 1))
     if min(std) <= 0:
         raise ValueError(f"normalize's std must be above 0, not {std}")
+    if max(mean) > 1:
+        raise ValueError(
+            f"normalize's mean and std are on the scale from 0 to 1: divide {mean} and {std} by 255"
+        )
     kind = import_extra("ml_dtypes", "torch").bfloat16 if name == "bfloat16" else name or "float32"
     return {"normalize": (mean, std), "dtype": np.dtype(kind)}
 
@@ -72,7 +89,9 @@ def _augment(augment: Any, has_floats: bool) -> tuple[Augmentation, ...]:
     given = tuple(augment) if isinstance(augment, tuple | list) else () if augment is None else (augment,)
     for place, each in enumerate(given, 1):
         if not isinstance(each, Augmentation):
-            raise TypeError(f"augment takes the classes of infeed.image, not {each!r}: use map for other code")
+            raise TypeError(
+                f"augment takes objects from infeed.image, {_instead(each)}. Other code goes in a map"
+            )
         if isinstance(each, RandomErasing) and place < len(given):
             raise ValueError("RandomErasing works on the normalised image, so it must come last in augment")
         if isinstance(each, RandomErasing) and each.value == "random" and not has_floats:

@@ -13,7 +13,7 @@ from infeed.distributed.coordinator import FirstRound, StepPolicy
 from infeed.distributed.group import Group
 from infeed.distributed.placement import Placement
 from infeed.distributed.progress import Followed, Start
-from infeed.distributed.proposals import DATA_IN_MEMORY
+from infeed.distributed.proposals import DATA_IN_MEMORY, INNER_ROWS
 from infeed.distributed.shards import Position, Shards, packed, unpacked
 from infeed.execution.execution import evaluate
 from infeed.execution.pipeline import Pipeline
@@ -166,6 +166,7 @@ class LoaderState:
                 # Under OFF, each worker may bring rows of its own.
                 if self.policy != "OFF":
                     about[DATA_IN_MEMORY] = digest(self.serializer.data)
+                about[INNER_ROWS] = self.local.sharder.inner_digests(self.local.scheme)
             self._first_rounds[:] = [FirstRound(self.group, tag, about)]
         return self._first_rounds[0]
 

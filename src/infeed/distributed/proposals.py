@@ -25,11 +25,13 @@ class StepProposal(TypedDict, total=False):
     error: str
 
 
-DATA_IN_MEMORY = "data in memory"
-_DIFFERENT_DATA = (
-    "their data in memory differ: every rank must hold the same rows in the same order, so sort a listing of "
-    "files, and seed whatever draws or splits the data"
-)
+DATA_IN_MEMORY, INNER_ROWS = "data in memory", "inner rows"
+_DIFFERENCES = {
+    DATA_IN_MEMORY: "their data in memory differ: every rank must hold the same rows in the same order, so "
+    "sort a listing of files, and seed whatever draws or splits the data",
+    INNER_ROWS: "the function of an interleave or flat_map gives them other rows for one file, which they "
+    "are to share. Sort any set that it reads and seed its generators, or pass policy='FILE'",
+}
 _DIFFERENT_ROWS = (
     "their rows differ: every worker must read the same data, and a generator, a filter or a stateful map "
     "must give the same rows on each"
@@ -55,7 +57,7 @@ def combine(ours: StepProposal, theirs: StepProposal) -> StepProposal:
     for topic, value in ours.get("about", {}).items():
         if (other := theirs["about"].get(topic)) != value:
             how = f"their {topic} differ ({other} against {value})"
-            return diverged(ours["rank"], theirs["rank"], _DIFFERENT_DATA if topic == DATA_IN_MEMORY else how)
+            return diverged(ours["rank"], theirs["rank"], _DIFFERENCES.get(topic, how))
     first_rows = theirs.get("first_rows", {}) | ours.get("first_rows", {})
     if theirs.get("first_rows", {}).items() - first_rows.items():
         return diverged(ours["rank"], theirs["rank"], _DIFFERENT_FIRST_ROWS)

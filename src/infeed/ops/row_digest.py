@@ -28,6 +28,11 @@ def digest_of(samples: Iterable[Iterable[Any]]) -> str:
     return f"{crc:08x}"
 
 
+def is_digested(row: Any) -> bool:
+    """Whether anything in a row counts for its digest."""
+    return any(True for _ in _leaves(row, _DEPTH))
+
+
 def _is_path(text: str) -> bool:
     return text.startswith("/") or is_url(text)
 

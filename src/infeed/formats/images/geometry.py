@@ -13,6 +13,7 @@ ATTEMPTS = 10
 # The numbers by which kernels know the kinds of crop.
 WHOLE, CENTRED, RESIZED_BOX, WINDOW = range(4)
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
+_SIZE_HINT = ". A size in pixels goes in size=, beside crop="
 
 
 class Box(NamedTuple):
@@ -85,7 +86,7 @@ class CenterCrop:
 
     def __post_init__(self) -> None:
         if not is_number(self.fraction, math.ulp(0), 1):
-            raise ValueError(f"fraction must be above 0 and at most 1, not {self.fraction!r}")
+            raise ValueError(f"fraction must be above 0 and at most 1, not {self.fraction!r}{_SIZE_HINT}")
         object.__setattr__(self, "fraction", float(self.fraction))
 
     def _settings(self) -> tuple[float, ...]:
@@ -105,6 +106,8 @@ class RandomResizedCrop:
     draws: ClassVar[int] = 4 * ATTEMPTS
 
     def __post_init__(self) -> None:
+        if is_number(self.scale):
+            raise ValueError(f"scale must be (low, high), not {self.scale!r}{_SIZE_HINT}")
         object.__setattr__(self, "scale", checked_range("scale", self.scale, None, 1))
         object.__setattr__(self, "ratio", checked_range("ratio", self.ratio, None, math.inf))
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
 from time import perf_counter
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -172,11 +171,9 @@ def _files(column: Column) -> Ragged | None:
 
 def _values(column: Column) -> Sequence[Any]:
     """The rows. Large files stay where they lie, in arrays that keep the column alive."""
-    if not (isinstance(column, Ragged) and column.is_bytes and is_large(column)):
-        return column.rows()
-    spans = zip(column.addresses.tolist(), column.items.tolist(), strict=True)
-    layouts = [{"data": (address, True), "shape": (size,), "typestr": "|u1"} for address, size in spans]
-    return [np.asarray(SimpleNamespace(__array_interface__=each, column=column)) for each in layouts]
+    return (
+        column.views() if isinstance(column, Ragged) and column.is_bytes and is_large(column) else column.rows()
+    )
 
 
 def _call_each(function: Callable[..., Any], arguments: Iterable[tuple[Any, ...]], stage: str) -> list[Any]:

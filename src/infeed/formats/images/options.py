@@ -89,7 +89,12 @@ class ImageOptions:
             ]
         for name, values in colours:
             if isinstance(values, tuple) and len(values) not in (0, 1, channels):
-                raise ValueError(f"{name} has {len(values)} values, but the image has {channels} channels")
+                hint = ": if it is a mask, give its field 'nearest' in a dict for interpolation" * (
+                    channels == 1
+                )
+                raise ValueError(
+                    f"{name} has {len(values)} values, but the image has {channels} channels{hint}"
+                )
 
 
 def _own(value: Any, field: Any) -> Any:

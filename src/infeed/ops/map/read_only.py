@@ -7,7 +7,7 @@ reach nothing but NumPy gets read-only views. If it fails on them, it gets copie
 import builtins
 import dis
 import math
-import operator
+import re
 from collections.abc import Iterator
 from functools import cached_property, partial
 from types import CodeType, FunctionType
@@ -23,10 +23,11 @@ from infeed.block.structure import MIXED
 _BUILTINS = (
     "abs all any bool dict enumerate float int isinstance len list max min range round sorted sum tuple zip"
 )
-_HARMLESS = [np, math, operator, *(getattr(builtins, name) for name in _BUILTINS.split())]
-# These reach memory by its address, the global generator, or files.
-_UNSAFE_NAMES = frozenset({"ctypes", "ctypeslib", "lib", "flags", "random", "save", "savez", "tofile", "dump"})
-_UNSAFE_OPERATIONS = frozenset({"IMPORT_NAME", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "PUSH_EXC_INFO"})
+_HARMLESS = [np, math, *(getattr(builtins, name) for name in _BUILTINS.split())]
+# These reach memory by its address, the global generator, or files. `ufunc.at` ignores the read-only flag.
+_UNSAFE_NAME = re.compile(r"_.*|at|ctypes.*|lib|flags|random|save.*|memmap|tofile|dump")
+# A handler could hide a refused write, and a generator could hand out a view later.
+_UNSAFE_OPERATION = re.compile(r"IMPORT_NAME|(STORE|DELETE)_GLOBAL|LOAD_NAME|PUSH_EXC_INFO|RETURN_GENERATOR")
 _MOST_NESTING = 6
 
 
@@ -48,7 +49,7 @@ def _reached(function: FunctionType) -> Iterator[Any]:
     for each in _instructions(function.__code__):
         name = each.argval if each.opcode in dis.hasname else ""
         is_nonlocal = each.opname == "STORE_DEREF" and each.argval in function.__code__.co_freevars
-        if is_nonlocal or each.opname in _UNSAFE_OPERATIONS or name in _UNSAFE_NAMES or name.startswith("_"):
+        if is_nonlocal or _UNSAFE_OPERATION.fullmatch(each.opname) or _UNSAFE_NAME.fullmatch(name):
             yield NotImplemented
         elif each.opname == "LOAD_GLOBAL":
             yield function.__globals__.get(name, getattr(builtins, name, NotImplemented))
@@ -62,7 +63,7 @@ def uses_only_numpy(value: Any, may_hold_arrays: bool, depth: int = _MOST_NESTIN
         return may_hold_arrays and not value.dtype.hasobject
     name = getattr(value, "__name__", None) if callable(value) else None
     if isinstance(name, str) and vars(np).get(name) is value:
-        return name not in _UNSAFE_NAMES
+        return not _UNSAFE_NAME.fullmatch(name)
     parts: Any
     if type(value) is FunctionType:
         parts = _reached(value)

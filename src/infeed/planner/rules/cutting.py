@@ -19,10 +19,11 @@ from infeed.io.paths import size_of
 from infeed.ops.combine.repeat import Repeat
 from infeed.ops.interleave.inner import Input
 from infeed.ops.interleave.node import Interleave
-from infeed.ops.row_digest import digest_of
+from infeed.ops.row_digest import digest_of, is_digested
 from infeed.ops.select.counting import Take
 from infeed.ops.sharding.files import ShardFiles
 from infeed.ops.sharding.pieces import ShardPieces, ShardStride, even_pieces
+from infeed.ops.sources.range import Range
 from infeed.ops.split import Split
 from infeed.plan.node import Node
 from infeed.planner.traversal import run_of, stacked
@@ -35,7 +36,7 @@ _FREE, _INDEXED, _REREAD = (32, 256), (8, 256), (8, 16)
 _FEW_ROWS, _FEW_BYTES = 16, 1 << 10
 _MANY_ROWS = 256
 
-_COMPARED_ROWS = 64
+_COMPARED_ROWS = 256
 
 # Returns all the rows of a small plan, with seeds that every rank knows.
 ReadRows = Callable[[Node], Block | None]
@@ -58,6 +59,8 @@ class Cutter:
     read_rows: ReadRows | None = None
     # What is the same for all the shards: each file's pieces, and each list's number of parts.
     _known: dict[Node, Any] = field(default_factory=dict)
+    # Of the first rows of each interleave whose function several shards call. The ranks must compare them.
+    digests: list[str] = field(default_factory=list)
 
     def part(self, plan: Node, shard: int, endless: bool = False, keyed: bool = False) -> Node:
         """Return the plan of one shard's rows. With `keyed`, their origins must be those of the whole."""
@@ -124,22 +127,32 @@ class Cutter:
         # No one part may be much of a shard's work, either.
         parts = self.shards * max(wanted[self.even] / len(sizes), 4 * sizes.max() / sizes.sum())
         is_plain = isinstance(inner, Node) and all(_is_cut_at_file(node) for node in inner.walk())
-        if parts > 1 and not is_plain and not _is_repeatable(reader, self.read_rows):
+        if parts > 1 and not is_plain and not self._is_repeatable(reader, self.read_rows):
             return 1
         return min(math.ceil(parts), self.shards)
+
+    def _is_repeatable(self, reader: Interleave, read_rows: ReadRows) -> bool:
+        """Whether two calls of the function are seen to begin with the same rows, before any map of its own."""
+
+        def source(plan: Node, _: int) -> Node:
+            # Data in memory are a map over a range.
+            return run_of(plan, lambda node: self._passes(node) and not isinstance(node.input, Range))[0]
+
+        below_cut = reader.replace(cycle_length=1, executor=None, cut=source)
+        blocks = [read_rows(Take(inputs=(below_cut,), count=_COMPARED_ROWS)) for _ in range(2)]
+        samples = [block.shared().rows() if block else [] for block in blocks]
+        if not all(map(is_digested, samples[0])) or (digest := digest_of(samples[:1])) != digest_of(
+            samples[1:]
+        ):
+            return False
+        self.digests.append(digest)
+        return True
 
 
 def _is_cut_at_file(node: Node) -> bool:
     return (
         node.is_shardable and not isinstance(node, Interleave) if node.inputs else isinstance(node, FileSource)
     )
-
-
-def _is_repeatable(reader: Interleave, read_rows: ReadRows) -> bool:
-    """Whether two calls of the function begin with the same rows. A generator of its own may prevent that."""
-    start = Take(inputs=(reader.replace(cycle_length=1, executor=None),), count=_COMPARED_ROWS)
-    first, second = (read_rows(start) for _ in range(2))
-    return not (first and second) or digest_of([first.shared().rows()]) == digest_of([second.shared().rows()])
 
 
 def _repeats(plan: Node) -> bool:

@@ -131,6 +131,11 @@ class Sharder:
             else self._plan
         )
 
+    def inner_digests(self, scheme: Scheme) -> list[str]:
+        """Return a digest for each interleave function that must give the same rows in every shard."""
+        self.rows(scheme, 0)
+        return self._cutter(scheme.shards, scheme.even).digests if scheme.policy == "PIECES" else []
+
     def length(self, scheme: Scheme, drop: bool = False) -> int:
         """Return the number of steps of several shards together, where the plan tells it."""
         steps = []
