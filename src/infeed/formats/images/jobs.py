@@ -16,8 +16,8 @@ BOX_START, BOX_SIZE, RESIZED, WINDOW_START, WINDOW_SIZE = range(13, 23, 2)
 # reduction. Then the filter, and where the result goes.
 SOURCE, SOURCE_SIZE, SOURCE_START, REDUCTION, FILTER, TARGET = 23, 24, 26, 28, 29, 30
 # The same for all the jobs of one call.
-CHANNELS, PIXEL_BYTES, CHANNELS_FIRST, PADDING_MODE = range(31, 35)
-COLUMNS = 35
+CHANNELS, PIXEL_BYTES, RESULT_PIXEL_BYTES, CHANNELS_FIRST, PADDING_MODE = range(31, 36)
+COLUMNS = 36
 
 # A filter's number is its radius in pixels, before it is widened for shrinking.
 NEAREST, BILINEAR, BICUBIC, LANCZOS = range(4)

@@ -84,15 +84,27 @@ def pick(source: Pointer, target: Pointer, job: Pointer, fill: Pointer) -> None:
         elif x + 1 - begun > max(run_end - run, 7):
             run, run_end = begun, x + 1
     leftmost, is_large = min(columns[0], columns[width - 1]), height * width * size > _PREFETCHED_BYTES
+    result = job[j.TARGET]
+    result_bytes = width * job[j.RESULT_PIXEL_BYTES] * (result != address(target))
     for y in range(height):
         line, output = address(source) + rows[y] if rows[y] >= 0 else -1, address(target) + y * width * size
         if is_large:
             prefetch_row(address(source) + rows[min(y + 4, height - 1)] + leftmost, width * size)
+        else:
+            # The result's memory arrives meanwhile, so that the last step need not wait for it.
+            for offset in range(y * result_bytes, (y + 1) * result_bytes, 64):
+                prefetch(result + offset)
         start, stop = (run, run_end) if line >= 0 else (0, 0)
         if size == 3:
-            for group in range(start, stop, 8):
-                x = min(group, stop - 8)
-                _copy_eight(output + 3 * x, line + columns[x + 7 * is_reversed], is_reversed)
+            first = line + columns[start]
+            if is_reversed:
+                for group in range(start, stop, 8):
+                    x = min(group, stop - 8)
+                    _copy_eight(output + 3 * x, first - 3 * (x - start + 7), True)
+            else:
+                for group in range(start, stop, 8):
+                    x = min(group, stop - 8)
+                    _copy_eight(output + 3 * x, first + 3 * (x - start), False)
         elif stop:
             memcpy(output + start * size, line + columns[start], (stop - start) * size)
         _copy_each(output, line, columns, 0, start, size, address(fill))

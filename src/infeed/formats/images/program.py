@@ -44,7 +44,8 @@ class Program:
         options.check_pixels(dtype, channels)
         self.dtype = dtype if options.dtype is None else options.dtype
         padding_mode = PADDING_MODES.index(getattr(options.crop, "padding_mode", "constant"))
-        self.shared = np.array([channels, channels * dtype.itemsize, options.channels_first, padding_mode])
+        pixel_bytes = channels * dtype.itemsize, channels * self.dtype.itemsize
+        self.shared = np.array([channels, *pixel_bytes, options.channels_first, padding_mode])
         self.code = np.zeros((j.KINDS, 2), np.int64)
         self._constants: list[Array] = []
         fill = _colour("fill", getattr(options.crop, "fill", (0,)), dtype, channels)
