@@ -259,7 +259,7 @@ def test_colour_jitter_draws_its_order_and_its_factors_evenly():
     closest, differences = nearest(copies(image, 1200, augment=[jitter]), expected)
     assert not differences.any()
     assert_even(closest.tolist(), 6)
-    grey = copies(np.full((1, 1), 100, np.uint8), 4000, augment=[ColorJitter(0.2)])
+    grey = copies(np.full((1, 1), 100, np.uint8), 4000, augment=[ColorJitter((0.795, 1.195))])
     assert_even(grey.ravel().tolist(), 40)
     assert (grey.min(), grey.max()) == (80, 119)
     assert ColorJitter(1.5, 0, hue=0.1) == ColorJitter((0, 2.5), None, (1, 1), (-0.1, 0.1))

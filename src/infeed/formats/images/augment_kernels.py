@@ -1,6 +1,6 @@
 """The steps of the augmentations, on `uint8` grey or RGB pixels.
 
-They round as Pillow does, which torchvision calls for PIL images. A step's numbers begin with its kind.
+They round as Pillow 13.1 does, which torchvision calls for PIL images. A step's numbers begin with its kind.
 """
 
 import math
@@ -23,7 +23,7 @@ def _grey(pixels: Pointer, pixel: int) -> Any:
 def _blend(base: Any, value: Any, factor: Any) -> Any:
     """`base` at a factor of 0, and `value` at 1."""
     blended = np.float32(base) + factor * (np.float32(value) - np.float32(base))
-    return np.int32(min(max(blended, np.float32(0)), np.float32(255)))
+    return np.int32(min(max(blended + np.float32(0.5), np.float32(0)), np.float32(255)))
 
 
 @inline
@@ -38,7 +38,7 @@ def _spread(counts: Pointer, table: Pointer, kind: float, total: int) -> None:
     below = share // 2
     for value in range(low, high + 1):
         if kind == j.AUTOCONTRAST and high > low:
-            table[value] = min(max(int(value * (255 / (high - low)) - low * (255 / (high - low))), 0), 255)
+            table[value] = (value - low) * 255 // (high - low)
         elif kind == j.EQUALIZE and share:
             table[value], below = min(below // share, 255), below + counts[value]
 
