@@ -104,6 +104,31 @@ def test_workers_outlive_an_epoch_and_end_with_their_dataset(tmp_path, monkeypat
     assert eventually(lambda: all(map(is_gone, pids)))
 
 
+def test_a_worker_that_is_still_starting_is_kept_for_the_next_epoch(tmp_path):
+    def loaded(folder):
+        (folder / f"{os.getpid()}.pid").touch()
+        try:
+            (folder / str(os.getpid())).exists() or (folder / "first").mkdir()
+            (folder / str(os.getpid())).touch()
+        except FileExistsError:
+            assert eventually((folder / "go").exists)
+        return lambda _: os.getpid()
+
+    class SlowToLoad:
+        def __call__(self, _):
+            raise AssertionError
+
+        def __reduce__(self):
+            return loaded, (tmp_path,)
+
+    dataset = in_processes(Dataset.range(400), SlowToLoad())
+    (first,) = set(lists(dataset))
+    assert set(lists(dataset)) == {first} and eventually(lambda: len(list(tmp_path.glob("*.pid"))) == 2)
+    (tmp_path / "go").touch()
+    assert eventually(lambda: set(lists(dataset)) - {first})
+    assert len(list(tmp_path.glob("*.pid"))) == 2
+
+
 def test_a_large_capture_is_not_copied_into_each_worker(tmp_path):
     table = np.ones(200 << 20, np.uint8)
     np.save(tmp_path / "a.npy", np.arange(100))

@@ -73,3 +73,22 @@ def test_large_results_that_are_slow_only_at_first_end_up_here(monkeypatch, cold
         if tuner.record(1, 1 << 20, seconds, seconds):
             seen.append(tuner.choice.processes)
     assert seen == switches
+
+
+def test_a_moment_of_idle_cores_starts_no_more_processes(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(tuning, "perf_counter", lambda: now[0])
+    tuner = Tuner(TunedParallelism(2, True), 2, 1 << 30, True)
+    tuner.most_processes = 20
+    for task in range(5000):
+        now[0] += 0.01
+        assert not tuner.record(1, 8, 0.02, 0.008 if task % 100 < 15 else 0.016)
+
+
+def test_more_processes_that_did_not_help_are_given_up_in_the_next_epoch_and_not_tried_again_soon(tuned):
+    def epoch(tasks):
+        return tuned(lambda *_: 100, 0.001, 2, choice=choice, tasks=tasks)
+
+    choice = TunedParallelism(2, True)
+    grown = epoch(12)[-1]
+    assert grown[0] > 2 and epoch(3000) == [grown, (2, True)]

@@ -12,6 +12,8 @@ _WINDOW_SECONDS = 0.06
 _MOST_WORKERS = 256
 _WINDOWS_BETWEEN_TRIES = 40
 _WINDOWS_ON_TRIAL = 10
+# A process may take seconds of CPU time to start. So more are tried only on firmer evidence, and more rarely.
+_WINDOWS_FOR_MORE_PROCESSES, _WINDOWS_BETWEEN_PROCESS_TRIES = 4, 2000
 # Above this many bytes for each second of the function's time, the copies cost more than processes gain.
 _MOST_BYTES_PER_SECOND = 1e9
 # Large results are slow to make while their memory is new, so this many windows in a row must agree.
@@ -26,6 +28,8 @@ class TunedParallelism:
     processes: bool = False
     # How many windows must pass before more workers are tried again.
     pause: int = 0
+    # While more workers are on trial: how many there were before, and their rate.
+    before_growth: tuple[int, float] | None = None
 
 
 @dataclass
@@ -48,7 +52,7 @@ class Tuner:
         self.most_processes = cores
         self._cores, self._ram = cores, ram
         choice.workers = choice.workers or (1 if serial else cores)
-        self._before_growth: tuple[int, float] | None = None
+        self._windows_with_spare_cores = 0
         # While processes are on trial: the rate of the thread that they replaced.
         self._rate_before_switch, self._slow_windows = 0.0, 0
         self.restart()
@@ -85,9 +89,9 @@ class Tuner:
         rate, busy, cores_used = window.rows / elapsed, window.wall / elapsed, window.cpu / elapsed
         most = min(self.most_processes, _MOST_WORKERS) if choice.processes else _MOST_WORKERS
         most = max(1, min(most, self._ram * window.tasks // max(window.nbytes, 1)))
-        grown_from, self._before_growth = self._before_growth, None
+        grown_from, choice.before_growth = choice.before_growth, None
         choice.pause -= 1
-        may_grow = choice.pause <= 0 and choice.workers < most
+        may_grow = self._has_spare_cores(busy, cores_used) and choice.pause <= 0 and choice.workers < most
         copying = window.nbytes / (_MOST_BYTES_PER_SECOND * window.wall or 1.0)
         if choice.processes and self.may_switch and copying > 2:
             choice.processes, choice.workers, self.may_switch = False, 1, False
@@ -100,14 +104,22 @@ class Tuner:
                 choice.processes, choice.workers = True, max(self._cores, 2)
                 choice.pause, self._rate_before_switch = _WINDOWS_BETWEEN_TRIES, rate
         elif grown_from and rate < 1.2 * grown_from[1]:
-            choice.workers, choice.pause = grown_from[0], _WINDOWS_BETWEEN_TRIES
+            choice.workers = grown_from[0]
+            choice.pause = _WINDOWS_BETWEEN_PROCESS_TRIES if choice.processes else _WINDOWS_BETWEEN_TRIES
         elif choice.workers > most:
             choice.workers = most
         elif busy < 0.4 * choice.workers:
             choice.workers = max(min(self._cores, choice.workers), choice.workers // 2)
-        elif busy > 0.7 * choice.workers and cores_used < 0.7 * self._cores and may_grow:
-            self._before_growth = (choice.workers, rate)
+        elif may_grow:
+            choice.before_growth = (choice.workers, rate)
             choice.workers = min(most, choice.workers * (4 if cores_used < 0.1 else 2))
+
+    def _has_spare_cores(self, busy: float, cores_used: float) -> bool:
+        """Whether the workers are all busy, and yet leave cores unused."""
+        is_costly = self.choice.processes and cores_used > 0.25 * min(busy, self._cores)
+        found = busy > 0.7 * self.choice.workers and cores_used < (0.5 if is_costly else 0.7) * self._cores
+        self._windows_with_spare_cores = (self._windows_with_spare_cores + 1) * found
+        return self._windows_with_spare_cores >= (_WINDOWS_FOR_MORE_PROCESSES if is_costly else 1)
 
     def _evaluate_processes(self, rate: float) -> None:
         """One fair window is enough, since processes also leave the GIL to the training loop."""

@@ -12,6 +12,9 @@ _IDLE_SECONDS = 600.0
 class Worker(Protocol):
     """A process or an actor."""
 
+    # Held while it loads a function, which may be that of an epoch that has ended.
+    loading: threading.Lock
+
     def kill(self) -> None: ...
 
 

@@ -1,19 +1,20 @@
 """What the process and Ray executors share: which worker gets a call, and what becomes of workers at the end.
 
 Each worker has `depth` slots. A caller takes a free slot, blocks until its reply has come, and gives the
-slot back. A worker's slots become free once it has loaded the function.
+slot back. A worker's slots become free once it has loaded the function. Loading may outlast an epoch, since
+a worker that imports torch takes seconds, and epochs that are shorter than that would never get to use one.
 """
 
 import threading
 from contextlib import suppress
-from functools import partial
 from typing import Any, Generic
 
 from infeed.plan.context import Runtime
 from infeed.plan.metrics import apart
+from infeed.plan.stream import Cancelled
 from infeed.runtime.executors.idle_workers import IdleWorkers, W
 
-_DRAIN_SECONDS = 0.5
+_DRAIN_SECONDS, _POLL_SECONDS = 0.5, 0.05
 _USUAL_WORKER_BYTES = 1 << 27
 
 
@@ -28,6 +29,7 @@ class Pool(Generic[W]):
         self._changed = threading.Condition()
         self._workers: list[W] = []
         self._free_slots: dict[W, list[int]] = {}
+        self._loaders: list[threading.Thread] = []
         self._size = 0
         self._error: BaseException | None = None
         self._closed = False
@@ -53,7 +55,9 @@ class Pool(Generic[W]):
             self._size = workers
             while len(self._workers) < workers and not self._closed:
                 self._workers.append(worker := self.start_worker())
-                self.run.spawn(f"{self.stage} start", partial(self._load_worker, worker))
+                name = f"infeed {self.stage} start"
+                self._loaders.append(threading.Thread(None, self._load_worker, name, (worker,), daemon=True))
+                self._loaders[-1].start()
             self._stop_surplus()
 
     def _stop_surplus(self) -> None:
@@ -65,12 +69,24 @@ class Pool(Generic[W]):
         return len(self._free_slots.get(worker, ())) == self.depth
 
     def _load_worker(self, worker: W) -> None:
+        while not worker.loading.acquire(timeout=_POLL_SECONDS):
+            if self._closed:
+                return
         try:
+            if self._closed:
+                return
             self.load(worker)
             with self._changed:
-                self._free_slots[worker] = list(range(self.depth))
+                if not (is_late := self._closed):
+                    self._free_slots[worker] = list(range(self.depth))
+            if is_late:
+                self.unload(worker)
+        except Cancelled:
+            pass
         except Exception as error:
             self._error = error
+        finally:
+            worker.loading.release()
         with self._changed:
             self._changed.notify_all()
 
@@ -109,27 +125,33 @@ class Pool(Generic[W]):
             worker.kill()
 
     def close(self) -> None:
-        """Keep the workers that come free soon for the next epoch, unless the iterator was abandoned."""
+        """Keep the workers that are loading or come free soon, unless the iterator was abandoned."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
             if not self._abandoned():
-                self._changed.wait_for(lambda: all(map(self._is_idle, self._workers)), _DRAIN_SECONDS)
+                self._changed.wait_for(lambda: all(map(self._is_idle, self._free_slots)), _DRAIN_SECONDS)
             workers, self._workers = self._workers, []
         for worker in workers:
-            if self._is_idle(worker) and not self._abandoned() and self._unloads(worker):
+            if not self._abandoned() and self._may_keep(worker):
                 self.idle_workers.release(worker)
             else:
                 worker.kill()
         if self._abandoned():
             self.idle_workers.clear()
+        if self._abandoned() or self._error:
+            for thread in self._loaders:
+                thread.join(_DRAIN_SECONDS)
         self._forget()
 
     def _abandoned(self) -> bool:
         return self.run.closed and not self.run.finished
 
-    def _unloads(self, worker: W) -> bool:
+    def _may_keep(self, worker: W) -> bool:
+        if worker not in self._free_slots:
+            return not self._error
         with suppress(Exception):
-            self.unload(worker)
-            return True
+            if self._is_idle(worker):
+                self.unload(worker)
+                return True
         return False

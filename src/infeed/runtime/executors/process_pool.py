@@ -77,4 +77,6 @@ class ProcessPool(Pool[WorkerProcess]):
 
     def close(self) -> None:
         super().close()
-        self._close_captures()
+        # Otherwise, that happens when the last of those threads lets go of this pool.
+        if not any(thread.is_alive() for thread in self._loaders):
+            self._close_captures()

@@ -62,7 +62,7 @@ class RayWorker:
 
     def __init__(self) -> None:
         self.session = _session()
-        self.lock = threading.RLock()
+        self.lock, self.loading = threading.RLock(), threading.Lock()
         self.actor: Any = None
         self.node = ""
         self.killed = False

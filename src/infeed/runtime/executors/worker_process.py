@@ -41,7 +41,7 @@ class WorkerProcess:
         inherited = [exit_pipe]
         for (_, connection), channel in zip(sockets, self.channels, strict=True):
             inherited += [connection.fileno(), channel.file]
-        self._lock = threading.RLock()
+        self._lock, self.loading = threading.RLock(), threading.Lock()
         self._users = 0
         self.killed = False
         try:
