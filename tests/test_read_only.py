@@ -157,3 +157,70 @@ def test_a_list_of_small_arrays_is_copied_at_once_whatever_lies_among_them(odd):
 def test_a_large_record_stays_a_scalar():
     rows = Dataset.from_tensor_slices(np.zeros(2, [("a", "f8", 9000)]))
     assert list(rows.map(lambda row: type(row) is np.void, stateful=True)) == [True, True]
+
+
+def adds_in_place(rows):
+    rows += 1
+    return rows
+
+
+def unlocks(rows):
+    rows.setflags(write=True)
+    return adds_in_place(rows)
+
+
+@pytest.mark.parametrize("function", [lambda rows: rows + 1, adds_in_place, unlocks])
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_batched_function_changes_neither_the_source_nor_earlier_results(function, step):
+    rows = Dataset.from_tensor_slices(data := source()).shard(step, 0).map(function, batched=True)
+    for _ in range(2):
+        found = list(rows)
+        assert np.array_equal(found, source()[::step] + 1)
+        found[3] += 1
+    assert np.array_equal(data, source())
+
+
+def test_a_batched_function_sees_the_source_itself_and_its_result_is_not_copied():
+    data, made = source(), []
+    rows = Dataset.from_tensor_slices(data)
+    assert any(rows.map(lambda x: np.full(len(x), np.shares_memory(x, data)), batched=True))
+
+    def doubled(x):
+        result = 2 * x
+        made.append(address(result))
+        return result
+
+    assert any(address(batch) in made for batch in list(rows.map(doubled, batched=True).batch(4)))
+
+
+def test_a_batched_function_may_reuse_its_buffer_or_hand_on_its_input():
+    data, buffer = source(), source()
+    rows = Dataset.from_tensor_slices(data)
+    for function in (lambda x: x, lambda x: np.add(x, 0, out=buffer[: len(x)])):
+        found = list(rows.map(function, batched=True))
+        for row in found:
+            row += 1
+        assert np.array_equal(found, source() + 1) and np.array_equal(data, source())
+
+
+@pytest.mark.parametrize("shape", [(10, 4, -1), (10, -1, 2), (40, -1)])
+def test_slices_of_a_large_row_belong_to_their_receiver(shape):
+    data = source()
+    rows = Dataset.from_tensor_slices(data.reshape(shape)).flat_map(Dataset.from_tensor_slices)
+    for size in (4096, 1 << 20):
+        batches = list(rows.batch(size))
+        for batch in batches:
+            batch += 1
+        assert np.array_equal(np.concatenate(batches).reshape(40, -1), source() + 1)
+    assert np.array_equal(data, source())
+
+
+@pytest.mark.parametrize("made", [lambda row: row + 1, lambda row: torch.from_numpy(row + 1)])
+def test_large_results_come_from_a_cache_unchanged(made):
+    rows = Dataset.from_tensor_slices(source()).map(made).cache()
+    for _ in range(3):
+        found = list(rows)
+        assert {type(row) for row in found} == {type(made(source()[0]))}
+        assert np.array_equal(np.stack(found), source() + 1)
+        for row in found:
+            row += 1

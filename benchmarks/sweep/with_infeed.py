@@ -99,23 +99,18 @@ BATCHES = {
 }
 
 
-def _through_iter(dataset):
-    with iter(dataset) as batches:
-        yield from batches
-
-
 def _through_multi_device(dataset):
-    with infeed.MultiDeviceIterator(dataset, ["numpy", "numpy"]) as rounds:
-        yield from (batch for batches in rounds for batch in batches if batch is not None)
+    rounds = infeed.MultiDeviceIterator(dataset, ["numpy", "numpy"])
+    return (batch for batches in rounds for batch in batches if batch is not None)
 
 
 def _through_distribute(loader):
-    with iter(loader) as steps:
-        yield from (range(step.count) for step in steps)
+    return (range(step.count) for step in loader)
 
 
 def sides(name, d):
+    """Plain loops, which keep their worker processes between epochs, as DataLoader does here."""
     dataset = BATCHES[name](d) if name in BATCHES else ROWS[name](d).batch(d.batch)
-    yield "infeed", partial(_through_iter, dataset)
+    yield "infeed", dataset.__iter__
     yield "infeed: MultiDeviceIterator", partial(_through_multi_device, dataset)
     yield "infeed: distribute", partial(_through_distribute, infeed.distribute(dataset))

@@ -166,6 +166,11 @@ class Ragged:
         """The same rows, to be copied by whoever wants to write to them."""
         return Ragged(self.dtype, self.addresses, self.shapes, self.owners, is_bytes=self.is_bytes)
 
+    def lies_end_to_end(self) -> Array:
+        """For each row but the last, whether the next begins where it ends."""
+        follows: Array = (self.addresses + self.items * self.dtype.itemsize)[:-1] == self.addresses[1:]
+        return follows
+
     def views(self) -> list[Array]:
         """The rows as read-only arrays, without a copy."""
         dtype, places = self.dtype, zip(self.addresses.tolist(), self.shapes.tolist(), strict=True)
@@ -298,6 +303,12 @@ def are_large_arrays(rows: Sequence[Any]) -> bool:
     return len({(row.dtype, row.ndim) for row in rows}) == 1 and sum(
         row.nbytes for row in rows
     ) >= LARGE_ROW_BYTES * len(rows)
+
+
+def by_address(column: Column) -> Column:
+    """Large arrays that are stored as objects can be borrowed too."""
+    is_worth_it = isinstance(column, Objects) and are_large_arrays(column.rows())
+    return Ragged.of_arrays(column.rows()) if is_worth_it else column
 
 
 def each_row(column: Column) -> Iterable[Any]:

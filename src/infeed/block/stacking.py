@@ -230,7 +230,7 @@ def _typed_by(value: Any, empty: Dense | Ragged) -> Column:
 
 def _lie_in_order(column: Ragged, sizes: Indices) -> bool:
     """Whether each batch's rows lie end to end already."""
-    follows = (column.addresses + column.items * column.dtype.itemsize)[:-1] == column.addresses[1:]
+    follows = column.lies_end_to_end()
     follows[sizes.cumsum()[:-1] - 1] = True
     return bool(follows.all())
 

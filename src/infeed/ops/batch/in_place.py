@@ -8,7 +8,7 @@ import numpy as np
 
 from infeed.block.arrays import Indices, counting
 from infeed.block.block import Block
-from infeed.block.columns import Column, Objects, Ragged, are_large_arrays, take_borrowed
+from infeed.block.columns import by_address, take_borrowed
 from infeed.block.stacking import BadRow
 from infeed.ops.batch.collate import Stack
 from infeed.ops.batch.grouping import with_errors
@@ -26,16 +26,10 @@ def spread(starts: Indices, sizes: Indices, stride: int = 1) -> Indices:
     return starts.repeat(sizes) + counting(sizes) * stride
 
 
-def _by_address(column: Column) -> Column:
-    """Large arrays that are stored as objects can be borrowed too."""
-    is_worth_it = isinstance(column, Objects) and are_large_arrays(column.rows())
-    return Ragged.of_arrays(column.rows()) if is_worth_it else column
-
-
 def copies(rows: Block, indices: Indices) -> Block:
     """Return these rows of a fault-free block. They may repeat, and their receiver may change them."""
     leaves = zip(rows.structure.tags(), rows.columns, strict=False)
-    columns = [take_borrowed(column if tag else _by_address(column), indices) for tag, column in leaves]
+    columns = [take_borrowed(column if tag else by_address(column), indices) for tag, column in leaves]
     return Block(rows.structure, columns, rows.origins.take(indices, axis=0))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from infeed.block.arrays import Indices
 from infeed.block.block import Block
-from infeed.block.columns import BORROWED_ROW_BYTES, Column, Dense, shared, take_borrowed
+from infeed.block.columns import BORROWED_ROW_BYTES, Column, Dense, by_address, shared, take_borrowed
 from infeed.block.positions import State
 from infeed.plan import sizing
 from infeed.plan.provenance import Provenance
@@ -81,7 +81,11 @@ class _MemoryWriter:
         self._states: list[State] = []
 
     def append(self, chunk: Block, before: State) -> None:
-        self._chunks.append(chunk.with_values(chunk.structure, list(map(_joinable, chunk.columns))))
+        leaves = zip(chunk.structure.tags(), chunk.columns, strict=False)
+        columns = [
+            _joinable(column if tag in ("object", "mixed") else by_address(column)) for tag, column in leaves
+        ]
+        self._chunks.append(chunk.with_values(chunk.structure, columns))
         self._states.append(before)
 
     def commit(self, labels: Mapping[int, str], provenance: Provenance) -> None:

@@ -88,6 +88,12 @@ class Inner:
         """Whether the function is one of infeed's own classes, such as `TFRecordDataset`. None draws."""
         return isinstance(self.function, type) and self.function.__module__.startswith("infeed.")
 
+    @property
+    def only_slices(self) -> bool:
+        """Whether the function is `Dataset.from_tensor_slices`, which never writes to its row."""
+        name = getattr(self.function, "__name__", None)
+        return name == "from_tensor_slices" and self.function.__module__.startswith("infeed.")
+
     def opener(self, context: Context) -> OpenInner:
         return partial(self.stream, context)
 

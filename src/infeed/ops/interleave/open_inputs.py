@@ -18,6 +18,7 @@ from infeed.block.origins import KEY
 from infeed.block.positions import LazyState, Positions, State, fixed
 from infeed.ops.interleave import small
 from infeed.ops.interleave.inner import Inner, Input, OpenInner
+from infeed.ops.map.read_only import with_row_views
 from infeed.plan.context import Context
 from infeed.plan.node import Node
 from infeed.plan.stream import Reader, Stream
@@ -109,7 +110,7 @@ class OpenInputs:
     ) -> None:
         # `local` is the function, if its datasets run here as they are. `_bulk` calls are made at once.
         self._context, self._local, self._bulk = context, local, 0
-        self._fetch_many = fetch_many
+        self._fetch_many, self._gives_views = fetch_many, bool(local and local.only_slices)
         self.prefetcher, self._open_inner, self._ahead = prefetcher, open_inner, ahead
         self.block_bytes = context.block_bytes
         self._count: int = state["first"] if state else 0
@@ -137,7 +138,7 @@ class OpenInputs:
         prefetcher.hurry(self.input)
 
     def _queue(self, block: Block) -> None:
-        for index, value in enumerate(block.rows()):
+        for index, value in enumerate((with_row_views(block) if self._gives_views else block).rows()):
             self._rows.append((Input.of(self._count + index, value, block.origins[index]), self._mark))
             self._mark = block.positions.mark(index)
         self._count += len(block)

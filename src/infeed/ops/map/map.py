@@ -10,6 +10,7 @@ from infeed.block.block import Block
 from infeed.block.capturing import as_array, capture
 from infeed.block.columns import Column, Dense, Objects, Ragged, each_row
 from infeed.block.copying import is_tensor
+from infeed.block.ownership import unshared_arrays
 from infeed.block.row_errors import RowError
 from infeed.block.spec import Signature, Spec
 from infeed.block.structure import LEAF, MIXED, Structure, flatten
@@ -17,6 +18,7 @@ from infeed.block.values import as_made, tagged_column, with_numpy_numbers
 from infeed.ops.map.calling import BEFORE_ROW, EachRow, call_each
 from infeed.ops.map.chain import BlockFunction
 from infeed.ops.map.node import MapNode
+from infeed.ops.map.read_only import ReadOnlyRows
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf, SpecUnknown, function_name
 
@@ -72,7 +74,9 @@ class BatchedMap(Map):
         return {**super().hints(), "batched": True}
 
     def step(self, context: Context) -> BlockFunction:
-        return _WholeColumns(self.function, self.signature, self.ragged, self.label)
+        return _WholeColumns(
+            self.function, self.signature, self.ragged, self.label, ReadOnlyRows(self.function)
+        )
 
 
 @dataclass(frozen=True)
@@ -81,21 +85,18 @@ class _WholeColumns:
     signature: Signature | None
     ragged: Mapping[str, bool]
     stage: str
+    read_only: ReadOnlyRows
 
     def __call__(self, block: Block) -> Block:
         # The draws of a function on whole columns would depend on which rows share its block.
         block = (block.slice(0, 1) if BEFORE_ROW.call else block).with_dicts()
         if block.structure != MIXED and not any(map(_has_several_dtypes, block.columns)):
-            ragged = map(self.ragged.get, block.structure.paths())
+            if views := self.read_only.whole_columns(block):
+                if isinstance(result := self._result(views), Block):
+                    return result
+                self.read_only.has_failed = True
             # The function may write to its columns, and a failure needs them again.
-            columns = block.structure.build(
-                map(_as_argument, block.structure.tags(), block.shared().columns, ragged)
-            )
-            arguments = columns if type(columns) is tuple else (columns,)
-            (result,) = call_each(
-                self.function, [arguments], lambda value: self._take(value, block), self.stage
-            )
-            if isinstance(result, Block):
+            if isinstance(result := self._result(block.shared()), Block):
                 return result
             if len(block) == 1:
                 return Block.of_rows([result], block.origins)
@@ -103,9 +104,23 @@ class _WholeColumns:
         middle = len(block) // 2
         return Block.join([self(block.slice(0, middle)), self(block.slice(middle, len(block)))])
 
-    def _take(self, value: Any, block: Block) -> Block:
+    def _result(self, block: Block) -> Any:
+        """The function's rows, or its `RowError`."""
+        ragged = map(self.ragged.get, block.structure.paths())
+        columns = block.structure.build(map(_as_argument, block.structure.tags(), block.columns, ragged))
+        arguments = columns if type(columns) is tuple else (columns,)
+        (result,) = call_each(self._call, [arguments], lambda made: self._take(block, *made), self.stage)
+        return result
+
+    def _call(self, *arguments: Any) -> tuple[set[int], Any]:
+        held = [self.function(*arguments)]
+        return unshared_arrays(held), held.pop()
+
+    def _take(self, block: Block, unshared: set[int], value: Any) -> Block:
         structure, leaves = flatten(dict(value) if hasattr(value, "keys") else value)
-        pairs = [_as_column(*leaf, len(block)) for leaf in zip(leaves, structure.fields(), strict=True)]
+        pairs = [
+            _as_column(*leaf, len(block), unshared) for leaf in zip(leaves, structure.fields(), strict=True)
+        ]
         result = Block(
             structure.grafted(leaf for leaf, _ in pairs), [column for _, column in pairs], block.origins
         )
@@ -136,7 +151,7 @@ def _as_argument(tag: Any, column: Column, ragged: bool | None) -> Any:
     return np.array(rows) if scalars or (ragged is False and isinstance(rows[0], np.ndarray)) else rows
 
 
-def _as_column(value: Any, field: str, count: int) -> tuple[Structure, Column]:
+def _as_column(value: Any, field: str, count: int, unshared: set[int]) -> tuple[Structure, Column]:
     if value is None and field not in LEAF.fields():
         return LEAF, Objects([None] * count)
     array = np.asarray(value) if hasattr(value, "to_numpy") else as_array(value)
@@ -147,5 +162,6 @@ def _as_column(value: Any, field: str, count: int) -> tuple[Structure, Column]:
             f"a batched function must return one row for each of its {count}, but {field} is {found}"
         )
     if array is not None and array.dtype.kind not in "OSUT":
-        return Structure(None, (type(value),)) if is_tensor(value) else LEAF, Dense(array.copy())
+        column = Dense(array if id(array) in unshared else array.copy())
+        return Structure(None, (type(value),)) if is_tensor(value) else LEAF, column
     return tagged_column(list(map(capture, value)))

@@ -17,7 +17,7 @@ import numpy as np
 
 from infeed.block.block import Block
 from infeed.block.capturing import IMMUTABLE
-from infeed.block.columns import Column, Objects, Ragged, is_large
+from infeed.block.columns import Column, Dense, Objects, Ragged, is_large, shared
 from infeed.block.structure import MIXED
 
 _BUILTINS = (
@@ -25,10 +25,12 @@ _BUILTINS = (
 )
 _HARMLESS = [np, math, *(getattr(builtins, name) for name in _BUILTINS.split())]
 # These reach memory by its address, the global generator, or files. `ufunc.at` ignores the read-only flag.
-_UNSAFE_NAME = re.compile(r"_.*|at|ctypes.*|lib|flags|random|save.*|memmap|tofile|dump")
+_UNSAFE_NAME = re.compile(r"_.*|at|base|ctypes.*|lib|(set)?flags|random|save.*|memmap|tofile|dump")
 # A handler could hide a refused write, and a generator could hand out a view later.
 _UNSAFE_OPERATION = re.compile(r"IMPORT_NAME|(STORE|DELETE)_GLOBAL|LOAD_NAME|PUSH_EXC_INFO|RETURN_GENERATOR")
 _MOST_NESTING = 6
+# A smaller block is copied in less time than the bytecode takes to read.
+_VIEWED_BLOCK_BYTES = 1 << 19
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -80,6 +82,39 @@ def _is_copied(column: Column) -> bool:
     return isinstance(column, Ragged) and column.flat is None and not column.is_bytes and is_large(column)
 
 
+def _is_plain(block: Block) -> bool:
+    """Whether it has no tensors or objects, whose methods could be handed a view."""
+    has_objects = any(isinstance(column, Objects) and not column.text for column in block.columns)
+    return not (
+        has_objects or block.structure == MIXED or any(isinstance(t, type) for t in block.structure.tags())
+    )
+
+
+def _row_views(column: Column) -> Column:
+    return Objects(column.views()) if isinstance(column, Ragged) and _is_copied(column) else column
+
+
+def _whole_view(column: Column) -> Column:
+    """One read-only array of all the rows, if they lie like that, and else a copy."""
+    if isinstance(column, Dense) and column.array.flags.c_contiguous and not column.array.dtype.hasobject:
+        view = column.array.view()
+        view.flags.writeable = False
+        return Dense(view)
+    if isinstance(column, Ragged) and not column.is_bytes:
+        shape = column.shapes[0]
+        if (column.shapes == shape).all() and column.lies_end_to_end().all():
+            (whole,) = column.viewed(column.addresses[:1], np.array([[len(column), *shape]])).views()
+            return Dense(whole)
+    return shared(column)
+
+
+def with_row_views(block: Block) -> Block:
+    """Return the rows for infeed's own code to read: large ones that it would copy become read-only views."""
+    if block.row_errors or not any(map(_is_copied, block.columns)) or not _is_plain(block):
+        return block
+    return block.with_values(block.structure, list(map(_row_views, block.columns)))
+
+
 class ReadOnlyRows:
     """Gives read-only views of the rows that `function` would otherwise get copies of.
 
@@ -90,19 +125,20 @@ class ReadOnlyRows:
         self._function, self._pure, self.has_failed = function, pure, False
 
     @cached_property
-    def _is_safe(self) -> bool:
+    def _uses_only_numpy(self) -> bool:
         return uses_only_numpy(self._function, self._pure)
+
+    def _is_safe(self, block: Block) -> bool:
+        return not self.has_failed and self._uses_only_numpy and _is_plain(block)
 
     def of(self, block: Block) -> Block | None:
         """Return the same rows as views, if that is safe and saves a copy."""
-        if self.has_failed or not any(map(_is_copied, block.columns)) or not self._is_safe:
+        if not any(map(_is_copied, block.columns)) or not self._is_safe(block):
             return None
-        # The methods of a tensor or an object could be handed a view.
-        has_objects = any(isinstance(column, Objects) and not column.text for column in block.columns)
-        if has_objects or block.structure == MIXED or any(isinstance(t, type) for t in block.structure.tags()):
+        return block.with_values(block.structure, list(map(_row_views, block.lent().columns)))
+
+    def whole_columns(self, block: Block) -> Block | None:
+        """As `of`, for a function that takes all the rows at once."""
+        if block.nbytes < _VIEWED_BLOCK_BYTES or not self._is_safe(block):
             return None
-        columns = [
-            Objects(column.views()) if isinstance(column, Ragged) and _is_copied(column) else column
-            for column in block.lent().columns
-        ]
-        return block.with_values(block.structure, columns)
+        return block.with_values(block.structure, list(map(_whole_view, block.columns)))
