@@ -13,7 +13,7 @@ import psutil
 
 PATH = Path(__file__).with_name("results.json")
 _PACKAGES = (
-    "infeed numpy numba pyarrow tensorflow tensorflow-cpu torch torchdata grain spdl datasets webdataset"
+    "numpy numba pyarrow pillow tensorflow tensorflow-cpu torch torchdata grain spdl datasets webdataset"
 )
 
 

@@ -104,14 +104,17 @@ def test_workers_outlive_an_epoch_and_end_with_their_dataset(tmp_path, monkeypat
     assert eventually(lambda: all(map(is_gone, pids)))
 
 
-def test_a_worker_that_is_still_starting_is_kept_for_the_next_epoch(tmp_path):
-    def loaded(folder):
+def with_one_worker_loading(folder):
+    """A dataset whose first worker loads at once, and whose second waits for a file called "go"."""
+
+    def loaded():
         (folder / f"{os.getpid()}.pid").touch()
         try:
             (folder / str(os.getpid())).exists() or (folder / "first").mkdir()
             (folder / str(os.getpid())).touch()
         except FileExistsError:
-            assert eventually((folder / "go").exists)
+            while not (folder / "go").exists():
+                time.sleep(0.01)
         return lambda _: os.getpid()
 
     class SlowToLoad:
@@ -119,14 +122,27 @@ def test_a_worker_that_is_still_starting_is_kept_for_the_next_epoch(tmp_path):
             raise AssertionError
 
         def __reduce__(self):
-            return loaded, (tmp_path,)
+            return loaded, ()
 
-    dataset = in_processes(Dataset.range(400), SlowToLoad())
+    return in_processes(Dataset.range(400), SlowToLoad())
+
+
+def test_a_worker_that_is_still_loading_is_kept_for_the_next_epoch(tmp_path):
+    dataset = with_one_worker_loading(tmp_path)
     (first,) = set(lists(dataset))
     assert set(lists(dataset)) == {first} and eventually(lambda: len(list(tmp_path.glob("*.pid"))) == 2)
     (tmp_path / "go").touch()
     assert eventually(lambda: set(lists(dataset)) - {first})
     assert len(list(tmp_path.glob("*.pid"))) == 2
+
+
+def test_a_worker_that_is_still_loading_holds_up_no_other_stage_and_ends_with_its_dataset(tmp_path):
+    later = Dataset.range(4).interleave(lambda _: Dataset.range(2), 2, 1, 2, executor="processes")
+    dataset = with_one_worker_loading(tmp_path).concatenate(later)
+    assert len(lists(dataset)) == 408 and eventually(lambda: len(list(tmp_path.glob("*.pid"))) == 2)
+    del dataset, later
+    gc.collect()
+    assert eventually(lambda: all(is_gone(int(path.stem)) for path in tmp_path.glob("*.pid")))
 
 
 def test_a_large_capture_is_not_copied_into_each_worker(tmp_path):

@@ -224,3 +224,26 @@ def test_large_results_come_from_a_cache_unchanged(made):
         assert np.array_equal(np.stack(found), source() + 1)
         for row in found:
             row += 1
+
+
+def in_object_array(row):
+    result = np.empty(2, "O")
+    result[0] = result[1] = row
+    return result
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [(lambda row: np.ma.array(row), np.ma.getdata), (in_object_array, lambda result: result[0])],
+)
+@pytest.mark.parametrize("stage", ["map", "batched", "collate"])
+def test_no_view_of_the_source_hides_in_a_result(stage, wrap, unwrap):
+    rows = Dataset.from_tensor_slices(data := source())
+    results = {
+        "map": lambda: rows.map(wrap),
+        "batched": lambda: rows.map(lambda x: [wrap(row) for row in x], batched=True),
+        "collate": lambda: rows.batch(1, collate_fn=lambda group: wrap(group[0])),
+    }[stage]()
+    found = list(map(unwrap, results))
+    assert np.array_equal(found, source())
+    assert all(row.flags.writeable and not np.shares_memory(row, data) for row in found)

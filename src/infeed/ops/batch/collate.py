@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice, pairwise
@@ -22,7 +23,7 @@ from infeed.ops.map.calling import EachRow
 from infeed.ops.map.chain import Chain
 from infeed.ops.map.chain_runner import ChainRunner, in_turn
 from infeed.ops.map.draws import Draws, Seeded
-from infeed.ops.map.read_only import ReadOnlyRows
+from infeed.ops.map.read_only import ReadOnlyRows, may_hide_views
 from infeed.plan import sizing
 from infeed.plan.context import Context
 from infeed.plan.node import SpecUnknown, function_name
@@ -256,10 +257,10 @@ def _call_on_group(function: Callable[[list[Any]], Any], read_only: ReadOnlyRows
     if type(group) is not _LazyGroup:
         return function(group)
     if views := read_only.of(group.rows):
-        try:
-            return function(list(views.each_row()))
-        except Exception:
-            read_only.has_failed = True
+        with suppress(Exception):
+            if not may_hide_views(batch := function(list(views.each_row()))):
+                return batch
+        read_only.has_failed = True
     return function(list(group.rows.shared().each_row()))
 
 

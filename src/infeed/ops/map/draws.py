@@ -18,7 +18,7 @@ from infeed.block.hashing import hash_counters, hash_ints
 from infeed.block.origins import KEY
 from infeed.ops.map.calling import BEFORE_ROW
 from infeed.ops.map.chain import BlockFunction
-from infeed.ops.map.read_only import ReadOnlyRows
+from infeed.ops.map.read_only import ReadOnlyRows, may_hide_views
 from infeed.plan.context import Context
 from infeed.plan.gate import Gate
 from infeed.runtime import generators
@@ -137,7 +137,7 @@ class Seeded:
         draws = self.draws
         # A function that may get views cannot draw.
         if self.read_only and (views := self.read_only.of(block)):
-            if (result := self.step(views)).row_errors is None:
+            if (result := self.step(views)).row_errors is None and not may_hide_views(result):
                 return result
             self.read_only.has_failed = True
         if draws.gate.is_nested:

@@ -18,7 +18,7 @@ from infeed.block.values import as_made, tagged_column, with_numpy_numbers
 from infeed.ops.map.calling import BEFORE_ROW, EachRow, call_each
 from infeed.ops.map.chain import BlockFunction
 from infeed.ops.map.node import MapNode
-from infeed.ops.map.read_only import ReadOnlyRows
+from infeed.ops.map.read_only import ReadOnlyRows, may_hide_views
 from infeed.plan.context import Context
 from infeed.plan.node import SpecOf, SpecUnknown, function_name
 
@@ -92,7 +92,7 @@ class _WholeColumns:
         block = (block.slice(0, 1) if BEFORE_ROW.call else block).with_dicts()
         if block.structure != MIXED and not any(map(_has_several_dtypes, block.columns)):
             if views := self.read_only.whole_columns(block):
-                if isinstance(result := self._result(views), Block):
+                if isinstance(result := self._result(views), Block) and not may_hide_views(result):
                     return result
                 self.read_only.has_failed = True
             # The function may write to its columns, and a failure needs them again.

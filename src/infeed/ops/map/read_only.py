@@ -1,7 +1,8 @@
 """Sparing a function the copies of large rows, where it cannot write to the rows themselves.
 
 NumPy heeds an array's read-only flag, but torch and other native code may not. So only a function that can
-reach nothing but NumPy gets read-only views. If it fails on them, it gets copies from then on.
+reach nothing but NumPy gets read-only views. If it fails on them, or returns an object that could hold
+one, it gets copies from then on.
 """
 
 import builtins
@@ -90,6 +91,17 @@ def _is_plain(block: Block) -> bool:
     )
 
 
+def may_hide_views(value: Any) -> bool:
+    """Whether a result is or has something that a capture does not copy whole, such as a masked array."""
+    if isinstance(value, Block):
+        return any(may_hide_views(c.rows()) for c in value.columns if isinstance(c, Objects) and not c.text)
+    if type(value) in (list, tuple, dict):
+        return any(map(may_hide_views, value.values() if type(value) is dict else value))
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        return bool(value.dtype.hasobject)
+    return type(value) not in IMMUTABLE
+
+
 def _row_views(column: Column) -> Column:
     return Objects(column.views()) if isinstance(column, Ragged) and _is_copied(column) else column
 
@@ -99,12 +111,12 @@ def _whole_view(column: Column) -> Column:
     if isinstance(column, Dense) and column.array.flags.c_contiguous and not column.array.dtype.hasobject:
         view = column.array.view()
         view.flags.writeable = False
-        return Dense(view)
+        return Dense(view) if view.flags.aligned else shared(column)
     if isinstance(column, Ragged) and not column.is_bytes:
         shape = column.shapes[0]
         if (column.shapes == shape).all() and column.lies_end_to_end().all():
             (whole,) = column.viewed(column.addresses[:1], np.array([[len(column), *shape]])).views()
-            return Dense(whole)
+            return _whole_view(Dense(whole))
     return shared(column)
 
 

@@ -14,6 +14,8 @@ class Worker(Protocol):
 
     # Held while it loads a function, which may be that of an epoch that has ended.
     loading: threading.Lock
+    # The stage that it last served.
+    stage: str
 
     def kill(self) -> None: ...
 
@@ -66,13 +68,15 @@ class IdleWorkers:
             idle.timer.name, idle.timer.daemon = "infeed idle workers", True
             idle.timer.start()
 
-    def take(self, kind: type[W], is_usable: Callable[[W], bool]) -> W | None:
+    def take(self, kind: type[W], stage: str, is_usable: Callable[[W], bool]) -> W | None:
         """An idle worker of this class, if there is one. Those that are no longer usable are ended."""
         idle = self._idle
         if idle is None or idle.pid != os.getpid():
             return None
         with idle.lock:
             for worker in [each for each in idle.workers if isinstance(each, kind)]:
+                if worker.loading.locked() and worker.stage != stage:
+                    continue
                 idle.workers.remove(worker)
                 if not idle.workers:
                     idle.stop_timer()

@@ -6,6 +6,7 @@ a worker that imports torch takes seconds, and epochs that are shorter than that
 """
 
 import threading
+import weakref
 from contextlib import suppress
 from typing import Any, Generic
 
@@ -55,7 +56,7 @@ class Pool(Generic[W]):
             self._size = workers
             while len(self._workers) < workers and not self._closed:
                 self._workers.append(worker := self.start_worker())
-                name = f"infeed {self.stage} start"
+                worker.stage, name = self.stage, f"infeed {self.stage} start"
                 self._loaders.append(threading.Thread(None, self._load_worker, name, (worker,), daemon=True))
                 self._loaders[-1].start()
             self._stop_surplus()
@@ -127,6 +128,8 @@ class Pool(Generic[W]):
     def close(self) -> None:
         """Keep the workers that are loading or come free soon, unless the iterator was abandoned."""
         with self._changed:
+            if self._closed:
+                return
             self._closed = True
             self._changed.notify_all()
             if not self._abandoned():
@@ -143,6 +146,9 @@ class Pool(Generic[W]):
             for thread in self._loaders:
                 thread.join(_DRAIN_SECONDS)
         self._forget()
+        # A thread that is still loading holds this pool, and must not keep a dropped dataset's workers alive.
+        self.run, self.idle_workers = weakref.proxy(self.run), weakref.proxy(self.idle_workers)
+        del self._forget
 
     def _abandoned(self) -> bool:
         return self.run.closed and not self.run.finished

@@ -58,7 +58,7 @@ class ProcessPool(Pool[WorkerProcess]):
         super().__init__(run, idle_workers, stage)
 
     def start_worker(self) -> WorkerProcess:
-        return self.idle_workers.take(WorkerProcess, lambda worker: worker.alive) or WorkerProcess()
+        return self.idle_workers.take(WorkerProcess, self.stage, lambda each: each.alive) or WorkerProcess()
 
     def worker_bytes(self) -> int:
         return (

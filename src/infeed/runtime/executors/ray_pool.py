@@ -64,7 +64,7 @@ class RayWorker:
         self.session = _session()
         self.lock, self.loading = threading.RLock(), threading.Lock()
         self.actor: Any = None
-        self.node = ""
+        self.node = self.stage = ""
         self.killed = False
         _WORKERS.add(self)
 
@@ -108,7 +108,8 @@ class RayPool(Pool[RayWorker]):
         self.cores = cores
 
     def start_worker(self) -> RayWorker:
-        return self.idle_workers.take(RayWorker, lambda each: each.session == self._session) or RayWorker()
+        idle = self.idle_workers.take(RayWorker, self.stage, lambda each: each.session == self._session)
+        return idle or RayWorker()
 
     def load(self, worker: RayWorker) -> None:
         self._request(worker, None)
@@ -122,7 +123,7 @@ class RayPool(Pool[RayWorker]):
             worker.actor.unload.remote()
 
     def _check(self, worker: RayWorker) -> None:
-        if self.run.closed and worker.killed:
+        if worker.killed and self.run.closed:
             raise Cancelled
         if worker.killed or not ray.is_initialized():
             raise WorkerError(f"the Ray workers of {self.stage} have been shut down")

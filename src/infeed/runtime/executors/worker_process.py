@@ -42,7 +42,7 @@ class WorkerProcess:
         for (_, connection), channel in zip(sockets, self.channels, strict=True):
             inherited += [connection.fileno(), channel.file]
         self._lock, self.loading = threading.RLock(), threading.Lock()
-        self._users = 0
+        self._users, self.stage = 0, ""
         self.killed = False
         try:
             self._process = subprocess.Popen(
