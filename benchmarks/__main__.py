@@ -39,7 +39,7 @@ def _options():
         "--sizes", nargs="+", choices=("tiny", "x10", "1MB"), help="sweep only these sizes; saves nothing"
     )
     parser.add_argument(
-        "--settle", type=float, default=0.5, help="seconds for each side of the sweep's close calls"
+        "--settle", type=float, default=1.0, help="seconds for each side of the sweep's close calls"
     )
     parser.add_argument("--data", type=Path, default=Path(tempfile.gettempdir(), "infeed-benchmarks"))
     parser.add_argument("--save", type=Path, default=results.PATH, help="the JSON file to merge results into")
