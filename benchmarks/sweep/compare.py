@@ -16,8 +16,8 @@ _LIBRARIES = {
     "SPDL": ("with_spdl", "spdl"),
 }
 INTERFACES = ("infeed", "infeed: MultiDeviceIterator", "infeed: distribute")
-# Each side is first timed this long. That cannot settle ratios in this range.
-_FIRST_SECONDS, _CLOSE = 0.1, (0.5, 1.3)
+# Each side is first timed this long. That cannot settle a ratio below the second figure.
+_FIRST_SECONDS, _CLEAR_RATIO = 0.1, 1.3
 
 
 def chosen_cases(names):
@@ -49,7 +49,7 @@ def compare(names, root, seed, only="", sizes=None, settle_seconds=0.0):
     chosen = {name: ["check", *(s for s in CASES[name].sizes if not sizes or s in sizes)] for name in names}
     results, close = _rates(chosen, root, seed, only, _FIRST_SECONDS), {}
     for line in ranked(results):
-        if line.peer and _CLOSE[0] < min(line.ratios) < _CLOSE[1]:
+        if line.peer and min(line.ratios) < _CLEAR_RATIO:
             close.setdefault(line.case, []).append(line.size)
     if close and settle_seconds:
         for name, entry in _rates(close, root, seed, only, settle_seconds).items():

@@ -105,7 +105,7 @@ class Data:
         return self._repeated([file.getvalue()])
 
     def folder(self, form):
-        """A folder of `FILES` files in this format, written on first use."""
+        """A folder of `FILES` files in this format, written on first use, and now in the page cache."""
         folder = self.root / f"sweep-{self.seed}" / f"{form}-{self.rows}x{self.width}"
         if not folder.exists():
             (draft := folder.with_suffix(".draft")).mkdir(parents=True, exist_ok=True)
@@ -114,6 +114,9 @@ class Data:
             for other in others:
                 shutil.copy(first, other)
             draft.rename(folder)
+        # A warm-up epoch is cut off, so it would leave the later files for the first side to fetch.
+        for path in folder.glob("d-*"):
+            path.read_bytes()
         return folder
 
     def paths(self, form):
