@@ -77,6 +77,6 @@ class ProcessPool(Pool[WorkerProcess]):
 
     def close(self) -> None:
         super().close()
-        # Otherwise, that happens when the last of those threads lets go of this pool.
+        # A worker that is loading may still need the file, which is then closed when this pool is collected.
         if not any(thread.is_alive() for thread in self._loaders):
             self._close_captures()
