@@ -4,6 +4,7 @@ import queue
 import random
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -229,3 +230,18 @@ def test_every_kind_of_numpy_draw_shows_and_is_undone():
             value = draw()
             assert generators.moved(before, generators.states()) == {"numpy"}
         assert draw() == value
+
+
+@pytest.mark.parametrize("torch_seed", [5, 1 << 60])
+def test_a_new_pipeline_follows_the_trainers_seed_while_another_has_seeded_a_row(torch_seed):
+    def root_seeds():
+        return [generators.RootSeed(name).seed for name in generators.NAMES]
+
+    def meanwhile(_):
+        torch.rand(1), random.random(), np.random.rand()
+        with ThreadPoolExecutor(1) as trainer:
+            return trainer.submit(root_seeds).result() == expected and root_seeds() != expected
+
+    torch.manual_seed(torch_seed)
+    expected = root_seeds()
+    assert all(Dataset.range(3).map(meanwhile))

@@ -65,7 +65,7 @@ ARRAYS = Workload(
     sides=_sides(),
     rows=lambda batch: batch[1].shape[0],
     checksum=lambda batch: np.asarray(batch[0]).sum(dtype=np.int64) + np.asarray(batch[1]).sum(),
-    against=("DataLoader",),
+    against=("DataLoader", "tf.data"),
     required=12,
 )
 

@@ -81,10 +81,11 @@ class LoaderState:
             self._use(Scheme("DATA"), "there is no process group in which to agree on the end")
         else:
             self._use(*self._sharder(self.serializer.analysis).choose(policy, wanted, shards is not None))
-        self.group = Group(cluster, next(_LOADERS), timeout, pipeline.seeds()) if has_group else None
+        seeds = pipeline.seeds() if has_group else []
+        self.group = Group(cluster, next(_LOADERS), timeout, seeds) if has_group else None
         if self.group and self.group.rank == 0:
             # It must keep to these, even if loading another loader's state changes the operators' own.
-            self._seeds = pipeline.seeds()
+            self._seeds = seeds
         self.close = weakref.finalize(self, _close, self.group, self._first_rounds)
 
     def _use_fixed_seeds(self) -> None:

@@ -33,6 +33,8 @@ class _Loans:
 
     def __init__(self) -> None:
         self.lock, self.saved = threading.RLock(), dict[object, States]()
+        # The thread of each borrower, and torch's seed before it.
+        self.borrowers: dict[object, tuple[int, int | None]] = {}
 
 
 _LOANS = _Loans()
@@ -42,6 +44,10 @@ if hasattr(os, "register_at_fork"):
 
 def _torch() -> Any:
     return getattr(sys.modules.get("torch"), "default_generator", None)
+
+
+def _torch_seed() -> int | None:
+    return torch.initial_seed() if (torch := _torch()) else None
 
 
 def _numpy_state() -> bytes:
@@ -79,11 +85,13 @@ def borrowed() -> Iterator[States]:
     """Give the generators' states, and put them back at the end."""
     with _LOANS.lock:
         saved = _LOANS.saved[key := object()] = states()
+        _LOANS.borrowers[key] = threading.get_ident(), _torch_seed()
     try:
         yield saved
     finally:
         with _LOANS.lock:
             _LOANS.saved.pop(key, None)
+            _LOANS.borrowers.pop(key, None)
             restore(saved)
 
 
@@ -122,10 +130,15 @@ class RootSeed(AutoSeed):
     def seed(self) -> int:
         if self.is_set:
             return super().seed
-        if (torch := _torch()) and torch.initial_seed() < _LARGEST_MANUAL_SEED:
-            return hash_ints(torch.initial_seed(), NAMES.index(self._name)) % 2**48
-        return retained(self._first, self._from_state)
+        with _LOANS.lock:
+            # Another thread may have seeded the generators for one of its rows.
+            borrowers = list(_LOANS.borrowers.values())
+            is_lent = bool(borrowers) and threading.get_ident() not in dict(borrowers)
+            seed = borrowers[0][1] if is_lent else _torch_seed()
+            if seed is not None and seed < _LARGEST_MANUAL_SEED:
+                return hash_ints(seed, NAMES.index(self._name)) % 2**48
+            return retained(self._first, lambda: self._from_states(trainer_states() if is_lent else states()))
 
-    def _from_state(self) -> int:
-        state = states().get(self._name)
+    def _from_states(self, found: States) -> int:
+        state = found.get(self._name)
         return secrets.randbits(48) if state is None else zlib.crc32(pickle.dumps(state, 5))
