@@ -10,7 +10,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import numpy.random
@@ -28,13 +28,19 @@ _MT19937_BYTES = 4 * 625
 _LAST_NUMPY_STATE: dict[bytes, bytes] = {}
 
 
+class _Loan(NamedTuple):
+    """The thread that has borrowed the generators, and their states and torch's seed before it did."""
+
+    thread: int
+    states: States
+    torch_seed: int | None
+
+
 class _Loans:
     """The trainer's states, by borrower and oldest first, while the generators hold others."""
 
     def __init__(self) -> None:
-        self.lock, self.saved = threading.RLock(), dict[object, States]()
-        # The thread of each borrower, and torch's seed before it.
-        self.borrowers: dict[object, tuple[int, int | None]] = {}
+        self.lock, self.saved = threading.RLock(), dict[object, _Loan]()
 
 
 _LOANS = _Loans()
@@ -77,21 +83,21 @@ def states() -> States:
 def trainer_states() -> States:
     """As `states`, but never those of a thread that has borrowed the generators."""
     with _LOANS.lock:
-        return next(iter(_LOANS.saved.values()), None) or states()
+        oldest = next(iter(_LOANS.saved.values()), None)
+        return oldest.states if oldest else states()
 
 
 @contextmanager
 def borrowed() -> Iterator[States]:
     """Give the generators' states, and put them back at the end."""
     with _LOANS.lock:
-        saved = _LOANS.saved[key := object()] = states()
-        _LOANS.borrowers[key] = threading.get_ident(), _torch_seed()
+        saved = states()
+        _LOANS.saved[key := object()] = _Loan(threading.get_ident(), saved, _torch_seed())
     try:
         yield saved
     finally:
         with _LOANS.lock:
             _LOANS.saved.pop(key, None)
-            _LOANS.borrowers.pop(key, None)
             restore(saved)
 
 
@@ -132,9 +138,9 @@ class RootSeed(AutoSeed):
             return super().seed
         with _LOANS.lock:
             # Another thread may have seeded the generators for one of its rows.
-            borrowers = list(_LOANS.borrowers.values())
-            is_lent = bool(borrowers) and threading.get_ident() not in dict(borrowers)
-            seed = borrowers[0][1] if is_lent else _torch_seed()
+            loans = list(_LOANS.saved.values())
+            is_lent = bool(loans) and all(loan.thread != threading.get_ident() for loan in loans)
+            seed = loans[0].torch_seed if is_lent else _torch_seed()
             if seed is not None and seed < _LARGEST_MANUAL_SEED:
                 return hash_ints(seed, NAMES.index(self._name)) % 2**48
             return retained(self._first, lambda: self._from_states(trainer_states() if is_lent else states()))
